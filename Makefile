@@ -1,0 +1,48 @@
+# Needs only make and one of micromamba, mamba or conda. Everything is installed in .conda/.
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
+ENV := $(CURDIR)/.conda
+PYTHON := "$(ENV)/bin/python"
+export PATH := $(ENV)/bin:$(PATH)
+export CONDA_ALWAYS_YES := true
+export MAMBA_ALWAYS_YES := true
+
+.PHONY: run lab test lint bench clean
+
+run: .conda/ready
+	$(PYTHON) -m lab run vector_add --check $(ARGS)
+
+lab: .conda/ready
+	$(PYTHON) -m jupyterlab notebooks $(ARGS)
+
+test: .conda/ready-dev
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: .conda/ready-dev
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	"$(ENV)/bin/lint-imports"
+
+bench: .conda/ready
+	$(PYTHON) -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .conda
+
+.conda/created: environment.yml
+	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }
+	rm -rf .conda
+	"$(CONDA)" env create --quiet --prefix "$(ENV)" --file environment.yml
+	touch $@
+
+.conda/ready: .conda/created pyproject.toml
+	$(PYTHON) -m pip install --quiet --editable .
+	touch $@
+
+# Intel's CPU runtime gives the tests a second driver with a clock of its own.
+.conda/ready-dev: .conda/ready
+ifeq ($(shell uname -sm),Linux x86_64)
+	"$(CONDA)" install --quiet --prefix "$(ENV)" --override-channels --channel conda-forge intel-opencl-rt
+endif
+	$(PYTHON) -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,31 @@
+// Put before the user's source. A chunk is launched with a global offset, which shifts only
+// get_global_id; these make the other work-item functions answer as in the unsplit launch.
+
+size_t lab_group_id(uint d) { return get_group_id(d) + get_global_offset(d) / get_local_size(d); }
+size_t lab_global_offset(uint d) { return 0; }
+#undef get_group_id
+#undef get_global_offset
+#define get_group_id lab_group_id
+#define get_global_offset lab_global_offset
+
+// The range is compiled in only for sources that ask for it, so the rest share one program.
+#ifdef LAB_SIZE_0
+size_t lab_global_size(uint d)
+{
+    return d == 0 ? LAB_SIZE_0 : d == 1 ? LAB_SIZE_1 : d == 2 ? LAB_SIZE_2 : 1;
+}
+size_t lab_num_groups(uint d) { return lab_global_size(d) / get_local_size(d); }
+#undef get_global_size
+#undef get_num_groups
+#define get_global_size lab_global_size
+#define get_num_groups lab_num_groups
+
+#if __OPENCL_C_VERSION__ >= 200
+size_t lab_global_linear_id(void)
+{
+    return (get_global_id(2) * LAB_SIZE_1 + get_global_id(1)) * LAB_SIZE_0 + get_global_id(0);
+}
+#undef get_global_linear_id
+#define get_global_linear_id lab_global_linear_id
+#endif
+#endif

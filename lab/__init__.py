@@ -1,0 +1,39 @@
+"""Splitlab: run any OpenCL kernel across a machine's devices, and see where the time went."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lab.experiments.compare import Comparison, compare
+from lab.experiments.verify import verify
+from lab.experiments.workloads import workload
+from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
+from lab.records.plan import Plan
+from lab.records.units import format_seconds, format_size, parse_size
+from lab.results.run import Run, run
+from lab.results.timeline import Timeline, load, recording
+from lab.runtime.job import In, InOut, Job, Out
+from lab.runtime.kernel import Kernel
+from lab.runtime.selectors import devices
+
+if TYPE_CHECKING:
+    from lab.widgets import Explorer, Grid
+
+__all__ = [
+    "BuildError", "Comparison", "In", "InOut", "Job", "Kernel", "LabError", "Out", "Plan", "Run",
+    "RunError", "RunTimeout", "SplitError", "Timeline", "WrongResult", "compare", "devices",
+    "explore", "format_seconds", "format_size", "load", "parse_size", "recording", "run", "verify",
+    "workload",
+]  # fmt: skip
+
+
+def explore(job: Job | Callable[..., Job], grid: "Grid | None" = None, **plan: Any) -> "Explorer":
+    """A job under sliders, in a notebook. Moving one re-runs the job and redraws its Gantt chart.
+
+    `grid` adds sliders: it maps names to lists, or to dicts of labelled values. A plan keyword
+    goes to the plan; any other goes to `job`, which is then a function that makes a job.
+    """
+    try:
+        from lab.widgets import Explorer
+    except ModuleNotFoundError as error:
+        raise LabError(f"lab.explore needs {error.name}, and a notebook to show in.") from error
+    return Explorer(job, grid, plan)

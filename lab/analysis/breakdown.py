@@ -1,0 +1,94 @@
+"""Giving every instant of every device to exactly one cause."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, Trace
+
+IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other")
+CAUSES = ("setup", "build", "alloc", "stage", *DEVICE_KINDS, "merge", "hook", *IDLE_CAUSES)
+
+
+class Stretches(NamedTuple):
+    """A device's time from 0 to the wall, cut wherever its cause changes."""
+
+    edges: NDArray[np.float64]
+    causes: NDArray[np.intp]  # indices into CAUSES, one between each pair of edges
+
+
+class _Claim(NamedTuple):
+    cause: str
+    starts: ArrayLike
+    ends: ArrayLike
+
+
+def breakdown(trace: Trace) -> pd.DataFrame:
+    """Seconds by cause, a row per device. Each row sums to the wall time."""
+    rows = []
+    for device in range(len(trace.devices)):
+        edges, causes = stretches(trace, device)
+        rows.append(np.bincount(causes, weights=np.diff(edges), minlength=len(CAUSES)))
+    return pd.DataFrame(rows, columns=CAUSES).rename_axis("device")
+
+
+def stretches(trace: Trace, device: int) -> Stretches:
+    claims = _claims(trace, device)
+    times = [np.ravel(times) for claim in claims for times in (claim.starts, claim.ends)]
+    edges = np.unique(np.concatenate([[0.0, trace.wall], *times]).clip(0, trace.wall))
+    causes = np.full(len(edges) - 1, CAUSES.index("other"), dtype=np.intp)
+    for claim in reversed(claims):
+        causes[_covered(edges[:-1], claim.starts, claim.ends)] = CAUSES.index(claim.cause)
+    changes = np.flatnonzero(np.diff(causes, prepend=-1))
+    return Stretches(np.append(edges[changes], trace.wall), causes[changes])
+
+
+def overlap(trace: Trace) -> float:
+    """Seconds during which two or more devices were busy at once."""
+    spans = trace.spans[trace.spans.device != HOST]
+    edges = np.unique(np.concatenate([spans.start, spans.end]))
+    busy = np.zeros_like(edges[:-1])
+    for _, own in spans.groupby("device"):
+        busy += _covered(edges[:-1], own.start, own.end)
+    return float(np.diff(edges)[busy >= 2].sum())
+
+
+def _covered(instants: NDArray[np.float64], starts: ArrayLike, ends: ArrayLike) -> NDArray[np.bool]:
+    begun = np.searchsorted(np.sort(np.ravel(starts)), instants, side="right")
+    ended = np.searchsorted(np.sort(np.ravel(ends)), instants, side="right")
+    return begun > ended
+
+
+def _claims(trace: Trace, device: int) -> list[_Claim]:
+    """The rules, strongest first: an instant goes to the first claim that covers it."""
+    spans = trace.spans
+    commands = spans[spans.device == device]
+    if commands.empty:
+        return [_Claim("unused", 0.0, trace.wall)]
+
+    def of_kinds(table: pd.DataFrame, kinds: tuple[str, ...]) -> list[_Claim]:
+        tables = {kind: table[table.kind == kind] for kind in kinds}
+        return [_Claim(kind, rows.start, rows.end) for kind, rows in tables.items()]
+
+    # Host work on one chunk holds up only that chunk's device. A hook holds up the scheduler.
+    host = spans[spans.device == HOST]
+    for_a_chunk = (host.chunk != NO_CHUNK) & (host.kind != "hook")
+    for_this_device = host[for_a_chunk & host.chunk.isin(commands.chunk)]
+
+    # Reading back for a merge comes after the race between the devices, and is no part of it.
+    racing = pd.concat([spans[spans.device != HOST], host[for_a_chunk]])
+    if (racing.chunk != NO_CHUNK).any():
+        racing = racing[racing.chunk != NO_CHUNK]
+    own = racing[(racing.device == device) | racing.index.isin(for_this_device.index)]
+    done = (commands if own.empty else own).end.max()
+
+    return [
+        *of_kinds(commands, ("kernel", "upload", "download")),
+        *of_kinds(for_this_device, HOST_KINDS),
+        _Claim("launch", commands.queued, commands.start),
+        _Claim("imbalance", done, max(done, racing.end.max())),
+        *of_kinds(host[~for_a_chunk], HOST_KINDS),
+        _Claim("host", 0.0, max(done, commands.end.max())),
+    ]

@@ -1,0 +1,50 @@
+"""Putting a device's clock on the host's.
+
+A command's `queued` stamp is taken while it is being enqueued, so it lies between two readings of
+the host's clock. Each command thus bounds the offset between the clocks from both sides, and all
+the bounds together leave a narrow window. Its middle is the offset; half its width is the error.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+
+_LARGEST_DRIFT = 500e-6  # the fastest that NTP slews a clock
+
+
+class Alignment(NamedTuple):
+    offset: float
+    drift: float
+    error: float
+
+    def to_host(self, stamps: Times) -> Times:
+        return stamps * (1 + self.drift) + self.offset
+
+
+def align(before: Times, queued: Times, after: Times) -> Alignment:
+    """Fit the device's `queued` stamps between the host's readings. All are in seconds."""
+
+    def window(drift: float) -> tuple[float, float]:
+        stamps = queued * (1 + drift)
+        return float((before - stamps).max()), float((after - stamps).min())
+
+    def width(drift: float) -> float:
+        low, high = window(drift)
+        return high - low
+
+    drift = 0.0
+    if width(drift) < 0:
+        # No one offset fits, so the clocks run at different rates. Width is concave in drift.
+        slowest, fastest = -_LARGEST_DRIFT, _LARGEST_DRIFT
+        for _ in range(40):
+            third = (fastest - slowest) / 3
+            if width(slowest + third) < width(fastest - third):
+                slowest += third
+            else:
+                fastest -= third
+        drift = (slowest + fastest) / 2
+    low, high = window(drift)
+    return Alignment((low + high) / 2, drift, abs(high - low) / 2)

@@ -1,0 +1,70 @@
+"""Results in a sentence, for chart titles and terminals."""
+
+import pandas as pd
+
+from lab.analysis.breakdown import breakdown, overlap
+from lab.records.trace import Trace
+from lab.records.units import format_seconds
+
+_MEANINGS = {
+    "setup": "set-up",
+    "build": "compiling",
+    "alloc": "allocating and pinning",
+    "stage": "copies on the host",
+    "upload": "uploads",
+    "kernel": "the kernel",
+    "download": "downloads",
+    "transfer": "extra transfers",
+    "merge": "merging",
+    "hook": "hooks",
+    "launch": "launch delays",
+    "host": "waiting for the host",
+    "imbalance": "waiting for another device",
+    "unused": "a device left out",
+    "other": "wrapping up",
+}
+
+
+def meaning(cause: str) -> str:
+    """A cause in words that fit after "goes to"."""
+    if cause.startswith("contention ("):
+        return f"{cause.removeprefix('contention (')[:-1]} running slower beside the others"
+    return _MEANINGS[cause]
+
+
+def run_headline(trace: Trace) -> str:
+    table = breakdown(trace)
+    working = table[table.unused == 0]
+    sentence = f"{trace.title or 'The run'} took {format_seconds(trace.wall)}"
+    if working.empty:
+        return sentence
+    shares = working / trace.wall
+    device, cause = shares.drop(columns="kernel").stack().idxmax()
+    if shares.at[device, cause] >= 0.2:
+        label, share = trace.devices[device].label, shares.at[device, cause]
+        sentence += f": {share:.0%} of {label}'s time went to {meaning(cause)}"
+    else:
+        sentence += f": {shares.kernel.mean():.0%} of it was the kernel"
+    if len(working) > 1:
+        sentence += f"; devices overlapped for {overlap(trace) / trace.wall:.0%}"
+    return sentence
+
+
+def comparison_headline(speedup: float, best_label: str, losses: pd.Series) -> str:
+    if abs(speedup - 1) < 0.03:
+        sentence = f"Together is no faster than {best_label} alone"
+    elif speedup > 1:
+        sentence = f"Together is {speedup:.2f}× faster than {best_label} alone"
+    else:
+        sentence = f"Together is {1 / speedup:.2f}× slower than {best_label} alone"
+    if losses.sum() <= 0:
+        return sentence
+    return f"{sentence}; the largest loss is {meaning(losses.idxmax())}"
+
+
+def provenance(trace: Trace) -> str:
+    """Where the figures come from. A recording always says that it is one."""
+    hardware = " + ".join(dict.fromkeys(device.name for device in trace.devices))
+    if trace.recorded:
+        return f"Recorded {trace.machine.get('date', 'earlier')} on {hardware}"
+    return f"Measured on {hardware}"

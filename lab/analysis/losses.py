@@ -1,0 +1,61 @@
+"""Why devices together took longer than the ideal.
+
+Alone, device i takes Tᵢ, so ideal = 1 / Σ(1/Tᵢ). Together it does a fraction fᵢ of the work,
+which at its own pace would take fᵢTᵢ. With weights wᵢ = ideal / Tᵢ, which sum to 1,
+
+    together − ideal = Σ wᵢ · (together − fᵢTᵢ).
+
+Both times on the right have a breakdown by cause, so the difference has one too, and it is exact.
+A second lost on a fast device weighs more than one lost on a slow device.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lab.analysis.breakdown import breakdown
+from lab.records.trace import Trace
+
+_TRANSFERS = ["stage", "upload", "download"]
+
+
+def ideal_seconds(alone: Sequence[Trace]) -> float:
+    return 1 / sum(1 / trace.wall for trace in alone)
+
+
+def work_fractions(alone: Sequence[Trace], together: Trace) -> NDArray[np.float64]:
+    """Each device's part of the work, weighing items by what they cost a device alone."""
+    profile = sorted(max(alone, key=lambda trace: trace.wall).chunks, key=lambda c: c.offset)
+    edges = [0, *(chunk.offset + chunk.size for chunk in profile)]
+    cost = np.cumsum([0, *(chunk.seconds or 1e-9 for chunk in profile)])
+    work = np.zeros(len(together.devices))
+    for chunk in together.chunks:
+        first, last = np.interp([chunk.offset, chunk.offset + chunk.size], edges, cost)
+        work[chunk.device] += last - first
+    return work / float(work.sum())
+
+
+def losses(alone: Sequence[Trace], together: Trace) -> pd.Series:
+    """Seconds by cause, largest first, summing to together − ideal. A gain is negative."""
+    ideal = ideal_seconds(alone)
+    fractions = work_fractions(alone, together)
+    rows = []
+    for (device, beside), solo in zip(breakdown(together).iterrows(), alone, strict=True):
+        excess = beside - fractions[device] * breakdown(solo).iloc[0]
+        # Transfers cost more for two reasons: each byte is slower, or more of them are exposed.
+        pace, solo_pace = _seconds_per_byte(together, device), _seconds_per_byte(solo, 0)
+        slower = beside[_TRANSFERS].sum() * (1 - solo_pace / pace) if pace and solo_pace else 0.0
+        row = excess.drop([*_TRANSFERS, "kernel"])
+        row["transfer"] = excess[_TRANSFERS].sum() - slower
+        row[f"contention ({together.devices[device].label})"] = excess["kernel"] + slower
+        rows.append(row * ideal / solo.wall)
+    total = pd.DataFrame(rows).sum()
+    return total[total != 0].sort_values(ascending=False).rename("seconds").rename_axis("cause")
+
+
+def _seconds_per_byte(trace: Trace, device: int) -> float:
+    spans = trace.spans
+    moves = spans[(spans.device == device) & spans.kind.isin(_TRANSFERS) & spans.valid]
+    return float((moves.end - moves.start).sum() / moves.bytes.sum()) if len(moves) else 0.0

@@ -1,0 +1,1 @@
+"""Pictures of records. Imported only when one is drawn."""

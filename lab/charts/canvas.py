@@ -1,0 +1,116 @@
+"""What all charts share: colours, margins, titles, the time axis and the legend."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from io import BytesIO
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.transforms import offset_copy
+
+from lab.records.units import time_unit
+
+# Work takes Okabe and Ito's colour-blind-safe palette; idleness takes greys and pale tints.
+COLOURS = {
+    "setup": "#CC79A7",
+    "build": "#7B3F8C",
+    "alloc": "#F0E442",
+    "stage": "#56B4E9",
+    "upload": "#009E73",
+    "kernel": "#0072B2",
+    "download": "#E69F00",
+    "merge": "#D55E00",
+    "hook": "#332211",
+    "launch": "#8C8C8C",
+    "host": "#BFBFBF",
+    "imbalance": "#EBD9C3",
+    "unused": "#F3F3F3",
+    "other": "#DDE3EA",
+    "transfer": "#009E73",
+    "contention": "#882255",
+}
+INK, FAINT = "#222222", "#666666"
+FONT_POINTS = 9
+
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 10.0, 1.55, 0.3, 0.72, 0.85  # inches
+_DPI = 144
+
+
+def new_axes(inches: float, managed: bool, left: float = _LEFT, legend: bool = True) -> Axes:
+    """Axes that high, with fixed margins: a layout engine would double the cost of a redraw."""
+    bottom = _BOTTOM if legend else _BOTTOM - 0.3
+    height = inches + _TOP + bottom
+    if managed:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure(figsize=(_WIDTH, height))
+    else:
+        figure = Figure(figsize=(_WIDTH, height))
+    box = left / _WIDTH, bottom / height, 1 - (left + _RIGHT) / _WIDTH, inches / height
+    return figure.add_axes(box)
+
+
+def dress(ax: Axes, title: str, subtitle: str, seconds: float, rows: Sequence[str]) -> float:
+    """Title the axes and label both. Returns how many units of the time axis make a second."""
+    unit, scale = time_unit(seconds)
+    ax.set(xlim=(0, seconds * scale), ylim=(len(rows) - 0.5, -0.5))
+    ax.set_xlabel(f"time ({unit})", fontsize=FONT_POINTS, color=FAINT)
+    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    ax.tick_params(labelsize=FONT_POINTS, labelcolor=INK, color=FAINT, left=False)
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.spines["bottom"].set_color(FAINT)
+
+    room = width_points(ax)
+    title = textwrap.fill(title, int(room / 5.9), max_lines=2, placeholder="…")
+    subtitle = textwrap.shorten(subtitle, int(room / 4.5), placeholder="…")
+    ax.set_title(title, loc="left", fontsize=11, pad=20, color=INK, parse_math=False)
+    above = _shifted(ax, 7)
+    ax.text(0, 1, subtitle, transform=above, fontsize=8, color=FAINT, parse_math=False)
+    return scale
+
+
+def add_legend(ax: Axes, causes: Iterable[str], extra: Sequence[Artist] = ()) -> None:
+    patches = [Patch(facecolor=COLOURS[cause], label=cause) for cause in causes]
+    ax.legend(
+        handles=[*patches, *extra],
+        loc="upper left",
+        bbox_to_anchor=(0, 0),
+        bbox_transform=_shifted(ax, -32),
+        ncols=max(int(width_points(ax) / 56), 1),
+        frameon=False,
+        fontsize=8,
+        borderpad=0,
+        handlelength=1.1,
+        handletextpad=0.4,
+        columnspacing=1.0,
+    )
+
+
+def label_if_it_fits(
+    ax: Axes, texts: Sequence[str], left: float, right: float, row: int, cause: str
+) -> None:
+    """Write the first of the texts that fits inside a bar."""
+    room = (right - left) / ax.get_xlim()[1] * width_points(ax)
+    text = next((text for text in texts if len(text) * 5 + 4 < room), None)
+    if text:
+        dark = cause in ("build", "upload", "kernel", "merge", "hook", "launch", "contention")
+        style: dict[str, Any] = {"ha": "center", "va": "center_baseline", "fontsize": 8}
+        ax.text((left + right) / 2, row, text, color="white" if dark else INK, **style)
+
+
+def width_points(ax: Axes) -> float:
+    return float(ax.bbox.width / ax.figure.dpi * 72)
+
+
+def to_png(figure: Figure) -> tuple[bytes, dict[str, int]]:
+    """The picture, sharp on dense screens, and the width at which to show it."""
+    stream = BytesIO()
+    figure.savefig(stream, format="png", dpi=_DPI, facecolor="white")
+    return stream.getvalue(), {"width": round(figure.get_figwidth() * 90)}
+
+
+def _shifted(ax: Axes, points: float) -> Any:
+    return offset_copy(ax.transAxes, ax.get_figure(root=True), y=points, units="points")

@@ -1,0 +1,122 @@
+"""The `splitlab` command."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import lab
+from lab.experiments.warmup import warm_run_in_place
+from lab.experiments.workloads import WORKLOADS
+from lab.records.plan import CHOICES
+from lab.runtime.devices import NO_DEVICE
+
+app = typer.Typer(
+    help="Run an OpenCL kernel across this machine's devices, and see where the time goes.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _choice(keyword: str) -> Any:
+    return typer.Option(help=f"One of: {', '.join(CHOICES[keyword])}.")
+
+
+@app.command("devices")
+def list_devices(
+    selector: Annotated[str | None, typer.Argument(help="Such as pair or cpu/2.")] = None,
+) -> None:
+    """List the OpenCL devices, or those that a selector names."""
+    found = lab.devices(selector)
+    if not found:
+        raise lab.LabError(NO_DEVICE)
+    print(found)
+
+
+@app.command("run")
+def run_job(
+    workload: Annotated[
+        str, typer.Argument(help=f"A Python file that defines `job`, or: {', '.join(WORKLOADS)}.")
+    ] = "vector_add",
+    n: Annotated[str | None, typer.Option("--n", help="Size: 1000000, 1e6, 4M, 4Mi.")] = None,
+    devices: Annotated[str, typer.Option(help="Such as cpu, cpu+gpu, cpu/2 or all.")] = "pair",
+    policy: Annotated[str | None, _choice("policy")] = None,
+    share: Annotated[str | None, typer.Option(help="The first device's, 0.3, or 0.2,0.8.")] = None,
+    chunks: Annotated[int | None, typer.Option(help="How many pieces in all.")] = None,
+    transfer: Annotated[str | None, _choice("transfer")] = None,
+    depth: Annotated[int | None, typer.Option(help="Chunks in flight on each device.")] = None,
+    drive: Annotated[str | None, _choice("drive")] = None,
+    context: Annotated[str | None, _choice("context")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds.")] = None,
+    cold: Annotated[
+        bool, typer.Option("--cold", help="Show the first run, not a warm one.")
+    ] = False,
+    check: Annotated[bool, typer.Option("--check", help="Verify the result too.")] = False,
+    trace: Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Save the Gantt chart: .png, .svg, .pdf.")
+    ] = None,
+) -> None:
+    """Run a job and show its timeline."""
+    plan: dict[str, Any] = {
+        "devices": devices, "policy": policy, "share": _share(share), "chunks": chunks,
+        "transfer": transfer, "depth": depth, "drive": drive, "context": context,
+        "timeout": timeout,
+    }  # fmt: skip
+    checked = lab.Plan.from_keywords(plan)
+    checked.shares(len(lab.devices(devices)))  # before making gigabytes of data
+    for path in filter(None, (trace, plot)):
+        if not path.parent.is_dir():
+            raise lab.LabError(f"Cannot write {path}: there is no folder {path.parent}.")
+    job = _job(workload, n)
+
+    result = lab.run(job, **plan) if cold else warm_run_in_place(job, checked)
+    print(result, end="\n\n")
+    if not cold:
+        print("That was a warm run. --cold shows the first, with its set-up and build.")
+    if trace:
+        result.save(trace)
+    if plot:
+        try:
+            result.figure().savefig(plot, dpi=144)
+        except (OSError, ValueError) as error:
+            raise lab.LabError(f"Cannot write {plot}: {error}") from error
+    if check:
+        print(lab.verify(job, **plan))
+
+
+def _job(workload: str, n: str | None) -> lab.Job:
+    if not workload.endswith(".py"):
+        return lab.workload(workload, n)
+    path = Path(workload)
+    if not path.is_file():
+        raise lab.LabError(f"There is no file {path}.")
+    sys.path.insert(0, str(path.parent))  # as `python file.py` would
+    job = runpy.run_path(workload).get("job")
+    if callable(job):
+        job = job(lab.parse_size(n)) if n else job()
+    elif n:
+        raise lab.LabError(f"--n needs {path} to define a function, `def job(n=...)`.")
+    if not isinstance(job, lab.Job):
+        raise lab.LabError(f"{path} must define `job`: a lab.Job, or a function that makes one.")
+    return job
+
+
+def _share(text: str | None) -> float | list[float] | None:
+    if text is None:
+        return None
+    try:
+        parts = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise lab.LabError(f"--share {text} is not a fraction like 0.3, or like 0.2,0.8.") from None
+    return parts if len(parts) > 1 else parts[0]
+
+
+def main() -> None:
+    try:
+        app(prog_name="splitlab")
+    except lab.LabError as error:
+        sys.exit(f"splitlab: {error}")

@@ -1,0 +1,145 @@
+"""Each device alone, then together, and why the two differ."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from lab.analysis.headlines import comparison_headline, provenance
+from lab.analysis.losses import ideal_seconds, losses, work_fractions
+from lab.experiments.scratch import Scratch
+from lab.experiments.warmup import warm_run
+from lab.records.plan import Plan
+from lab.records.units import format_seconds, whole_number
+from lab.results.display import Shown
+from lab.results.run import Run
+from lab.results.text import seconds_table
+from lab.runtime import selectors
+from lab.runtime.execute import execute, prepare
+from lab.runtime.job import Job
+from lab.runtime.recorder import Recorder
+from lab.runtime.workers import PROCESS_POOL, WorkerPool
+
+
+class Comparison(Shown):
+    """Every figure is that of a real run: the median one of its kind.
+
+    alone: each device's run by itself.
+    run: the run together.
+    """
+
+    def __init__(self, samples: Sequence[Sequence[Run]], cold: bool) -> None:
+        self._samples = [sorted(runs, key=lambda run: run.wall) for runs in samples]
+        *self.alone, self.run = (runs[(len(runs) - 1) // 2] for runs in self._samples)
+        self.cold = cold
+        self._labels = [device.label for device in self.run.devices]
+        self._traces = [run.trace for run in self.alone]
+
+    @property
+    def together(self) -> float:
+        """Seconds."""
+        return self.run.wall
+
+    @property
+    def ideal(self) -> float:
+        """Seconds if the devices' speeds simply added up: 1 / Σ(1/Tᵢ)."""
+        return ideal_seconds(self._traces)
+
+    @property
+    def speedup(self) -> float:
+        """Over the best single device."""
+        return min(run.wall for run in self.alone) / self.together
+
+    @property
+    def efficiency(self) -> float:
+        return self.ideal / self.together
+
+    @cached_property
+    def losses(self) -> pd.Series:
+        """Seconds by cause, largest first. They sum to together − ideal."""
+        return losses(self._traces, self.run.trace)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Median, fastest and slowest seconds, and each device's share of the work together."""
+        return pd.DataFrame(
+            {
+                "seconds": [run.wall for run in (*self.alone, self.run)],
+                "fastest": [runs[0].wall for runs in self._samples],
+                "slowest": [runs[-1].wall for runs in self._samples],
+                "share": [*work_fractions(self._traces, self.run.trace), 1.0],
+            },
+            index=[*self._labels, "together"],
+        )
+
+    @property
+    def headline(self) -> str:
+        best = self.table.seconds.iloc[:-1].idxmin()
+        return comparison_headline(self.speedup, best, self.losses)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the waterfall from ideal to measured, on `ax` or a new figure. Returns the axes."""
+        return self._draw(ax, managed=True)
+
+    def figure(self) -> Any:
+        return self._draw(None, managed=False).figure
+
+    def _draw(self, ax: Any, managed: bool) -> Any:
+        from lab.charts.waterfall import draw_waterfall
+
+        alone = dict(self.table.seconds.iloc[:-1])
+        titles = self.headline, self._method()
+        return draw_waterfall(alone, self.ideal, self.losses, titles, ax, managed)
+
+    def _method(self) -> str:
+        runs = f"{'cold' if self.cold else 'warm'}, median of {len(self._samples[0])}"
+        trace = self.run.trace
+        return f"{trace.title}, {runs}, efficiency {self.efficiency:.2f} · {provenance(trace)}"
+
+    def __repr__(self) -> str:
+        visible = self.losses[self.losses.abs() > self.together / 1000]
+        return "\n".join(
+            [
+                self.headline,
+                self._method(),
+                "",
+                seconds_table(
+                    self.table.drop(columns="share").rename(columns={"seconds": "median"})
+                ),
+                "",
+                f"The ideal is {format_seconds(self.ideal)}. Lost to:",
+                *(f"  {cause:<24}{format_seconds(lost):>10}" for cause, lost in visible.items()),
+            ]
+        )
+
+
+def compare(job: Job, cold: bool = False, repeats: int | None = None, **plan: Any) -> Comparison:
+    """Run a job on each device alone, then on all together, under one plan.
+
+    cold: every run pays for new contexts, programs and memory, as in a new process.
+    repeats: timed runs of each, interleaved. By default 5, or 3 if cold.
+    """
+    together = Plan.from_keywords(plan)
+    if repeats is None:
+        repeats = 3 if cold else 5
+    repeats = whole_number(repeats, "repeats", least=1)
+    devices = selectors.devices(together.devices)
+    together.shares(len(devices))
+    plans = [*(replace(together, devices=(device,), share=None) for device in devices), together]
+    scratch = Scratch(job, prepare(job, together))
+
+    def measure(plan: Plan) -> Run:
+        scratch.restore()
+        subject, pool = (
+            (replace(scratch.job), WorkerPool()) if cold else (scratch.job, PROCESS_POOL)
+        )
+        recorder = Recorder()
+        execute(subject, plan, recorder, pool)
+        return Run(recorder, plan)
+
+    for each in () if cold else plans:
+        warm_run(scratch.job, each, scratch.restore)
+    rounds = [[measure(each) for each in plans] for _ in range(repeats)]
+    return Comparison(list(zip(*rounds, strict=True)), cold)

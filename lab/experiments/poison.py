@@ -1,0 +1,32 @@
+"""Data that is sure to be wrong, and unlikely to crash a kernel that reads it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.runtime.elements import as_bytes, fields_of
+
+
+def poison(array: NDArray[Any], element: np.dtype[Any]) -> NDArray[Any]:
+    """An array that differs everywhere from the given C-ordered one.
+
+    Floats become NaN, which spreads through arithmetic. Integers may be indices, so each becomes
+    the farther end of the array's own range.
+    """
+    wrong = array.copy()
+    for field in fields_of(element):
+        values = field.view(as_bytes(wrong), element.itemsize)
+        if values.dtype.kind == "f":
+            was_nan = np.isnan(values)
+            values[...] = np.nan
+            values[was_nan] = 1
+            continue
+        low, high = int(values.min()), int(values.max())
+        if low == high:
+            values[...] = low == 0
+        else:
+            upper = values > (low + high) // 2
+            values[...] = high
+            values[upper] = low
+    return wrong

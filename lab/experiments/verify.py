@@ -1,0 +1,169 @@
+"""Checking that a job, split, gives the right answer."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.experiments.mismatch import Mismatch, Tolerance, find_mismatch
+from lab.experiments.oracle import Expectation, expect, unsplit
+from lab.experiments.poison import poison
+from lab.experiments.scratch import Scratch
+from lab.records.errors import LabError, WrongResult
+from lab.records.plan import Plan
+from lab.runtime import sanitizer, selectors
+from lab.runtime.arguments import Use
+from lab.runtime.binding import Binding
+from lab.runtime.elements import as_bytes
+from lab.runtime.execute import execute, prepare
+from lab.runtime.geometry import Geometry
+from lab.runtime.job import Job
+from lab.runtime.recorder import Recorder
+
+_CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
+
+
+@dataclass(frozen=True, repr=False)
+class Verified:
+    """What a successful `verify` checked."""
+
+    kernel: str
+    against: str
+    devices: tuple[str, ...]
+    sanitized: bool
+
+    def __repr__(self) -> str:
+        clean = " Oclgrind found no bad access or race." if self.sanitized else ""
+        return (
+            f"Verified: {self.kernel} matches {self.against} on {' + '.join(self.devices)}.{clean}"
+        )
+
+
+def verify(
+    job: Job,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    sanitize: bool = False,
+    **plan: Any,
+) -> Verified:
+    """Raise WrongResult unless the outputs match the reference, else the plain unsplit launch.
+
+    It makes two passes on copies of the arrays, with outputs poisoned: the plan as given, and one
+    in which every device works on copied slices, with poison all around them.
+
+    rtol, atol: for floats. By default rtol follows the dtype, and atol is rtol × a typical value.
+    sanitize: first run it under Oclgrind, to find bad accesses and races. Use a small size.
+    """
+    given = Plan.from_keywords(plan)
+    if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
+        raise LabError("rtol and atol must be 0 or more.")
+    devices = selectors.devices(given.devices)
+    given.shares(len(devices))
+    binding = prepare(job, given)
+    if sanitize:  # first, since on a real device the same fault may kill the process
+        launch = unsplit(job, binding, Scratch(job, binding, compact=True).arrays)
+        if faults := sanitizer.sanitize(launch, given.timeout):
+            raise WrongResult("\n".join([f"Oclgrind found faults in {binding.name}:", *faults]))
+
+    against = "its reference" if job.reference else "the unsplit launch"
+    trial = _Trial(job, binding, expect(job, binding, devices[0]), Tolerance(rtol, atol), against)
+    copied = Plan(
+        devices=given.devices,
+        policy="static",
+        chunks=_CHUNKS_PER_DEVICE * len(devices),
+        transfer="copy",
+        depth=1,
+        context=given.context,
+        timeout=given.timeout,
+    )
+    trial.check(copied, isolated=True)
+    trial.check(given, isolated=False)
+    return Verified(binding.name, against, tuple(devices.labels), sanitize)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    job: Job
+    binding: Binding
+    expected: Expectation
+    tolerance: Tolerance
+    against: str
+
+    def check(self, plan: Plan, isolated: bool) -> None:
+        """With `isolated`, each chunk finds poison outside the rows that were declared for it."""
+        geometry = self.binding.geometry
+        job = self.job
+        if self.binding.whole_groups:  # the answer may depend on their size
+            job = replace(job, local_size=geometry.local_size)
+        scratch = Scratch(job, self.binding)
+        arrays = list(zip(self.binding.uses, scratch.arrays, *self.expected, strict=True))
+        decoys = {}
+        for use, array, start, end in arrays:
+            array[...] = start
+            if not use.reads:
+                written = slice(*geometry.rows_touched(use, 0, geometry.total))
+                array[written] = poison(end, use.element)[written]
+            if isolated and use.rows:
+                truth = np.ascontiguousarray(start, end.dtype) if use.reads else end
+                decoys[use.name] = as_bytes(poison(truth, use.element))
+
+        recorder = Recorder()
+        execute(scratch.job, plan, recorder, decoys=decoys if isolated else None)
+
+        for use, array, start, end in arrays:
+            actual = np.ascontiguousarray(array, end.dtype)
+            if mismatch := find_mismatch(actual, end, use.element, self.tolerance):
+                where = _whose_work(use, mismatch.first, geometry, recorder)
+                hint = self._hint(use, mismatch, (start, end, actual), isolated)
+                index = mismatch.first
+                raise WrongResult(
+                    f"Argument {use.name!r} differs from {self.against} in {mismatch.wrong} of "
+                    f"{mismatch.total} elements. The first is {use.name}{list(index)}: "
+                    f"{actual[index]!s}, not {end[index]!s}, {where}. {hint}"
+                )
+
+    def _hint(
+        self, use: Use, mismatch: Mismatch, arrays: tuple[NDArray[Any], ...], isolated: bool
+    ) -> str:
+        start, end, actual = (array[mismatch.first].tobytes() for array in arrays)
+        sliced = [other.name for other in self.binding.uses if other.rows]
+        if not use.writes:
+            return "It is declared lab.In, but is written. Declare it lab.InOut."
+        if not use.reads and actual == poison(arrays[1], use.element)[mismatch.first].tobytes():
+            return (
+                "That is the poison put in outputs: the kernel did not write this element, or "
+                "computed it from poison outside a declared slice. lab.Out promises that all of "
+                "it is written; check that, and each rows= and halo=."
+            )
+        if start == actual:
+            return "It was left as it was: the kernel did not write it, or wrote outside its rows."
+        if start == end and self.job.reference:
+            return "The reference left it as it was. A reference writes in place: out[:] = ..."
+        causes = ["the kernel and the reference disagree"] if self.job.reference else []
+        if sliced and isolated:
+            causes.append(f"the kernel reaches outside the rows= and halo= of {', '.join(sliced)}")
+        causes.append("work-groups depend on each other")
+        if use.element.kind not in "iu":
+            causes.append("rtol= and atol= are too tight")
+        return f"Perhaps {'; or '.join(causes)}."
+
+
+def _whose_work(use: Use, index: tuple[int, ...], geometry: Geometry, recorder: Recorder) -> str:
+    labels = recorder.devices.labels
+    if use.merge:
+        return f"merged from {' and '.join(sorted({labels[c.device] for c in recorder.chunks}))}"
+    if use.rows:
+        item = index[0] * geometry.group_size if use.rows == "group" else index[0] // use.rows
+    else:  # nothing says who wrote it, so take the array to be laid out like the range
+        place = int(np.ravel_multi_index(index, use.array.shape))
+        item = place * geometry.total // use.array.size
+    for chunk in recorder.chunks:
+        if chunk.offset <= item < chunk.offset + chunk.size:
+            return (
+                f"{'in' if use.rows else 'by its position probably in'} chunk {chunk.number} "
+                f"(items {chunk.offset} to {chunk.offset + chunk.size}) on device {chunk.device} "
+                f"({labels[chunk.device]}: {recorder.devices[chunk.device].name})"
+            )
+    return "beyond the rows that the range covers"

@@ -1,0 +1,181 @@
+"""Ready jobs for the kernels in kernels/, each with seeded data and a numpy reference."""
+
+from collections.abc import Callable
+from math import isqrt
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.records.errors import LabError, listed
+from lab.records.paths import KERNELS
+from lab.records.units import parse_size
+from lab.runtime.job import In, InOut, Job, Out
+from lab.runtime.kernel import Kernel
+from lab.runtime.values import LocalMemory
+
+Array = NDArray[Any]
+
+
+def workload(name: str, n: int | float | str | None = None) -> Job:
+    """A job of about `n` elements, or by default of a size that suits a laptop."""
+    if name not in WORKLOADS:
+        raise LabError(f"There is no workload {name!r}. Choose {listed(WORKLOADS)}.")
+    make, default = WORKLOADS[name]
+    return make(parse_size(default if n is None else n))
+
+
+def _kernel(name: str, options: str = "") -> Kernel:
+    return Kernel.from_file(KERNELS / f"{name}.cl", options=options)
+
+
+def _uniform(shape: int | tuple[int, int], seed: int) -> Array:
+    return np.random.default_rng(seed).random(shape, np.float32)
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def _vector_add(n: int) -> Job:
+    def reference(a: Array, b: Array) -> None:
+        a += b
+
+    a = np.arange(n, dtype=np.int32)
+    b = np.random.default_rng(0).integers(1, 1000, n, np.int32)
+    return Job(_kernel("vector_add"), n, [InOut(a, rows=1), In(b, rows=1)], reference=reference)
+
+
+def _fill(n: int) -> Job:
+    def reference(out: Array, value: int) -> None:
+        out[:] = value
+
+    return Job(_kernel("fill"), n, [Out(np.full(n, 0, np.int32), rows=1), 128], reference=reference)
+
+
+def _triad(n: int) -> Job:
+    def reference(a: Array, b: Array, c: Array, scale: float) -> None:
+        np.multiply(c, scale, out=a)
+        a += b
+
+    inputs = [In(_uniform(n, seed), rows=1) for seed in (0, 1)]
+    args = [Out(np.full(n, 0, np.float32), rows=1), *inputs, 3.0]
+    return Job(_kernel("triad"), n, args, reference=reference)
+
+
+def _mandelbrot(n: int) -> Job:
+    def reference(steps: Array, width: int, left: float, pixel: float, limit: int) -> None:
+        y, x = np.indices(steps.shape, np.float32).reshape(2, -1)
+        c_re, c_im = left + x * pixel, y * pixel * 0.5
+        re, im, inside = np.zeros_like(x), np.zeros_like(x), np.arange(x.size)
+        steps[:] = limit
+        for step in range(limit):
+            stays = re * re + im * im <= 4
+            if not stays.all():
+                steps.flat[inside[~stays]] = step
+                re, im, c_re, c_im = (values[stays] for values in (re, im, c_re, c_im))
+                inside = inside[stays]
+            re, im = re * re - im * im + c_re, 2 * re * im + c_im
+
+    side = isqrt(n)
+    args = [Out(np.full((side, side), 0, np.int32), rows=1), side, -2.0, 2.5 / side, 2000]
+    return Job(_kernel("mandelbrot"), (side, side), args, axis=1, reference=reference)
+
+
+def _nbody(n: int) -> Job:
+    def reference(bodies: Array, pull: Array, n: int, softening: float) -> None:
+        place, mass = bodies[:, :3].astype(np.float64), bodies[:, 3]
+        square = (place**2).sum(axis=1)
+        step = max(1, 2**20 // n)
+        for rows in (slice(start, start + step) for start in range(0, n, step)):
+            distance2 = square[rows, None] + square - 2 * place[rows] @ place.T + softening
+            strength = mass / (distance2 * np.sqrt(distance2))
+            pull[rows] = strength @ place - strength.sum(axis=1)[:, None] * place[rows]
+
+    args = [In(_uniform((n, 4), 0)), Out(np.full((n, 3), 0, np.float32), rows=1), n, 0.01]
+    return Job(_kernel("nbody"), n, args, reference=reference)
+
+
+def _gemm(n: int) -> Job:
+    def reference(a: Array, b: Array, c: Array, _side: int) -> None:
+        np.matmul(a, b, out=c)
+
+    tile = 16
+    side = _round_up(isqrt(n), tile)
+    a, b = (_uniform((side, side), seed) - 0.5 for seed in (0, 1))
+    args = [In(a, rows=1), In(b), Out(np.full_like(a, 0), rows=1), side]
+    return Job(_kernel("gemm", f"-DTILE={tile}"), (side, side), args, axis=1, reference=reference)
+
+
+def _blur(n: int) -> Job:
+    radius = 2
+
+    def reference(image: Array, blurred: Array, width: int, height: int) -> None:
+        padded, reach = np.pad(image, radius, mode="edge"), range(2 * radius + 1)
+        columns = sum(padded[dy : dy + height] for dy in reach)
+        blurred[:] = sum(np.asarray(columns)[:, dx : dx + width] for dx in reach) / len(reach) ** 2
+
+    side = isqrt(n)
+    image = _uniform((side, side), 0)
+    args = [In(image, rows=1, halo=radius), Out(np.full_like(image, 0), rows=1), side, side]
+    kernel = _kernel("blur", f"-DRADIUS={radius}")
+    return Job(kernel, (side, side), args, axis=1, reference=reference)
+
+
+def _histogram(n: int) -> Job:
+    def reference(values: Array, bins: Array, n: int) -> None:
+        for start in range(0, n, 2**22):  # bincount widens its input to 64 bits
+            bins += np.bincount(values[start : start + 2**22], minlength=256).astype(bins.dtype)
+
+    batch, group = 32, 128
+    values = np.random.default_rng(0).integers(0, 256, n, np.uint8)
+    args = [In(values, rows=batch), InOut(np.zeros(256, np.uint32), merge="sum"), n]
+    items = _round_up(n, batch * group) // batch
+    return Job(_kernel("histogram", f"-DBATCH={batch}"), items, args, group, reference=reference)
+
+
+def _spmv(n: int) -> Job:
+    def reference(row_starts: Array, columns: Array, values: Array, x: Array, y: Array) -> None:
+        y[:] = np.add.reduceat(values * x[columns], row_starts[:-1])
+
+    random = np.random.default_rng(0)
+    longest = 1 + (32 * np.linspace(0, 1, n) ** 2).astype(int)
+    lengths = random.integers(1, longest, endpoint=True)
+    row_starts = np.concatenate([[0], np.cumsum(lengths)])
+    if row_starts[-1] >= 2**31:
+        raise LabError(f"spmv indexes its entries with an int, and n={n} has too many. Use less.")
+    entries = int(row_starts[-1])
+    args = [
+        In(row_starts.astype(np.int32), rows=1, halo=1),
+        In(random.integers(0, n, entries, np.int32)),
+        In(_uniform(entries, 1)),
+        In(_uniform(n, 2)),
+        Out(np.full(n, 0, np.float32), rows=1),
+    ]
+    return Job(_kernel("spmv"), n, args, reference=reference)
+
+
+def _reduce(n: int) -> Job:
+    group = 256
+
+    def reference(values: Array, sums: Array, n: int) -> None:
+        sums[:] = np.add.reduceat(values, np.arange(0, n, group))
+
+    items = _round_up(n, group)
+    sums = np.full(items // group, 0, np.float32)
+    args = [In(_uniform(n, 0), rows=1), Out(sums, rows="group"), LocalMemory(4 * group), n]
+    return Job(_kernel("reduce"), items, args, group, reference=reference)
+
+
+WORKLOADS: dict[str, tuple[Callable[[int], Job], str]] = {
+    "vector_add": (_vector_add, "16Mi"),
+    "fill": (_fill, "16Mi"),
+    "triad": (_triad, "16Mi"),
+    "mandelbrot": (_mandelbrot, "64Ki"),
+    "nbody": (_nbody, "8Ki"),
+    "gemm": (_gemm, "256Ki"),
+    "blur": (_blur, "4Mi"),
+    "histogram": (_histogram, "16Mi"),
+    "spmv": (_spmv, "512Ki"),
+    "reduce": (_reduce, "8Mi"),
+}

@@ -1,0 +1,1 @@
+"""Spans and plans as plain data, and their file format."""

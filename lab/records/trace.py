@@ -1,0 +1,79 @@
+"""What happened during a run, as plain data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+HOST = -1
+NO_CHUNK = -1
+
+DEVICE_KINDS = ("upload", "kernel", "download")
+HOST_KINDS = ("setup", "build", "alloc", "stage", "merge", "hook")
+
+
+class Span(NamedTuple):
+    """One command or host phase. Times are seconds from the start, on the host's clock."""
+
+    device: int
+    lane: str
+    kind: str
+    name: str
+    queued: float
+    submit: float
+    start: float
+    end: float
+    bytes: int = 0
+    chunk: int = NO_CHUNK
+    valid: bool = True  # False: the driver's stamps made no sense, so the span has no length
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of the range, counted in work-items along the axis."""
+
+    number: int
+    device: int
+    offset: int
+    size: int
+    seconds: float = 0.0  # of the device's time, transfers included; known once it has finished
+
+
+@dataclass(frozen=True)
+class DeviceRecord:
+    """A device as a timeline remembers it."""
+
+    label: str
+    name: str = ""
+    kind: str = ""
+    driver: str = ""
+    clock_error: float | None = None  # seconds, either way; None if it ran nothing
+    routes: dict[str, str] = field(default_factory=dict)  # how each array travelled
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """All that a timeline knows. Every analysis and chart is a function of this."""
+
+    wall: float
+    spans: pd.DataFrame
+    devices: tuple[DeviceRecord, ...]
+    chunks: tuple[Chunk, ...] = ()
+    title: str = ""
+    machine: Mapping[str, Any] = field(default_factory=dict)
+    plan: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    recorded: bool = False  # read from a file, and so not measured here and now
+
+
+def host_span(
+    lane: str, kind: str, name: str, start: float, end: float, size: int, chunk: int
+) -> Span:
+    """Host work never waits in a queue."""
+    return Span(HOST, lane, kind, name, start, start, start, end, size, chunk)
+
+
+def span_table(spans: Iterable[Span]) -> pd.DataFrame:
+    table = pd.DataFrame(list(spans), columns=Span._fields).astype(Span.__annotations__)
+    return table.sort_values(["start", "device", "end", "lane"], ignore_index=True)

@@ -1,0 +1,116 @@
+"""Timelines on disk: Chrome trace JSON, which Perfetto opens. See docs/trace-format.md."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lab.records.errors import LabError
+from lab.records.trace import HOST, Chunk, DeviceRecord, Span, Trace, span_table
+
+FORMAT_VERSION = 1
+_MICROSECONDS = 1e6
+
+
+def write_trace(trace: Trace, path: Path) -> None:
+    document = {
+        "displayTimeUnit": "ms",
+        "splitlab": {
+            "version": FORMAT_VERSION,
+            "title": trace.title,
+            "wall": trace.wall,
+            "machine": trace.machine,
+            "plan": trace.plan,
+            "notes": trace.notes,
+            "devices": [asdict(device) for device in trace.devices],
+            "chunks": [asdict(chunk) for chunk in trace.chunks],
+        },
+        "traceEvents": list(_events(trace)),
+    }
+    try:
+        path.write_text(json.dumps(document) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_trace(path: Path) -> Trace:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise LabError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise LabError(f"{path} is not a timeline: it is not complete JSON ({error}).") from error
+    if not isinstance(document, dict) or "splitlab" not in document:
+        raise LabError(f"{path} is JSON, but not a timeline written by `timeline.save`.")
+    try:
+        return _trace(document, path)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise LabError(f"{path} is a damaged timeline: {cause}.") from error
+
+
+def _events(trace: Trace) -> Iterator[dict[str, Any]]:
+    names = ["host", *(f"{device.label}: {device.name}" for device in trace.devices)]
+    for process, name in enumerate(names, start=1):
+        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
+
+    # Perfetto drops spans that overlap on one track, so a lane takes as many as it needs.
+    lanes: dict[tuple[int, str], list[int]] = {}
+    busy_until: dict[int, float] = {}
+    for span in map(Span._make, trace.spans.itertuples(index=False)):
+        process = span.device - HOST + 1
+        tracks = lanes.setdefault((span.device, span.lane), [])
+        track = next((track for track in tracks if busy_until[track] <= span.start), None)
+        if track is None:
+            track = len(names) + len(busy_until) + 1
+            tracks.append(track)
+            label = {"name": span.lane}
+            yield {"ph": "M", "name": "thread_name", "pid": process, "tid": track, "args": label}
+        busy_until[track] = span.end
+        yield {
+            "ph": "X",
+            "pid": process,
+            "tid": track,
+            "cat": span.kind,
+            "name": span.name,
+            "ts": span.start * _MICROSECONDS,
+            "dur": (span.end - span.start) * _MICROSECONDS,
+            "args": {
+                key: getattr(span, key) for key in Span._fields if key not in ("kind", "name")
+            },
+        }
+
+
+def _trace(document: dict[str, Any], path: Path) -> Trace:
+    header = document["splitlab"]
+    if header["version"] > FORMAT_VERSION:
+        raise LabError(
+            f"{path} has format version {header['version']}, and this Splitlab reads up to "
+            f"{FORMAT_VERSION}. Upgrade Splitlab."
+        )
+    devices = tuple(DeviceRecord(**device) for device in header["devices"])
+    spans = span_table(
+        Span(kind=event["cat"], name=event["name"], **event["args"])
+        for event in document["traceEvents"]
+        if event["ph"] == "X"
+    )
+    wall = float(header["wall"])
+    if not 0 < wall < math.inf:
+        raise ValueError(f"its wall time is {wall}")
+    if not spans.device.between(HOST, len(devices) - 1).all():
+        raise ValueError("a span is on a device that it does not list")
+    if not (spans.start <= spans.end).all():
+        raise ValueError("a span ends before it starts")
+    return Trace(
+        wall=wall,
+        spans=spans,
+        devices=devices,
+        chunks=tuple(Chunk(**chunk) for chunk in header["chunks"]),
+        title=header["title"],
+        machine=dict(header["machine"]),
+        plan=dict(header["plan"]),
+        notes=tuple(header["notes"]),
+        recorded=True,
+    )

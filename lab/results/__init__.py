@@ -1,0 +1,1 @@
+"""What running or loading gives back: thin fronts for the analysis and the charts."""

@@ -1,0 +1,56 @@
+"""Running a job."""
+
+from functools import cached_property
+from typing import Any
+
+from lab.records.plan import Plan
+from lab.records.trace import Trace
+from lab.results.timeline import Timeline
+from lab.runtime.execute import execute
+from lab.runtime.job import Job
+from lab.runtime.recorder import Recorder
+
+
+class Run(Timeline):
+    """A finished run. Its tables are built when first asked for, so they cost the run nothing."""
+
+    def __init__(self, recorder: Recorder, plan: Plan) -> None:
+        self._recorder, self._plan = recorder, plan
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self._recorder.trace(self._plan)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.trace)
+
+    @property
+    def wall(self) -> float:
+        """Seconds that the whole call took."""
+        return self._recorder.ended - self._recorder.origin
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+
+def run(job: Job, **plan: Any) -> Run:
+    """Run a job across devices, writing its outputs in place.
+
+    devices: "all", "pair", "cpu+gpu", "cpu/2", an index, part of a name, or a list.
+    policy: "auto", "static", "dynamic", "guided", or f(state) -> items for `state.device`.
+    share: the first device's fraction, or one fraction per device. Implies static.
+    chunks: how many pieces in all. Alone, it implies dynamic.
+    transfer: "auto", "copy", "staged", "pinned" or "zero-copy".
+    depth: chunks in flight on each device. 1 is submit, wait, repeat.
+    drive: "threads" or "callbacks".
+    context: "auto", "separate" or "shared".
+    on_kernel: f(chunk), when its kernel has ended. Its download waits for this.
+    on_read: f(chunk), when its `rows` outputs are in the host's arrays.
+    timeout: seconds.
+    """
+    recorder = Recorder()
+    checked = Plan.from_keywords(plan)
+    execute(job, checked, recorder)
+    return Run(recorder, checked)

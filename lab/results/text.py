@@ -1,0 +1,43 @@
+"""Results as plain text, for terminals and logs."""
+
+import numpy as np
+import pandas as pd
+
+from lab.analysis.breakdown import CAUSES, breakdown, stretches
+from lab.analysis.headlines import provenance, run_headline
+from lab.records.trace import Trace
+from lab.records.units import format_seconds
+
+_COLUMNS = 60
+_MARKS = {"upload": "^", "kernel": "#", "download": "v", "imbalance": " ", "unused": " "}
+
+
+def timeline_text(trace: Trace) -> str:
+    labels = [device.label for device in trace.devices]
+    width = max(map(len, labels), default=0)
+    bars = [f"{label:<{width}} |{_bar(trace, device)}|" for device, label in enumerate(labels)]
+    table = breakdown(trace).set_axis(labels)
+    shown = table.loc[:, (table > trace.wall / 1000).any()]
+    return "\n".join(
+        [
+            run_headline(trace),
+            provenance(trace),
+            *(f"Note: {note}" for note in trace.notes),
+            "",
+            *bars,
+            f"{'':<{width}}  ^ upload  # kernel  v download  . waiting",
+            "",
+            seconds_table(shown),
+        ]
+    )
+
+
+def seconds_table(table: pd.DataFrame) -> str:
+    return str(table.map(lambda value: format_seconds(value) if value else "-").to_string())
+
+
+def _bar(trace: Trace, device: int) -> str:
+    edges, causes = stretches(trace, device)
+    middles = (np.arange(_COLUMNS) + 0.5) * trace.wall / _COLUMNS
+    shown = causes[np.searchsorted(edges, middles, side="right") - 1]
+    return "".join(_MARKS.get(CAUSES[cause], ".") for cause in shown)

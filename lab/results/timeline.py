@@ -1,0 +1,110 @@
+"""Timelines: what every run leaves, and what every chart and analysis starts from."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lab.analysis.breakdown import breakdown, overlap
+from lab.records.errors import LabError, listed
+from lab.records.paths import RECORDINGS
+from lab.records.trace import DeviceRecord, Trace
+from lab.records.tracefile import read_trace, write_trace
+from lab.results.display import Shown
+from lab.results.text import timeline_text
+
+
+class Timeline(Shown):
+    """Every command and host phase of a run, on the host's clock."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    @property
+    def trace(self) -> Trace:
+        """The plain record behind it."""
+        return self._trace
+
+    @property
+    def wall(self) -> float:
+        """Seconds from start to end."""
+        return self.trace.wall
+
+    @property
+    def spans(self) -> pd.DataFrame:
+        """A row for each command and host phase. Device -1 is the host."""
+        return self.trace.spans.copy()
+
+    @property
+    def chunks(self) -> pd.DataFrame:
+        """A row for each chunk: its device, offset, size, and the seconds that it cost there."""
+        rows = [(c.number, c.device, c.offset, c.size, c.seconds) for c in self.trace.chunks]
+        columns = ["chunk", "device", "offset", "size", "seconds"]
+        return pd.DataFrame(rows, columns=columns).set_index("chunk")
+
+    @property
+    def devices(self) -> tuple[DeviceRecord, ...]:
+        """Each device's name, driver, clock error in seconds, and the route of each array."""
+        return self.trace.devices
+
+    @property
+    def machine(self) -> Mapping[str, Any]:
+        return self.trace.machine
+
+    @property
+    def plan(self) -> Any:
+        """The keywords of the run."""
+        return self.trace.plan
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the lab decided for itself."""
+        return self.trace.notes
+
+    @property
+    def overlap(self) -> float:
+        """Seconds during which two or more devices were busy at once."""
+        return overlap(self.trace)
+
+    def breakdown(self) -> pd.DataFrame:
+        """Seconds by cause, a row per device. Each row sums to the wall time."""
+        return breakdown(self.trace)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write Chrome trace JSON, which `lab.load` and Perfetto read."""
+        write_trace(self.trace, Path(path).expanduser())
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the Gantt chart, on `ax` or a new pyplot figure. Returns the axes."""
+        from lab.charts.gantt import draw_gantt
+
+        return draw_gantt(self.trace, ax)
+
+    def plot_breakdown(self, ax: Any = None) -> Any:
+        """Draw the breakdown as stacked bars, on `ax` or a new pyplot figure. Returns the axes."""
+        from lab.charts.stacked import draw_breakdown
+
+        return draw_breakdown(self.trace, ax)
+
+    def figure(self) -> Any:
+        from lab.charts.gantt import draw_gantt
+
+        return draw_gantt(self.trace, None, managed=False).figure
+
+    def __repr__(self) -> str:
+        return timeline_text(self.trace)
+
+
+def load(path: str | PathLike[str]) -> Timeline:
+    """Read a timeline that `save` wrote. It needs no OpenCL device."""
+    return Timeline(read_trace(Path(path).expanduser()))
+
+
+def recording(name: str) -> Timeline:
+    """One of the timelines that ship with the lab, recorded on a real CPU + GPU."""
+    names = sorted(path.stem for path in RECORDINGS.glob("*.json"))
+    if name not in names:
+        raise LabError(f"There is no recording {name!r}. There are {listed(names)}.")
+    return load(RECORDINGS / f"{name}.json")

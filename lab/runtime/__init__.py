@@ -1,0 +1,1 @@
+"""Running jobs on devices. The only part of the lab that imports pyopencl."""

@@ -1,0 +1,143 @@
+"""Combining the devices' copies of arrays that any of them may have written anywhere.
+
+An element has changed on a device if its bits differ from the host's. The work goes block by
+block, so memory stays bounded, and in two passes, so that a conflict in the last block of the last
+array still leaves every array as it was.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.records.errors import SplitError
+from lab.runtime import transfer
+from lab.runtime.buffer import Move
+from lab.runtime.elements import Bytes, Field, as_bits, fields_of
+from lab.runtime.pinning import BLOCK_BYTES
+from lab.runtime.pipeline import Pipeline
+from lab.runtime.recorder import Log, Recorder
+from lab.runtime.threads import in_parallel
+
+
+def merge_outputs(pipelines: Sequence[Pipeline], uses_atomics: bool, recorder: Recorder) -> None:
+    """`pipelines` are those of the devices that did some of the work."""
+    places = [place for place, held in enumerate(pipelines[0].arrays) if held.use.is_merged]
+    merges = [_Merge(pipelines, place, uses_atomics, recorder) for place in places]
+    for merge in merges:
+        with recorder.phase("merge", f"compare {merge.use.name}", merge.buffer.raw.size):
+            merge.find_changes()
+    for merge in merges:
+        with recorder.phase("merge", f"combine {merge.use.name}", merge.buffer.raw.size):
+            merge.apply_changes()
+
+
+class _Merge:
+    def __init__(
+        self, pipelines: Sequence[Pipeline], place: int, uses_atomics: bool, recorder: Recorder
+    ) -> None:
+        self.use, self.buffer, _ = pipelines[0].arrays[place]
+        self._place, self._uses_atomics, self._recorder = place, uses_atomics, recorder
+        self._element_size = self.use.element.itemsize
+        self._step = max(BLOCK_BYTES // self._element_size, 1) * self._element_size
+        starts = range(0, self.buffer.raw.size, self._step)
+        self._changed_by = dict.fromkeys(starts, pipelines)  # who may have changed each block
+        self._can_conflict = self.use.merge is None and len(pipelines) > 1
+        if self.buffer.raw.size >= transfer.SMALL_BYTES:
+            for pipeline in pipelines:
+                pipeline.worker.staging(recorder)  # made here, before threads race to make it
+
+    def find_changes(self) -> None:
+        if self._can_conflict:
+            starts = list(self._changed_by)
+            self._changed_by = dict(zip(starts, in_parallel(self._compare, starts), strict=True))
+
+    def apply_changes(self) -> None:
+        in_parallel(self._combine, [start for start, who in self._changed_by.items() if who])
+
+    def _compare(self, start: int) -> Sequence[Pipeline]:
+        original = self.buffer.raw[start : start + self._step]
+        with self._versions(start) as versions:
+            changed = {p: raw for p, raw in versions.items() if not np.array_equal(raw, original)}
+            for field in fields_of(self.use.element) if len(changed) > 1 else ():
+                if not field.is_padding:
+                    self._refuse_conflicts(start, field, original, changed)
+        return list(changed)
+
+    def _refuse_conflicts(
+        self, start: int, field: Field, original: Bytes, changed: dict[Pipeline, Bytes]
+    ) -> None:
+        before = as_bits(field.view(original, self._element_size))
+        earlier: list[tuple[Pipeline, NDArray[Any], NDArray[np.bool]]] = []
+        for pipeline, raw in changed.items():
+            values = field.view(raw, self._element_size)
+            wrote = as_bits(values) != before
+            for other, other_values, other_wrote in earlier:
+                clash = wrote & other_wrote
+                if not self._uses_atomics:
+                    clash &= as_bits(values) != as_bits(other_values)
+                if clash.any():
+                    row, column = np.argwhere(clash)[0]
+                    sides = {other: other_values[row, column], pipeline: values[row, column]}
+                    raise self._conflict(start + int(row) * self._element_size, sides)
+            earlier.append((pipeline, values, wrote))
+
+    def _conflict(self, byte: int, sides: dict[Pipeline, Any]) -> SplitError:
+        name, host, labels = self.use.name, self.buffer.host, self._recorder.devices.labels
+        index = ", ".join(map(str, np.unravel_index(byte // host.itemsize, host.shape)))
+        wrote = " and ".join(f"to {value} on {labels[p.index]}" for p, value in sides.items())
+        return SplitError(
+            f"Two devices both changed {name}[{index}]: {wrote}. If the kernel accumulates into "
+            f"{name!r}, say how the copies combine: lab.InOut({name}, merge='sum'), or 'min' or "
+            "'max'. Otherwise run it on one device. Arrays without rows are as they were."
+        )
+
+    def _combine(self, start: int) -> None:
+        target = self.buffer.raw[start : start + self._step]
+        with self._versions(start) as versions:
+            first, *others = versions.values()
+            for raw in others:
+                for field in fields_of(self.use.element):
+                    views = (field.view(each, self._element_size) for each in (first, raw, target))
+                    _fold(self.use.merge, *views)
+            target[:] = first
+
+    @contextmanager
+    def _versions(self, start: int) -> Iterator[dict[Pipeline, Bytes]]:
+        """One block, as each device that may have changed it has it."""
+        size = min(self._step, self.buffer.raw.size - start)
+        with ExitStack() as stack:
+            versions, reads = {}, []
+            for pipeline in self._changed_by[start]:
+                worker = pipeline.worker
+                if transfer.SMALL_BYTES <= size <= BLOCK_BYTES:
+                    raw = stack.enter_context(worker.staging(self._recorder).block()).raw[:size]
+                else:
+                    raw = np.empty(size, np.uint8)
+                move = Move(
+                    self.use.name, raw, pipeline.arrays[self._place].copy.memory, start, "copy"
+                )
+                log = Log(self._recorder, pipeline.index)
+                reads.append((transfer.download(worker, [move], log), log))
+                versions[pipeline] = raw
+            for event, log in reads:
+                if event:
+                    event.wait()
+                log.settle()
+            yield versions
+
+
+def _fold(how: str | None, merged: NDArray[Any], new: NDArray[Any], start: NDArray[Any]) -> None:
+    """Take one device's changes from `start` into `merged`."""
+    changed = as_bits(new) != as_bits(start)
+    if how:
+        both = changed & (as_bits(merged) != as_bits(start))
+        changed &= ~both
+        if how == "sum":
+            with np.errstate(all="ignore"):  # integers wrap, as they do on the device
+                np.add(merged, new - start, out=merged, where=both)
+        else:
+            (np.fmin if how == "min" else np.fmax)(merged, new, out=merged, where=both)
+    np.copyto(as_bits(merged), as_bits(new), where=changed)

@@ -1,0 +1,78 @@
+"""Policies: functions from the scheduler's state to the size of a device's next chunk.
+
+These see exactly what a user's own policy sees.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from lab.records.trace import Chunk
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """What a policy is told. Work is counted in work-items along the axis."""
+
+    device: int  # the one that is asking
+    total: int
+    remaining: int  # not yet given to any device
+    group_size: int
+    elapsed: float  # seconds since the run began
+    history: Sequence[Chunk]  # finished chunks, in the order that they finished
+    rates: Sequence[float | None]  # items a second by device, None until known
+    in_flight: Sequence[Chunk]
+    assigned: Sequence[int]  # items given to each device so far
+    active: Sequence[int]  # the devices that have not retired
+
+    def groups(self, items: int) -> int:
+        return -(-items // self.group_size)
+
+
+Policy = Callable[[State], float]
+
+
+def static(shares: Sequence[float], chunks: int | None) -> Policy:
+    """Each device gets its share, in one chunk or in its part of `chunks`."""
+    pieces = [int(share > 0) for share in shares]
+    for _ in range((chunks or 0) - sum(pieces)):
+        pieces[max(range(len(shares)), key=lambda d: shares[d] / (pieces[d] + 0.5))] += 1
+
+    def policy(state: State) -> int:
+        edges = [round(upto * state.groups(state.total)) for upto in accumulate([0.0, *shares])]
+        quota = [end - start for start, end in pairwise(edges)][state.device]
+        left = quota - state.groups(state.assigned[state.device])
+        size = -(-left // max(pieces[state.device], 1))
+        pieces[state.device] -= 1
+        return size * state.group_size
+
+    return policy
+
+
+def dynamic(chunks: int | None) -> Policy:
+    """Equal chunks, each to whichever device is free first: 16 for each device by default."""
+
+    def policy(state: State) -> int:
+        issued = len(state.history) + len(state.in_flight)
+        left = (chunks or 16 * len(state.rates)) - issued
+        return -(-state.groups(state.remaining) // left) * state.group_size
+
+    return policy
+
+
+def guided(chunks: int | None) -> Policy:
+    """Half of a device's fair part of what remains, so chunks shrink and all end together.
+
+    Until every device's speed is known, and at the end, chunks are of the smallest size:
+    1/`chunks` of the range.
+    """
+
+    def policy(state: State) -> float:
+        smallest = state.total / (chunks or 64 * len(state.active))
+        rates = [state.rates[device] or 0.0 for device in state.active]
+        if not all(rates):
+            return smallest
+        fair = state.remaining * (state.rates[state.device] or 0.0) / sum(rates)
+        return max(fair / 2, smallest)
+
+    return policy

@@ -1,0 +1,56 @@
+"""Building a source so that it can be launched in chunks."""
+
+import re
+from functools import cache
+
+import pyopencl as cl
+
+from lab.records.errors import BuildError
+from lab.records.paths import KERNELS
+from lab.runtime import quirks
+from lab.runtime.source import Source
+from lab.runtime.traits import asks_about_range
+
+# Clang's "file:3:5: error: ...", which PoCL writes as "error: file:3:5: ...".
+_DIAGNOSTIC = re.compile(r"^(?:(?:error|warning): )?(.+?):(\d+):\d+:")
+
+
+@cache
+def internal_source(name: str) -> str:
+    return (KERNELS / "internal" / f"{name}.cl").read_text(encoding="utf-8")
+
+
+def splittable(source: Source, global_size: tuple[int, ...]) -> str:
+    """The source behind the prelude that makes a chunk look like the whole launch."""
+    sizes = (*global_size, 1, 1)[:3] if asks_about_range(source.text) else ()
+    defines = "".join(f"#define LAB_SIZE_{d} {size}UL\n" for d, size in enumerate(sizes))
+    return defines + internal_source("prelude") + source.text
+
+
+def build(context: cl.Context, text: str, source: Source) -> cl.Program:
+    """Build `text`, which is `source` with whatever the lab adds around it."""
+    options = [*source.options, "-cl-kernel-arg-info"]
+    try:
+        with quirks.quiet_compiler():
+            return cl.Program(context, text).build(options, cache_dir=quirks.NO_BINARY_CACHE)
+    except cl.Error as error:
+        names = " and ".join(dict.fromkeys(device.name.strip() for device in context.devices))
+        raise BuildError(
+            f"The kernel does not compile on {names}:\n{_log(error, source)}"
+        ) from None
+
+
+def _log(error: cl.Error, source: Source) -> str:
+    """The compiler's messages, each with the user's line, and without pyopencl's wrapping."""
+    text = str(error)
+    lines = []
+    for line in text.splitlines():
+        if not line or line.startswith(("clBuildProgram", "Build on <", "(options:", "(source")):
+            continue
+        lines.append(line)
+        place = _DIAGNOSTIC.match(line)
+        if place and (quoted := source.line(place[1], int(place[2]))) and quoted not in text:
+            lines.append(f"    {quoted}")
+    if "INVALID_BUILD_OPTIONS" in text:
+        lines.append(f"The driver does not accept the options {' '.join(source.options)!r}.")
+    return "\n".join(lines) or text

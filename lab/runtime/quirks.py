@@ -1,0 +1,53 @@
+"""What drivers do that the specification does not lead one to expect. One name for each."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyopencl as cl
+
+# PoCL compiles again, between `submit` and `start`, the first time that it meets a shape of
+# launch. A wait this long on an idle queue is taken for that, and not for the device's speed.
+COMPILE_PAUSE_SECONDS = 0.005
+
+# pyopencl's binary cache loses the parameters' names and types on Intel's runtime.
+NO_BINARY_CACHE = False
+
+
+def keep_pocl_threads_on_their_cores() -> None:
+    """Left to the OS, two sub-devices' threads often share a core and take turns.
+
+    PoCL reads this once, when first loaded. It pins thread i to core i whatever the process is
+    allowed, so a process confined to some of the cores goes without.
+    """
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
+        os.environ.setdefault("POCL_AFFINITY", "1")
+
+
+def works_in_host_memory(queue: cl.CommandQueue) -> bool:
+    """Whether a buffer made over a numpy array *is* that array.
+
+    A driver may keep a hidden copy instead, for instance of memory that is not page-aligned.
+    """
+    if not queue.device.host_unified_memory:
+        return False
+    array = np.zeros(1024, np.int32)[1:]
+    memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+    cl.enqueue_fill_buffer(queue, memory, np.int32(1), 0, array.nbytes).wait()
+    return bool(array.all())
+
+
+def commit_allocation(queue: cl.CommandQueue, memory: cl.Buffer) -> None:
+    """A GPU driver allocates at first use, which would pass for a slow upload."""
+    undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+    cl.enqueue_migrate_mem_objects(queue, [memory], undefined).wait()
+
+
+@contextmanager
+def quiet_compiler() -> Iterator[None]:
+    """NVIDIA and Intel write to the log of a clean build, and pyopencl warns of any log."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        yield

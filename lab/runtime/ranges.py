@@ -1,0 +1,31 @@
+"""Sets of bytes, kept as sorted half-open ranges."""
+
+from bisect import bisect_left, bisect_right
+
+
+class Ranges:
+    """Its edges alternate start, end: a byte is in the set if an odd number lie at or before it."""
+
+    __slots__ = ("_edges",)
+
+    def __init__(self, end: int = 0) -> None:
+        self._edges = [0, end] if end else []
+
+    def add(self, start: int, end: int) -> None:
+        self._paint(start, end, inside=True)
+
+    def remove(self, start: int, end: int) -> None:
+        self._paint(start, end, inside=False)
+
+    def gaps(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The parts of a range that are not in the set."""
+        if start >= end:
+            return []
+        first, last = bisect_right(self._edges, start), bisect_left(self._edges, end)
+        edges = [start, *self._edges[first:last], end][first % 2 :]
+        return list(zip(edges[::2], edges[1::2], strict=False))
+
+    def _paint(self, start: int, end: int, inside: bool) -> None:
+        if start < end:
+            first, last = bisect_left(self._edges, start), bisect_right(self._edges, end)
+            self._edges[first:last] = [start] * (first % 2 != inside) + [end] * (last % 2 != inside)

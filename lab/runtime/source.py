@@ -1,0 +1,137 @@
+"""The user's OpenCL C as one self-contained text.
+
+Headers and -D options are written into the text here instead of being left to the driver. Drivers
+trip over spaces in paths and byte-order marks in headers, and cache a build by its top file alone.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab.records.errors import LabError
+
+_COMMENT_OR_LITERAL = re.compile(
+    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL
+)
+_INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+_PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
+_BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str  # with #line directives, so that the compiler reports the user's own lines
+    options: tuple[str, ...]
+    files: tuple[tuple[str, str], ...]  # the name and text of each file in it
+
+    @classmethod
+    def assemble(cls, text: str, options: str | Sequence[str], path: Path | None) -> "Source":
+        defines, folders, others = _sort_options(options)
+        files: dict[str, str] = {}
+        lines = _expand(text, path, folders, files, ())
+        text = "\n".join([*defines, *lines]) + "\n"
+        return cls(text, others, tuple(files.items()))
+
+    def line(self, file: str, number: int) -> str | None:
+        lines = dict(self.files).get(file, "").split("\n")
+        return lines[number - 1].strip() if 0 < number <= len(lines) else None
+
+    def quote(self, file: str, number: int) -> str:
+        """A line and its place. Debug information may give only the end of the file's path."""
+        name = next((name for name, _ in self.files if name.endswith(file)), self.files[0][0])
+        return f"{name}, line {number}: {self.line(name, number)}"
+
+
+def read_source(path: Path) -> str:
+    """Bytes that are not UTF-8 can only be in comments and strings, so they are let through."""
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise LabError(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:
+        raise LabError(f"{path} is UTF-16 or binary, not OpenCL C source. Save it as UTF-8.")
+    return text
+
+
+def without_comments(text: str) -> str:
+    """The same lines, with the comments blanked."""
+
+    def blank(match: re.Match[str]) -> str:
+        return match[0] if match[0][0] in "\"'" else " " + "\n" * match[0].count("\n")
+
+    return _COMMENT_OR_LITERAL.sub(blank, text)
+
+
+def _expand(
+    text: str,
+    path: Path | None,
+    folders: list[Path],
+    files: dict[str, str],
+    parents: tuple[Path, ...],
+) -> Iterator[str]:
+    name = path.as_posix().replace('"', "'") if path else "<source>"
+    text = files[name] = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    code = without_comments(text)
+    guard = f"LAB_INCLUDED_{list(files).index(name)}" if _PRAGMA_ONCE.search(code) else None
+    if guard:
+        yield from (f"#ifndef {guard}", f"#define {guard}")
+    yield f'#line 1 "{name}"'
+
+    parents = (*parents, path.resolve()) if path else parents
+    search = [path.parent if path else Path(), *folders]
+    for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
+        include = _INCLUDE.match(bare)
+        header = include and next(
+            (f / include[1] for f in search if (f / include[1]).is_file()), None
+        )
+        # The rest of a replaced line stays, since a comment may open there.
+        if include and header:
+            if header.resolve() not in parents:
+                yield from _expand(read_source(header), header.resolve(), folders, files, parents)
+            yield f'#line {number} "{name}"'
+            yield line.replace(include[0].strip(), "", 1)
+        else:
+            yield _PRAGMA_ONCE.sub("", line)
+            if len(files) > 1 and _BRANCH_END.match(bare) and not _continues(line):
+                yield f'#line {number + 1} "{name}"'  # a skipped branch skips its #line too
+    if guard:
+        yield "#endif"
+
+
+def _continues(line: str) -> bool:
+    return line.endswith("\\") or line.rfind("/*") > line.rfind("*/")
+
+
+def _sort_options(options: str | Sequence[str]) -> tuple[list[str], list[Path], tuple[str, ...]]:
+    """Build options as #define lines, include folders, and what is left for the compiler."""
+    defines, folders, others = [], [], []
+    for flag, *rest in _group_by_flag(options):
+        value = " ".join([flag[2:], *rest]).strip()
+        if flag.startswith("-D"):
+            macro, equals, body = value.partition("=")
+            defines.append(f"#define {macro} {body if equals else 1}")
+        elif flag.startswith("-I"):
+            folders.append(Path(value))
+            if not re.search(r"\s", value):
+                others.append(f"-I{value}")  # for an #include whose name is a macro
+        else:
+            others += [flag, *rest]
+    return defines, folders, tuple(others)
+
+
+def _group_by_flag(options: str | Sequence[str]) -> list[list[str]]:
+    if isinstance(options, str):
+        lexer = shlex.shlex(options, posix=True)
+        lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # C:\ is a path
+        try:
+            options = list(lexer)
+        except ValueError as error:
+            raise LabError(f"Cannot read the build options {options!r}: {error}.") from error
+    groups: list[list[str]] = []
+    for word in options:
+        if word.startswith("-") or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    return groups

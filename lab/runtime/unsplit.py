@@ -1,0 +1,53 @@
+"""The plain launch that a split one must agree with: the source as given, whole, on one device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyopencl as cl
+
+from lab.records.errors import RunError
+from lab.runtime.devices import Device
+from lab.runtime.elements import Bytes
+from lab.runtime.program import build
+from lab.runtime.source import Source
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """Plain data, so that it can be sent to another process."""
+
+    source: Source
+    name: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+    arrays: dict[tuple[int, ...], Bytes]  # by the positions that each is passed at
+    values: dict[int, bytes | int | None]  # an int is that many bytes of local memory
+
+    def launch(self, device: Device) -> None:
+        """Run it, and read every array back in place."""
+        try:
+            self._launch(cl.CommandQueue(cl.Context([device.handle])))
+        except cl.Error as error:
+            raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
+
+    def _launch(self, queue: cl.CommandQueue) -> None:
+        kernel = cl.Kernel(build(queue.context, self.source.text, self.source), self.name)
+        memories = {}
+        for positions, raw in self.arrays.items():
+            memories[positions] = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=raw)
+            for position in positions:
+                kernel.set_arg(position, memories[positions])
+        for position, value in self.values.items():
+            argument: Any = cl.LocalMemory(value) if isinstance(value, int) else value
+            kernel.set_arg(position, argument)
+        cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
+        for positions, raw in self.arrays.items():
+            cl.enqueue_copy(queue, raw, memories[positions])
+        queue.finish()
+
+
+def plain_values(values: dict[int, Any]) -> dict[int, bytes | int | None]:
+    return {
+        position: value.size if isinstance(value, cl.LocalMemory) else value
+        for position, value in values.items()
+    }

@@ -1,0 +1,112 @@
+"""Workers, and the contexts, queues and programs that are kept for them."""
+
+import threading
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import pyopencl as cl
+
+from lab.records.errors import LabError
+from lab.runtime import quirks
+from lab.runtime.devices import Device
+from lab.runtime.elements import Bytes
+from lab.runtime.pinning import Pin, Staging
+from lab.runtime.program import build
+from lab.runtime.recorder import Recorder
+from lab.runtime.signature import Parameter, read_signature
+from lab.runtime.source import Source
+
+_PROGRAMS_KEPT = 256
+
+
+class Program:
+    """A built source, with its kernels' signatures: reading one may take another build."""
+
+    def __init__(self, handle: cl.Program, source: Source) -> None:
+        self.handle, self._source = handle, source
+        self.kernel_names = [name for name in handle.kernel_names.split(";") if name]
+        self._signatures: dict[str, list[Parameter]] = {}
+
+    def signature(
+        self, kernel: cl.Kernel, queue: cl.CommandQueue, recorder: Recorder
+    ) -> list[Parameter]:
+        name = kernel.function_name
+        if name not in self._signatures:
+            self._signatures[name] = read_signature(kernel, self._source, queue, recorder)
+        return self._signatures[name]
+
+
+class Context:
+    """An OpenCL context, with what may be shared by everything in it."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.handle = cl.Context([device.handle for device in devices])
+        self.pins: WeakValueDictionary[tuple[int, int], Pin] = WeakValueDictionary()
+        self._programs: dict[tuple[str, tuple[str, ...]], Program] = {}
+
+    def program(self, text: str, source: Source, recorder: Recorder, name: str) -> Program:
+        key = text, source.options
+        program = self._programs.pop(key, None)
+        if program is None:
+            with recorder.phase("build", name):
+                program = Program(build(self.handle, text, source), source)
+        self._programs[key] = program  # last, as the most recently used
+        if len(self._programs) > _PROGRAMS_KEPT:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+
+class Worker:
+    """A device with a queue each for uploads, kernels and downloads, so that they can overlap."""
+
+    def __init__(self, device: Device, context: Context) -> None:
+        self.device, self.context = device, context
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.uploads, self.kernels, self.downloads = (
+            cl.CommandQueue(context.handle, device.handle, profiling) for _ in range(3)
+        )
+        self.in_host_memory = quirks.works_in_host_memory(self.kernels)
+        self._staging: Staging | None = None
+
+    def staging(self, recorder: Recorder) -> Staging:
+        if self._staging is None:
+            with recorder.phase("alloc", "staging blocks"):
+                self._staging = Staging(self.uploads)
+        return self._staging
+
+    def pin(self, raw: Bytes, name: str, recorder: Recorder) -> Pin:
+        """Jobs that share an array share its pin: memory cannot be locked twice."""
+        key = raw.ctypes.data, raw.nbytes
+        pin = self.context.pins.get(key)
+        if pin is None:
+            with recorder.phase("alloc", f"pin {name}", raw.nbytes):
+                pin = self.context.pins[key] = Pin(self.uploads, raw)
+        return pin
+
+
+class WorkerPool:
+    """Makes each worker once. The process has one pool; a cold run gets a new one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._contexts: dict[tuple[Device, ...], Context] = {}
+        self._workers: dict[tuple[Device, Context], Worker] = {}
+
+    def worker(self, device: Device, among: tuple[Device, ...], recorder: Recorder) -> Worker:
+        """A worker for `device`, in a context that holds the devices `among`."""
+        with self._lock:
+            context = self._contexts.get(among)
+            if context is None or (device, context) not in self._workers:
+                if len({member.handle.platform for member in among}) > 1:
+                    drivers = " and ".join(dict.fromkeys(member.driver for member in among))
+                    raise LabError(
+                        f"context='shared' needs devices of one platform, but these are {drivers}. "
+                        "Use context='separate'."
+                    )
+                with recorder.phase("setup", f"context and queues for {device.name}"):
+                    context = self._contexts[among] = context or Context(among)
+                    self._workers[device, context] = Worker(device, context)
+            return self._workers[device, context]
+
+
+PROCESS_POOL = WorkerPool()

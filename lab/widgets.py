@@ -1,0 +1,106 @@
+"""A job under sliders."""
+
+import html
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import ipywidgets
+
+from lab.experiments.scratch import Scratch
+from lab.experiments.warmup import warm_run
+from lab.records.errors import LabError
+from lab.records.plan import Plan
+from lab.results.run import Run
+from lab.runtime import selectors
+from lab.runtime.execute import prepare
+from lab.runtime.job import Job
+
+Grid = Mapping[str, Sequence[Any] | Mapping[str, Any]]
+
+_PLAN_KEYWORDS = {field.name for field in fields(Plan)}
+
+
+class Explorer(ipywidgets.VBox):  # type: ignore[misc]
+    """Sliders over a Gantt chart. `controls` holds the sliders by name, and `run` the last run."""
+
+    run: Run
+
+    def __init__(
+        self, job: Job | Callable[..., Job], grid: Grid | None, plan: dict[str, Any]
+    ) -> None:
+        self._make, self._plan = job, plan
+        self._scratch: Scratch | None = None
+        self._made_with: dict[str, Any] = {}
+        grid = {**_default_grid(plan), **(grid or {})}
+        if isinstance(job, Job) and (strangers := sorted(set(grid) - _PLAN_KEYWORDS)):
+            raise LabError(
+                f"{strangers[0]!r} is not a plan keyword, so it goes to the job. "
+                "Pass a function that takes it and makes the job."
+            )
+        self.controls = {
+            name: _slider(name, values, plan.get(name)) for name, values in grid.items()
+        }
+        self._chart = ipywidgets.Image(format="png", layout={"width": "900px", "max_width": "100%"})
+        self._status = ipywidgets.HTML()
+        sliders = ipywidgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
+        super().__init__([sliders, self._status, self._chart])
+        self._redraw()
+        for control in self.controls.values():
+            control.observe(self._on_change, "value")
+
+    def _on_change(self, _change: object) -> None:
+        self._status.value = "Running…"
+        try:
+            self._redraw()
+        except BaseException as error:  # JupyterLab shows nothing of an error in a callback
+            message = html.escape(f"{type(error).__name__}: {error}")
+            self._status.value = (
+                f'<pre style="color: #B00020; white-space: pre-wrap">{message}</pre>'
+            )
+            raise
+        self._status.value = ""
+
+    def _redraw(self) -> None:
+        values = {name: control.value for name, control in self.controls.items()}
+        moved = {name: values.pop(name) for name in _PLAN_KEYWORDS & set(values)}
+        plan = Plan.from_keywords(self._plan | moved)
+        if self._scratch is None or values != self._made_with:
+            self._scratch = None  # or two sizes would be in memory at once
+            job = self._make if isinstance(self._make, Job) else self._make(**values)
+            self._scratch = Scratch(job, prepare(job, plan))
+            self._made_with = values
+        self.run = warm_run(self._scratch.job, plan, self._scratch.restore)
+        self._chart.value, self._picture_size = self.run._repr_png_()
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        """Live in JupyterLab; a picture wherever widgets are not."""
+        bundle = super()._repr_mimebundle_(**kwargs)
+        bundle |= {"text/plain": repr(self.run), "image/png": b64encode(self._chart.value).decode()}
+        return bundle, {"image/png": self._picture_size}
+
+
+def _default_grid(plan: Mapping[str, Any]) -> Grid:
+    grid: dict[str, Sequence[Any]] = {}
+    checked = Plan.from_keywords(plan)
+    if len(selectors.devices(checked.devices)) > 1 and plan.get("policy", "static") == "static":
+        grid["share"] = [step / 20 for step in range(21)]
+    if not callable(checked.policy):
+        grid["chunks"] = [2, 4, 8, 16, 32, 64, 128]
+    return grid
+
+
+def _slider(name: str, values: Sequence[Any] | Mapping[str, Any], given: Any) -> Any:
+    """It starts at the plan's value if there is one, else in the middle."""
+    options = list(values.items()) if isinstance(values, Mapping) else [(str(v), v) for v in values]
+    if given is not None and given not in [value for _, value in options]:
+        options.append((str(given), given))
+        if all(isinstance(value, int | float) for _, value in options):
+            options.sort(key=lambda option: option[1])
+    if not options:
+        raise LabError(f"The grid gives no values for {name!r}.")
+    start = options[len(options) // 2][1] if given is None else given
+    return ipywidgets.SelectionSlider(
+        options=options, value=start, description=name, continuous_update=False
+    )
