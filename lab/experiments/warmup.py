@@ -8,11 +8,11 @@ from lab.runtime.execute import execute, prepare
 from lab.runtime.job import Job
 from lab.runtime.recorder import Recorder
 
-_MOST_RUNS = 12
+_MOST_RUNS = 20
 
 
 def warm_run(job: Job, plan: Plan, restore: Callable[[], None]) -> Run:
-    """The first run that built, allocated and pinned nothing. `restore` resets the job's inputs."""
+    """The first run that had nothing to build, pin or tune. `restore` resets the job's inputs."""
     for _ in range(_MOST_RUNS):
         restore()
         recorder = Recorder()

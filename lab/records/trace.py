@@ -29,15 +29,22 @@ class Span(NamedTuple):
     valid: bool = True  # False: the driver's stamps made no sense, so the span has no length
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A piece of the range, counted in work-items along the axis."""
+class Chunk(NamedTuple):
+    """A piece of the range, counted in work-items along the axis. Times are 0 until it is done."""
 
     number: int
     device: int
     offset: int
     size: int
-    seconds: float = 0.0  # of the device's time, transfers included; known once it has finished
+    seconds: float = 0.0  # what it cost its device, with its stages overlapping other chunks'
+    upload_seconds: float = 0.0
+    kernel_seconds: float = 0.0
+    download_seconds: float = 0.0
+    once_seconds: float = 0.0  # for arrays that moved whole; no part of the others
+
+    @property
+    def stages(self) -> tuple[float, float, float]:
+        return self.upload_seconds, self.kernel_seconds, self.download_seconds
 
 
 @dataclass(frozen=True)

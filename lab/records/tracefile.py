@@ -25,7 +25,7 @@ def write_trace(trace: Trace, path: Path) -> None:
             "plan": trace.plan,
             "notes": trace.notes,
             "devices": [asdict(device) for device in trace.devices],
-            "chunks": [asdict(chunk) for chunk in trace.chunks],
+            "chunks": [chunk._asdict() for chunk in trace.chunks],
         },
         "traceEvents": list(_events(trace)),
     }

@@ -10,7 +10,7 @@ import pandas as pd
 from lab.analysis.breakdown import breakdown, overlap
 from lab.records.errors import LabError, listed
 from lab.records.paths import RECORDINGS
-from lab.records.trace import DeviceRecord, Trace
+from lab.records.trace import Chunk, DeviceRecord, Trace
 from lab.records.tracefile import read_trace, write_trace
 from lab.results.display import Shown
 from lab.results.text import timeline_text
@@ -40,9 +40,8 @@ class Timeline(Shown):
     @property
     def chunks(self) -> pd.DataFrame:
         """A row for each chunk: its device, offset, size, and the seconds that it cost there."""
-        rows = [(c.number, c.device, c.offset, c.size, c.seconds) for c in self.trace.chunks]
-        columns = ["chunk", "device", "offset", "size", "seconds"]
-        return pd.DataFrame(rows, columns=columns).set_index("chunk")
+        table = pd.DataFrame(list(self.trace.chunks), columns=Chunk._fields)
+        return table.set_index("number").rename_axis("chunk")
 
     @property
     def devices(self) -> tuple[DeviceRecord, ...]:

@@ -57,6 +57,7 @@ class Buffer:
         )
         self.raw = as_bytes(self.host)
         self.address = self.host.ctypes.data
+        self.can_be_pinned = self.raw.flags.writeable  # mapping may write, and would fault
         self.row_bytes = self.raw.size // len(array)
         self._on_host = Ranges(self.raw.size)
         self._copies: dict[tuple[Worker, bool], DeviceCopy] = {}

@@ -1,7 +1,7 @@
 """Finding the machine's devices, and cutting them into sub-devices."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -129,9 +129,8 @@ def describe(handle: cl.Device) -> Device:
     )
 
 
-@cache
 def partition(device: Device, parts: int) -> tuple[Device, ...]:
-    """Equal sub-devices. Cached, since partitioning twice gives sub-devices that are unequal."""
+    """Equal sub-devices."""
     if parts == 1:
         return (device,)
     if not 1 < parts <= device.max_parts:
@@ -140,8 +139,23 @@ def partition(device: Device, parts: int) -> tuple[Device, ...]:
             f"{device.name} cannot be cut in {parts}: it allows {limit} sub-devices. "
             "Ask for fewer, or use it whole."
         )
-    equally = [cl.device_partition_property.EQUALLY, device.compute_units // parts]
-    return tuple(map(describe, device.handle.create_sub_devices(equally)[:parts]))
+    return _sub_devices(device, device.compute_units // parts)[:parts]
+
+
+def leaving_cores_for(team: Sequence[Device], device: Device) -> Device:
+    """A whole CPU beside a GPU gives up a core or two, or the GPU would starve for commands."""
+    spare = min(device.compute_units // 4, 2)
+    is_whole_cpu = device.kind == "cpu" and device.max_parts > 1 and device in discover()
+    if spare and is_whole_cpu and any(other.kind != "cpu" for other in team):
+        return _sub_devices(device, device.compute_units - spare)[0]
+    return device
+
+
+@cache
+def _sub_devices(device: Device, units: int) -> tuple[Device, ...]:
+    """Cached, since partitioning twice gives sub-devices that are unequal."""
+    equally = [cl.device_partition_property.EQUALLY, units]
+    return tuple(map(describe, device.handle.create_sub_devices(equally)))
 
 
 def _driver_rank(device: Device) -> bool:

@@ -1,8 +1,9 @@
 """One run of one job, from the plan to the outputs."""
 
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from time import perf_counter
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import pyopencl as cl
@@ -10,8 +11,10 @@ import pyopencl as cl
 from lab.records.errors import LabError, RunError, SplitError
 from lab.records.plan import Plan
 from lab.runtime import policies, selectors
+from lab.runtime.auto.tuner import Tuner
 from lab.runtime.binding import Binding, bind
 from lab.runtime.buffer import Buffer
+from lab.runtime.devices import Device, leaving_cores_for
 from lab.runtime.job import Job
 from lab.runtime.merge import merge_outputs
 from lab.runtime.pipeline import Decoys, Pipeline
@@ -20,13 +23,25 @@ from lab.runtime.scheduler import Scheduler
 from lab.runtime.workers import PROCESS_POOL, Worker, WorkerPool
 
 
-@dataclass
-class _Kept:
-    """What a job keeps for its next run. It goes when the job does."""
+class _Crew(NamedTuple):
+    """A job set up on some of a run's devices."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    bindings: dict[tuple[Worker, ...], Binding] = field(default_factory=dict)
-    buffers: list[Buffer] | None = None
+    binding: Binding
+    pipelines: dict[int, Pipeline]
+    waves: dict[int, int]
+    notes: list[str]
+
+
+class _Kept:
+    """What a job keeps for its next run. It goes when the job does, so must not refer to it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.has_run = False
+        self.bindings: dict[tuple[Worker, ...], Binding] = {}
+        self.buffers: list[Buffer] = []
+        self.tuners: dict[object, Tuner] = {}
+        self.last_crew: dict[object, _Crew] = {}  # only the last: crews share kernels and buffers
 
 
 _kept: WeakKeyDictionary[Job, _Kept] = WeakKeyDictionary()
@@ -53,7 +68,7 @@ def prepare(job: Job, plan: Plan) -> Binding:
     """Build and check a job for all of a plan's devices, without running it."""
     recorder = Recorder()
     recorder.devices = selectors.devices(plan.devices)
-    workers = _workers(list(range(len(recorder.devices))), plan, recorder, PROCESS_POOL)
+    workers = _workers(dict(enumerate(recorder.devices)), plan, recorder, PROCESS_POOL)
     return _binding(job, _kept_for(job), workers, recorder)
 
 
@@ -66,50 +81,96 @@ def _kept_for(job: Job) -> _Kept:
 def _execute(
     job: Job, kept: _Kept, plan: Plan, recorder: Recorder, pool: WorkerPool, decoys: Decoys | None
 ) -> None:
-    recorder.devices = selectors.devices(plan.devices)
-    shares = plan.shares(len(recorder.devices))
-    workers = _workers([d for d, share in enumerate(shares) if share], plan, recorder, pool)
-    binding = _binding(job, kept, workers, recorder)
-    recorder.title = binding.name
-    alone = len(workers) == 1
-    if not alone:
-        _refuse_tickets(binding)
+    devices = recorder.devices = selectors.devices(plan.devices)
+    tuner = None
+    if plan.policy == "auto":
+        key = devices, plan.transfer, plan.depth, plan.drive, plan.context
+        tuner = kept.tuners.get(key) or kept.tuners.setdefault(key, Tuner(devices))
+        team = tuner.team
+        recorder.notes += tuner.notes()
+    else:
+        team = tuple(device for device, share in enumerate(plan.shares(len(devices))) if share)
 
-    if kept.buffers is None:
-        kept.buffers = [Buffer(use.array, use.name, use.writes) for use in binding.uses]
+    setting = devices, team, tuner is None, plan.transfer, plan.context, pool
+    crew = kept.last_crew.pop(setting, None) if decoys is None else None
+    kept.last_crew.clear()
+    crew = crew or _crew(job, kept, team, plan, recorder, pool, decoys)
+    binding, pipelines = crew.binding, crew.pipelines
+    recorder.title = binding.name
+    recorder.notes += crew.notes
     for buffer in kept.buffers:
         buffer.trust_host_only(recorder)
-    pipelines = {
-        index: Pipeline(
-            index, worker, binding, kept.buffers, plan.transfer, alone, recorder, decoys
-        )
-        for index, worker in workers.items()
-    }
-    recorder.routes = {
-        index: {held.use.name: held.copy.route for held in pipeline.arrays}
-        for index, pipeline in pipelines.items()
-    }
-    scheduler = Scheduler(pipelines, binding, _policy(plan, shares), plan, recorder)
+    for index, pipeline in pipelines.items():
+        pipeline.pace.reset()
+        recorder.routes[index] = pipeline.routes
+
+    total = binding.geometry.total
+    policy = tuner.policy(total, crew.waves) if tuner else policies.of(plan, len(devices))
+    scheduler = Scheduler(pipelines, binding.geometry, policy, plan, recorder, kept.has_run)
     recorder.prepared = perf_counter()
     scheduler.run()
+    _gather(crew, kept.buffers, recorder)
 
-    if not alone:
-        worked = [pipelines[d] for d in sorted({chunk.device for chunk in recorder.chunks})]
-        merge_outputs(worked, binding.traits.uses_atomics, recorder)
+    kept.has_run = True
+    unsettled = [index for index, pipeline in pipelines.items() if not pipeline.is_final]
+    if not unsettled and decoys is None:
+        kept.last_crew[setting] = crew
+    if tuner:
+        wall = perf_counter() - recorder.origin if recorder.was_warm and not unsettled else None
+        recorder.is_tuning = tuner.is_trial
+        tuner.learn(recorder.chunks, total, wall, unsettled)
+        recorder.is_tuning |= tuner.is_trial or tuner.team != team
+
+
+def _crew(
+    job: Job,
+    kept: _Kept,
+    team: tuple[int, ...],
+    plan: Plan,
+    recorder: Recorder,
+    pool: WorkerPool,
+    decoys: Decoys | None,
+) -> _Crew:
+    chosen = {index: recorder.devices[index] for index in team}
+    notes = []
+    for index, whole in chosen.items() if plan.policy == "auto" else ():
+        part = chosen[index] = leaving_cores_for(list(chosen.values()), whole)
+        if part is not whole:
+            notes.append(
+                f"auto gave {recorder.devices.labels[index]} {part.compute_units} of its "
+                f"{whole.compute_units} cores, and left the rest to drive the GPU"
+            )
+    workers = _workers(chosen, plan, recorder, pool)
+    binding = _binding(job, kept, workers, recorder)
+    if len(team) > 1:
+        _refuse_tickets(binding)
+    kept.buffers = kept.buffers or [Buffer(use.array, use.name, use.writes) for use in binding.uses]
+    pipelines = {
+        index: Pipeline(index, worker, binding, kept.buffers, plan.transfer, recorder, decoys)
+        for index, worker in workers.items()
+    }
+    waves = {index: binding.geometry.wave(device.compute_units) for index, device in chosen.items()}
+    return _Crew(binding, pipelines, waves, notes)
+
+
+def _gather(crew: _Crew, buffers: list[Buffer], recorder: Recorder) -> None:
+    """Bring back the outputs that have no rows."""
+    if len(crew.pipelines) > 1:
+        worked = [crew.pipelines[d] for d in sorted({chunk.device for chunk in recorder.chunks})]
+        merge_outputs(worked, crew.binding.traits.uses_atomics, recorder)
         for pipeline in worked:
             recorder.tighten_clock(pipeline.index, pipeline.worker.kernels)
-    for use, buffer in zip(binding.uses, kept.buffers, strict=True):
-        if use.is_merged and buffer.is_proxied:
+    for use, buffer in zip(crew.binding.uses, buffers, strict=True):
+        if buffer.is_proxied and use.is_merged:
             with recorder.phase("stage", f"scatter {use.name}", buffer.raw.size):
                 buffer.publish(0, len(use.array))
 
 
 def _workers(
-    indices: list[int], plan: Plan, recorder: Recorder, pool: WorkerPool
+    devices: Mapping[int, Device], plan: Plan, recorder: Recorder, pool: WorkerPool
 ) -> dict[int, Worker]:
-    devices = recorder.devices
-    shared = tuple(devices) if plan.context == "shared" else None
-    return {i: pool.worker(devices[i], shared or (devices[i],), recorder) for i in indices}
+    shared = tuple(devices.values()) if plan.context == "shared" else None
+    return {i: pool.worker(device, shared or (device,), recorder) for i, device in devices.items()}
 
 
 def _binding(job: Job, kept: _Kept, workers: dict[int, Worker], recorder: Recorder) -> Binding:
@@ -118,16 +179,6 @@ def _binding(job: Job, kept: _Kept, workers: dict[int, Worker], recorder: Record
         labels = recorder.devices.labels
         kept.bindings[key] = bind(job, {labels[i]: w for i, w in workers.items()}, recorder)
     return kept.bindings[key]
-
-
-def _policy(plan: Plan, shares: tuple[float, ...]) -> policies.Policy:
-    if callable(plan.policy):
-        return plan.policy
-    if plan.policy == "static":
-        return policies.static(shares, plan.chunks)
-    if plan.policy == "dynamic":
-        return policies.dynamic(plan.chunks)
-    return policies.guided(plan.chunks)
 
 
 def _refuse_tickets(binding: Binding) -> None:

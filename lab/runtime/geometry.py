@@ -42,8 +42,17 @@ class Geometry:
     def group_size(self) -> int:
         return self.local_size[self.axis]
 
+    def wave(self, compute_units: int) -> int:
+        """The fewest items along the axis that give every compute unit a work-group."""
+        groups = [
+            -(-n // local) for n, local in zip(self.global_size, self.local_size, strict=True)
+        ]
+        return -(-compute_units // (prod(groups) // groups[self.axis])) * self.group_size
+
     def launches(self, offset: int, size: int) -> list[Launch]:
         """One launch, and more for any remainder where the groups do not divide the range."""
+        if len(self.local_size) == 1 and size % self.group_size == 0:  # the usual case, quickly
+            return [Launch((offset,), (size,), self.local_size)]
         spans = []
         for dimension, local in enumerate(self.local_size):
             first, count = (

@@ -21,6 +21,8 @@ from lab.runtime.pipeline import Pipeline
 from lab.runtime.recorder import Log, Recorder
 from lab.runtime.threads import in_parallel
 
+_STEP_BYTES = 2 * 2**20
+
 
 def merge_outputs(pipelines: Sequence[Pipeline], uses_atomics: bool, recorder: Recorder) -> None:
     """`pipelines` are those of the devices that did some of the work."""
@@ -41,7 +43,7 @@ class _Merge:
         self.use, self.buffer, _ = pipelines[0].arrays[place]
         self._place, self._uses_atomics, self._recorder = place, uses_atomics, recorder
         self._element_size = self.use.element.itemsize
-        self._step = max(BLOCK_BYTES // self._element_size, 1) * self._element_size
+        self._step = max(_STEP_BYTES // self._element_size, 1) * self._element_size
         starts = range(0, self.buffer.raw.size, self._step)
         self._changed_by = dict.fromkeys(starts, pipelines)  # who may have changed each block
         self._can_conflict = self.use.merge is None and len(pipelines) > 1
@@ -51,20 +53,19 @@ class _Merge:
 
     def find_changes(self) -> None:
         if self._can_conflict:
-            starts = list(self._changed_by)
-            self._changed_by = dict(zip(starts, in_parallel(self._compare, starts), strict=True))
+            in_parallel(self._compare, list(self._changed_by))
 
     def apply_changes(self) -> None:
         in_parallel(self._combine, [start for start, who in self._changed_by.items() if who])
 
-    def _compare(self, start: int) -> Sequence[Pipeline]:
+    def _compare(self, start: int) -> None:
         original = self.buffer.raw[start : start + self._step]
         with self._versions(start) as versions:
             changed = {p: raw for p, raw in versions.items() if not np.array_equal(raw, original)}
             for field in fields_of(self.use.element) if len(changed) > 1 else ():
                 if not field.is_padding:
                     self._refuse_conflicts(start, field, original, changed)
-        return list(changed)
+        self._changed_by[start] = list(changed)
 
     def _refuse_conflicts(
         self, start: int, field: Field, original: Bytes, changed: dict[Pipeline, Bytes]
@@ -109,23 +110,20 @@ class _Merge:
         """One block, as each device that may have changed it has it."""
         size = min(self._step, self.buffer.raw.size - start)
         with ExitStack() as stack:
-            versions, reads = {}, []
+            versions = {}
             for pipeline in self._changed_by[start]:
-                worker = pipeline.worker
+                worker, memory = pipeline.worker, pipeline.arrays[self._place].copy.memory
                 if transfer.SMALL_BYTES <= size <= BLOCK_BYTES:
-                    raw = stack.enter_context(worker.staging(self._recorder).block()).raw[:size]
+                    staging = worker.staging(self._recorder)
+                    block = staging.take()
+                    stack.callback(staging.give_back, block)
                 else:
-                    raw = np.empty(size, np.uint8)
-                move = Move(
-                    self.use.name, raw, pipeline.arrays[self._place].copy.memory, start, "copy"
-                )
+                    block = np.empty(size, np.uint8)
+                move = Move(self.use.name, block[:size], memory, start, "copy")
                 log = Log(self._recorder, pipeline.index)
-                reads.append((transfer.download(worker, [move], log), log))
-                versions[pipeline] = raw
-            for event, log in reads:
-                if event:
-                    event.wait()
+                transfer.fetch(move, worker, log)
                 log.settle()
+                versions[pipeline] = move.host
             yield versions
 
 

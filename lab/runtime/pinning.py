@@ -1,9 +1,6 @@
 """Page-locked host memory, which a device can reach at the link's full speed."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
@@ -11,9 +8,9 @@ import numpy as np
 import pyopencl as cl
 
 from lab.runtime.elements import Bytes
-from lab.runtime.threads import COPY_THREADS
+from lab.runtime.threads import COPY_THREADS, in_parallel
 
-BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 8 * 2**20
 
 
 class Pin:
@@ -30,29 +27,14 @@ def _unpin(queue: cl.CommandQueue, mapped: Any, _keep_alive: cl.Buffer) -> None:
     mapped.base.release(queue).wait()  # the driver may read the array until then
 
 
-@dataclass
-class Block:
-    raw: Bytes
-    upload: cl.Event | None = None  # still reading from it
-
-
 class Staging:
-    """A few small pinned blocks for data to pass through, cheaper than pinning for one use."""
+    """A pinned block for each copy thread to pass data through, to save pinning for one use."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
-        slab = np.empty((2 * COPY_THREADS, BLOCK_BYTES), np.uint8)
+        slab = np.empty((COPY_THREADS, BLOCK_BYTES), np.uint8)
+        in_parallel(lambda block: block.fill(0), list(slab))  # pinning would fault pages in singly
         self._pin = Pin(queue, slab.reshape(-1))
-        self._free: SimpleQueue[Block] = SimpleQueue()
-        for raw in slab:
-            self._free.put(Block(raw))
-
-    @contextmanager
-    def block(self) -> Iterator[Block]:
-        block = self._free.get()
-        try:
-            upload, block.upload = block.upload, None
-            if upload:
-                upload.wait()
-            yield block
-        finally:
-            self._free.put(block)
+        free: SimpleQueue[Bytes] = SimpleQueue()
+        self.take, self.give_back = free.get, free.put
+        for block in slab:
+            free.put(block)

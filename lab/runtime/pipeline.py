@@ -1,7 +1,8 @@
-"""One worker's part in one run: each chunk is uploaded, computed and downloaded."""
+"""One worker's part in a run: each chunk is uploaded, computed and downloaded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -12,6 +13,7 @@ from lab.runtime.arguments import Use
 from lab.runtime.binding import Binding
 from lab.runtime.buffer import Buffer, DeviceCopy, Move
 from lab.runtime.elements import Bytes
+from lab.runtime.pace import Pace
 from lab.runtime.ranges import Ranges
 from lab.runtime.recorder import Log, Recorder
 from lab.runtime.workers import Worker
@@ -32,12 +34,20 @@ class Task:
     """A chunk in flight."""
 
     chunk: Chunk
+    worker: Worker
     log: Log
     is_last: bool
     kernel: cl.Event | None = None
 
+    @property
+    def is_only(self) -> bool:
+        """With nothing to overlap, one queue serves, and saves the handing over between queues."""
+        return self.is_last and self.chunk.offset == 0
+
 
 class Pipeline:
+    """Routes and memory are settled when it is made. It serves run after run if `is_final`."""
+
     def __init__(
         self,
         index: int,
@@ -45,13 +55,13 @@ class Pipeline:
         binding: Binding,
         buffers: Sequence[Buffer],
         wanted_route: str,
-        alone: bool,
         recorder: Recorder,
         decoys: Decoys | None = None,
     ) -> None:
-        self.index, self.worker, self._binding, self._alone = index, worker, binding, alone
-        self._decoys = decoys
+        self.index, self.worker, self._binding, self._decoys = index, worker, binding, decoys
         self._kernel = binding.kernels[worker]
+        self.pace = Pace({use.name for use in binding.uses if use.rows is None})
+        alone = len(binding.kernels) == 1
         self.arrays = []
         for use, buffer in zip(binding.uses, buffers, strict=True):
             aligned = buffer.address % max(binding.traits.alignment, use.element.alignment) == 0
@@ -63,49 +73,57 @@ class Pipeline:
             for position in use.positions:
                 self._kernel.set_arg(position, copy.memory)
             self.arrays.append(Held(use, buffer, copy))
+        self.routes = {held.use.name: held.copy.route for held in self.arrays}
+        self.is_final = wanted_route == "staged" or not any(
+            held.copy.route == "staged" and held.buffer.can_be_pinned for held in self.arrays
+        )
 
         copied = [held for held in self.arrays if held.copy.route != "zero-copy"]
         # Changes are found by comparing with the start, so a merged output is uploaded too.
-        self._inputs = [
-            held for held in copied
-            if held.use.reads or (held.use.is_merged and (decoys is not None or not alone))
-        ]  # fmt: skip
+        needs_start = decoys is not None or not alone
+        self._inputs = [h for h in copied if h.use.reads or (h.use.is_merged and needs_start)]
         self._inputs.sort(key=lambda held: held.use.rows is not None)
         self._outputs = [h for h in copied if h.use.writes and (alone or h.use.rows)]
+        self._sliced_outputs = [held for held in self._outputs if held.use.rows]
         self._proxied = [
             h for h in self.arrays if h.buffer.is_proxied and h.use.writes and h.use.rows
         ]
-        self.copies_data = bool(copied)
-        self.launch_blocks = any(
-            transfer.blocks_caller(held.copy.route, worker)
-            and held.buffer.raw.size >= transfer.SMALL_BYTES
-            for held in self._inputs
-        )
+
+        # Three stages need three chunks to overlap; a kernel alone needs only the next one queued.
+        self.depth = 3 if copied else 2
+        large = [held for held in self._inputs if held.buffer.raw.size >= transfer.SMALL_BYTES]
+        self.launch_blocks = self._blocks(large)
+        self.blocks_midway = self.launch_blocks or self._blocks(self._sliced_outputs)
 
     def collect_blocks(self, task: Task) -> bool:
-        return any(transfer.blocks_caller(h.copy.route, self.worker) for h in self._due(task))
+        return self._blocks(self._due(task))
 
     def launch(self, task: Task) -> cl.Event:
         """Enqueue a chunk's uploads and its kernel."""
-        chunk, worker, binding = task.chunk, self.worker, self._binding
+        chunk, worker, binding, log = task.chunk, self.worker, self._binding, task.log
         if self._decoys:
             self._lay_decoys(self._decoys)
         moves: list[Move] = []
         for held in self._inputs:
             moves += held.buffer.to_device(held.copy, *self._bytes(held, chunk))
-        uploads = transfer.upload(worker, moves, task.log) if moves else None
+        uploads = None
+        if task.is_only:
+            transfer.carry("upload", moves, worker, worker.kernels, log)
+        elif moves and (event := transfer.carry("upload", moves, worker, worker.uploads, log)):
+            uploads = [event]
+            worker.uploads.flush()
 
         for offset, size, local in binding.geometry.launches(chunk.offset, chunk.size):
             shape = worker, local, any(offset), max(size) < 2**16
             if shape not in binding.launched:
                 binding.launched.add(shape)
-                task.log.recorder.first_launches.add(chunk.number)
-            task.kernel = task.log.enqueue(
-                "kernel", binding.name, 0, cl.enqueue_nd_range_kernel,
-                worker.kernels, self._kernel, size, local, offset, uploads,
-            )  # fmt: skip
+                log.recorder.first_launches.add(chunk.number)
+            before = perf_counter()
+            task.kernel = cl.enqueue_nd_range_kernel(
+                worker.kernels, self._kernel, size, local, offset, uploads
+            )
+            log.add(task.kernel, "kernel", binding.name, 0, before)
         worker.kernels.flush()
-        assert task.kernel is not None
         return task.kernel
 
     def collect(self, task: Task) -> cl.Event | None:
@@ -115,19 +133,28 @@ class Pipeline:
             start, end = self._bytes(held, task.chunk)
             held.buffer.written(held.copy, start, end)
             moves += held.buffer.to_host(held.copy, start, end)
-        assert task.kernel is not None
-        return transfer.download(self.worker, moves, task.log, [task.kernel]) if moves else None
+        if not moves:
+            return None
+        worker = self.worker
+        queue, after = (worker.kernels, None) if task.is_only else (worker.downloads, [task.kernel])
+        event = transfer.carry("download", moves, worker, queue, task.log, after)
+        queue.flush()
+        return event
 
-    def publish(self, task: Task) -> None:
-        """Bring a finished chunk's rows to arrays that the device could not write directly."""
+    def finish(self, task: Task) -> Chunk:
+        """The chunk, timed. Its rows go on to any array that the device wrote by proxy."""
         chunk = task.chunk
         for use, buffer, _ in self._proxied:
             with task.log.recorder.phase("stage", f"scatter {use.name}", chunk=chunk.number):
                 buffer.publish(*self._binding.geometry.rows_touched(use, chunk.offset, chunk.size))
+        return self.pace.measure(chunk, task.log.settle())
+
+    def _blocks(self, arrays: Sequence[Held]) -> bool:
+        return any(transfer.blocks_caller(held.copy.route, self.worker) for held in arrays)
 
     def _due(self, task: Task) -> list[Held]:
         """An output without rows comes down once, after the last chunk."""
-        return [held for held in self._outputs if held.use.rows or task.is_last]
+        return self._outputs if task.is_last else self._sliced_outputs
 
     def _bytes(self, held: Held, chunk: Chunk) -> tuple[int, int]:
         first, end = self._binding.geometry.rows_touched(held.use, chunk.offset, chunk.size)

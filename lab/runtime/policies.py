@@ -6,11 +6,13 @@ These see exactly what a user's own policy sees.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import ClassVar
 
+from lab.records.plan import Plan
 from lab.records.trace import Chunk
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class State:
     """What a policy is told. Work is counted in work-items along the axis."""
 
@@ -25,11 +27,23 @@ class State:
     assigned: Sequence[int]  # items given to each device so far
     active: Sequence[int]  # the devices that have not retired
 
+    # Return this to be asked again after the next chunk finishes.
+    LATER: ClassVar[object] = object()
+
     def groups(self, items: int) -> int:
         return -(-items // self.group_size)
 
 
-Policy = Callable[[State], float]
+Policy = Callable[[State], float | object]
+
+
+def of(plan: Plan, device_count: int) -> Policy:
+    """A plan's policy, fresh for one run. "auto" has a package of its own."""
+    if callable(plan.policy):
+        return plan.policy
+    if plan.policy == "static":
+        return static(plan.shares(device_count), plan.chunks)
+    return dynamic(plan.chunks) if plan.policy == "dynamic" else guided(plan.chunks)
 
 
 def static(shares: Sequence[float], chunks: int | None) -> Policy:

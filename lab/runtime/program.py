@@ -13,6 +13,7 @@ from lab.runtime.traits import asks_about_range
 
 # Clang's "file:3:5: error: ...", which PoCL writes as "error: file:3:5: ...".
 _DIAGNOSTIC = re.compile(r"^(?:(?:error|warning): )?(.+?):(\d+):\d+:")
+_NOISE = ("clBuildProgram", "Build on <", "(options:", "(source", "Compilation ")
 
 
 @cache
@@ -36,17 +37,18 @@ def build(context: cl.Context, text: str, source: Source) -> cl.Program:
     except cl.Error as error:
         names = " and ".join(dict.fromkeys(device.name.strip() for device in context.devices))
         raise BuildError(
-            f"The kernel does not compile on {names}:\n{_log(error, source)}"
+            f"The kernel does not compile on {names}:\n{_log(error, text, source)}"
         ) from None
 
 
-def _log(error: cl.Error, source: Source) -> str:
+def _log(error: cl.Error, built: str, source: Source) -> str:
     """The compiler's messages, each with the user's line, and without pyopencl's wrapping."""
     text = str(error)
     lines = []
     for line in text.splitlines():
-        if not line or line.startswith(("clBuildProgram", "Build on <", "(options:", "(source")):
+        if not line or line.startswith(_NOISE):
             continue
+        line = quirks.honour_line_directives(line, built)
         lines.append(line)
         place = _DIAGNOSTIC.match(line)
         if place and (quoted := source.line(place[1], int(place[2]))) and quoted not in text:

@@ -1,6 +1,7 @@
 """What drivers do that the specification does not lead one to expect. One name for each."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,19 @@ def commit_allocation(queue: cl.CommandQueue, memory: cl.Buffer) -> None:
     """A GPU driver allocates at first use, which would pass for a slow upload."""
     undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
     cl.enqueue_migrate_mem_objects(queue, [memory], undefined).wait()
+
+
+def honour_line_directives(message: str, built: str) -> str:
+    """NVIDIA's compiler ignores #line, and counts the lines of the whole text that it was given."""
+
+    def relocate(place: re.Match[str]) -> str:
+        before = built.split("\n")[: int(place[1]) - 1]
+        for distance, line in enumerate(reversed(before)):
+            if directive := re.fullmatch(r'#line (\d+) "(.*)"', line):
+                return f"{directive[2]}:{int(directive[1]) + distance}:"
+        return place[0]
+
+    return re.sub(r"^<kernel>:(\d+):", relocate, message)
 
 
 @contextmanager

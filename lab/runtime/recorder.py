@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
 from time import perf_counter
@@ -18,9 +18,10 @@ from lab.runtime.devices import Devices
 from lab.runtime.quirks import COMPILE_PAUSE_SECONDS
 
 _INFO = cl.profiling_info
-_NANOSECOND = 1e-9
+NANOSECOND = 1e-9
 _CLOCK_GOAL = 25e-6
 _CLOCK_READINGS = 8
+_NO_DEVICES = Devices([])
 
 
 class Command(NamedTuple):
@@ -52,13 +53,9 @@ class Log:
         self.recorder, self.device, self.chunk = recorder, device, chunk
         self.pending: list[tuple[cl.Event, tuple[str, str, int, float, float]]] = []
 
-    def enqueue(
-        self, kind: str, name: str, size: int, call: Callable[..., cl.Event], *args: Any, **kw: Any
-    ) -> cl.Event:
-        before = perf_counter()
-        event = call(*args, **kw)
+    def add(self, event: cl.Event, kind: str, name: str, size: int, before: float) -> None:
+        """Call this straight after the enqueue, with the host's time from just before it."""
         self.pending.append((event, (kind, name, size, before, perf_counter())))
-        return event
 
     def settle(self) -> list[Command]:
         """Read the stamps of the commands, which have finished, and let go of their events."""
@@ -88,12 +85,13 @@ class Recorder:
         self.origin = perf_counter()
         self.prepared = self.ended = self.origin
         self.title = ""
-        self.devices = Devices([])
+        self.devices = _NO_DEVICES
         self.commands: list[Command] = []
         self.chunks: list[Chunk] = []
         self.notes: list[str] = []
         self.routes: dict[int, dict[str, str]] = {}  # by device and argument
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
+        self.is_tuning = False  # auto has yet to settle on its devices
         self._phases: list[tuple[str, str, str, float, float, int, int]] = []
 
     @contextmanager
@@ -109,7 +107,7 @@ class Recorder:
     @property
     def was_warm(self) -> bool:
         paid_once = any(phase[1] in ("build", "alloc") for phase in self._phases)
-        return not (paid_once or self.first_launches)
+        return not (paid_once or self.first_launches or self.is_tuning)
 
     def tighten_clock(self, device: int, queue: cl.CommandQueue) -> None:
         """Enqueue markers if the run's own commands leave the device's clock too loose."""
@@ -119,7 +117,9 @@ class Recorder:
         with self.phase("setup", "align clocks"):
             log = Log(self, device)
             for _ in range(_CLOCK_READINGS):
-                last = log.enqueue("clock", "", 0, cl.enqueue_marker, queue)
+                before = perf_counter()
+                last = cl.enqueue_marker(queue)
+                log.add(last, "clock", "", 0, before)
             last.wait()
             log.settle()
 
@@ -168,11 +168,11 @@ class Recorder:
     def _device_spans(self, device: int) -> tuple[list[Span], float | None]:
         own = [command for command in self.commands if command.device == device]
         wall = self.ended - self.origin
-        sane = [c for c in own if c.is_sane and (c.end - c.queued) * _NANOSECOND < 2 * wall]
+        sane = [c for c in own if c.is_sane and (c.end - c.queued) * NANOSECOND < 2 * wall]
         times, error = {}, None
         if sane:
             zero = sane[0].queued  # subtracted as integers: a float cannot hold a date in ns
-            stamps = np.array([[stamp - zero for stamp in c[-4:]] for c in sane]) * _NANOSECOND
+            stamps = np.array([[stamp - zero for stamp in c[-4:]] for c in sane]) * NANOSECOND
             before, after = np.array([(c.before, c.after) for c in sane]).T - self.origin
             alignment = align(before, stamps[:, 0], after)
             on_host = alignment.to_host(stamps).clip(0, wall).tolist()

@@ -5,27 +5,25 @@ much to give it next, and the chunk is cut from the front of what remains. With 
 depth of 2 and eight equal chunks, A gets 0 and 2, B gets 1 and 3, and chunk 4 goes to whichever
 finishes first.
 
-Policies and hooks run only here, on the caller's thread, so never at the same time. Whatever would
-block (a wait, a pageable or staged copy) happens on a helper thread, which posts a notice when it
-is over. So one slow device never holds up another, and Ctrl-C is always heard.
+Policies and hooks run only here, on the caller's thread, so never at the same time. A step that
+would block (a pageable or staged copy) is taken on a helper thread, so that one slow device never
+holds up another.
 """
 
 import math
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty
 from time import perf_counter, sleep
-from typing import Any, NamedTuple
+from typing import Any
 
-import pyopencl as cl
-
-from lab.records.errors import LabError, RunError, RunTimeout
+from lab.records.errors import RunError, RunTimeout
 from lab.records.plan import Plan
 from lab.records.trace import Chunk
 from lab.records.units import is_number
-from lab.runtime.binding import Binding
-from lab.runtime.pace import Pace
+from lab.runtime import drives
+from lab.runtime.drives import Notice
+from lab.runtime.geometry import Geometry
 from lab.runtime.pipeline import Pipeline, Task
 from lab.runtime.policies import Policy, State
 from lab.runtime.recorder import Log, Recorder
@@ -37,40 +35,31 @@ _GRACE_SECONDS = 1.0  # after a timeout, for the chunks in flight to end
 _never_finished: list[object] = []
 
 
-class Notice(NamedTuple):
-    task: Task
-    stage: str  # "kernel": it has ended; "read": the whole chunk has
-    error: Exception | None = None
-
-
 class Scheduler:
     def __init__(
         self,
         pipelines: Mapping[int, Pipeline],
-        binding: Binding,
+        geometry: Geometry,
         policy: Policy,
         plan: Plan,
         recorder: Recorder,
+        known_to_end: bool,
     ) -> None:
-        self._pipelines, self._policy, self._plan, self._recorder = (
-            pipelines,
-            policy,
-            plan,
-            recorder,
-        )
-        self._total, self._group_size = binding.geometry.total, binding.geometry.group_size
-        self._notices: SimpleQueue[Notice] = SimpleQueue()
+        """`known_to_end`: the job has run before, so a wait need not be open to Ctrl-C."""
+        self._pipelines, self._policy = pipelines, policy
+        self._plan, self._recorder = plan, recorder
+        self._total, self._group_size = geometry.total, geometry.group_size
+        self._may_be_direct = known_to_end and not (plan.timeout or plan.on_kernel or plan.on_read)
+        self._drive: drives.Threads
+        self._is_direct = False
         self._in_flight: dict[int, Task] = {}
         self._active = list(pipelines)
         self._assigned = [0] * len(recorder.devices)
         self._rates: list[float | None] = [None] * len(recorder.devices)
+        self._room = {d: plan.depth or pipeline.depth for d, pipeline in pipelines.items()}
         self._next_offset = 0
         self._stopping = False
         self._helpers: set[Helper] = set()
-        whole = {use.name for use in binding.uses if use.rows is None}
-        self._paces = {device: Pace(whole) for device in pipelines}
-        # Three stages need three chunks to overlap; a kernel alone needs only the next one queued.
-        self._room = {d: plan.depth or (3 if p.copies_data else 2) for d, p in pipelines.items()}
 
     def run(self) -> None:
         try:
@@ -82,100 +71,102 @@ class Scheduler:
             raise
         if self._next_offset < self._total:
             raise RunError(
-                f"The policy retired every device with {self._total - self._next_offset} of "
-                f"{self._total} items left. Return more than 0 for at least one device."
+                f"The policy left every device without work, with {self._total - self._next_offset}"
+                f" of {self._total} items to go. Return more than 0 for at least one device."
             )
 
     def _hand_out(self) -> None:
         """One chunk at a time to each device with room, so that none is served twice first."""
-        while ready := [device for device in self._active if self._room[device]]:
-            for device in ready:
-                if self._next_offset == self._total:
-                    return
-                if size := self._ask_policy(device):
-                    self._issue(device, size)
-                else:
-                    self._active.remove(device)
+        asking = self._active
+        while self._next_offset < self._total and asking:
+            served = []
+            for device in [device for device in asking if self._room[device]]:
+                if self._next_offset < self._total and self._serve(device):
+                    served.append(device)
+            asking = served
 
-    def _ask_policy(self, device: int) -> int:
+    def _serve(self, device: int) -> bool:
         remaining = self._total - self._next_offset
         state = State(
-            device=device,
-            total=self._total,
-            remaining=remaining,
-            group_size=self._group_size,
-            elapsed=perf_counter() - self._recorder.origin,
-            history=self._recorder.chunks,
-            rates=list(self._rates),
-            in_flight=[task.chunk for task in self._in_flight.values()],
-            assigned=list(self._assigned),
-            active=list(self._active),
+            device,
+            self._total,
+            remaining,
+            self._group_size,
+            perf_counter() - self._recorder.origin,
+            self._recorder.chunks,
+            list(self._rates),
+            [task.chunk for task in self._in_flight.values()],
+            list(self._assigned),
+            list(self._active),
         )
         size = _call("The policy", self._policy, state)
+        if size is State.LATER:
+            return False
         if not is_number(size) or size < 0:
             raise RunError(f"The policy returned {size!r}. Return a number of items, 0 or more.")
-        groups = math.ceil(min(size, remaining) / self._group_size)
-        return min(groups * self._group_size, remaining)
+        if size == 0:
+            self._active.remove(device)
+            return False
+        self._issue(device, min(math.ceil(size / self._group_size) * self._group_size, remaining))
+        return True
 
     def _issue(self, device: int, size: int) -> None:
         number = len(self._recorder.chunks) + len(self._in_flight)
+        pipeline = self._pipelines[device]
         chunk = Chunk(number, device, self._next_offset, size)
         self._next_offset += size
         self._assigned[device] += size
         self._room[device] -= 1
-        task = Task(chunk, Log(self._recorder, device, number), self._next_offset == self._total)
+        is_last = self._next_offset == self._total
+        if number == 0:
+            self._choose_drive(only_chunk=is_last)
+        task = Task(chunk, pipeline.worker, Log(self._recorder, device, number), is_last)
         self._in_flight[number] = task
-        self._do(self._launch, task, "upload" if self._pipelines[device].launch_blocks else None)
+        self._take(self._launch, task, "upload" if pipeline.launch_blocks else None)
 
-    def _launch(self, task: Task) -> None:
+    def _choose_drive(self, only_chunk: bool) -> None:
+        if self._plan.drive == "callbacks":
+            self._drive = drives.Callbacks()
+            return
+        self._is_direct = self._may_be_direct and (
+            only_chunk or not any(pipeline.blocks_midway for pipeline in self._pipelines.values())
+        )
+        self._drive = drives.Direct() if self._is_direct else drives.Threads()
+
+    def _launch(self, task: Task) -> Notice:
         pipeline = self._pipelines[task.chunk.device]
         kernel = pipeline.launch(task)
-        if self._plan.on_kernel or pipeline.collect_blocks(task):
-            self._watch(kernel, Notice(task, "kernel"))
-        else:
-            self._watch(pipeline.collect(task) or kernel, Notice(task, "read"))
+        if not self._is_direct and (self._plan.on_kernel or pipeline.collect_blocks(task)):
+            return Notice(task, "kernel", kernel)
+        return Notice(task, "read", pipeline.collect(task) or kernel)
 
-    def _collect(self, task: Task) -> None:
-        if event := self._pipelines[task.chunk.device].collect(task):
-            self._watch(event, Notice(task, "read"))
-        else:
-            self._notices.put(Notice(task, "read"))
+    def _collect(self, task: Task) -> Notice:
+        return Notice(task, "read", self._pipelines[task.chunk.device].collect(task))
 
-    def _do(self, step: Callable[[Task], None], task: Task, role: str | None) -> None:
-        """Take a step here, or on the device's helper for that role if it would block."""
+    def _take(self, step: Callable[[Task], Notice], task: Task, role: str | None) -> None:
+        """Take a step here, or on the device's helper for that role."""
 
         def attempt() -> None:
             try:
                 if not self._stopping:
-                    step(task)
+                    self._drive.expect(step(task))
             except Exception as error:
-                self._notices.put(Notice(task, "read", error))
+                self._drive.expect(Notice(task, "read", error=error))
 
-        if role is None:
+        if role is None or self._is_direct:
             attempt()
         else:
-            thread = helper(self._pipelines[task.chunk.device].worker.device, role)
+            thread = helper(task.worker.device, role)
             self._helpers.add(thread)
             thread.submit(attempt)
 
-    def _watch(self, event: cl.Event, notice: Notice) -> None:
-        """Post the notice when the event ends. The two drives differ in nothing else."""
-        if self._plan.drive == "callbacks":
-            complete = cl.command_execution_status.COMPLETE
-            event.set_callback(complete, partial(_post_status, self._notices, notice))
-        else:
-            device = self._pipelines[notice.task.chunk.device].worker.device
-            waiter = helper(device, f"wait for {notice.stage}")
-            waiter.submit(partial(_wait_and_post, self._notices, notice, event))
-
     def _next_notice(self) -> Notice:
         timeout = self._plan.timeout
-        if timeout is None:
-            return self._notices.get()
-        left = timeout - (perf_counter() - self._recorder.origin)
+        left = None if timeout is None else timeout - (perf_counter() - self._recorder.origin)
+        race_is_over = len(self._pipelines) == 1 or self._next_offset == self._total
         try:
-            if left > 0:
-                return self._notices.get(timeout=left)
+            if left is None or left > 0:
+                return self._drive.next(left, race_is_over)
         except Empty:
             pass
         done = sum(chunk.size for chunk in self._recorder.chunks)
@@ -189,19 +180,16 @@ class Scheduler:
         pipeline = self._pipelines[chunk.device]
         if notice.error:
             raise RunError(
-                f"{pipeline.worker.device.name} failed on items {chunk.offset} to "
+                f"{task.worker.device.name} failed on items {chunk.offset} to "
                 f"{chunk.offset + chunk.size}: {notice.error}"
             ) from notice.error
         if notice.stage == "kernel":
             self._hook("on_kernel", chunk)
-            self._do(self._collect, task, "download" if pipeline.collect_blocks(task) else None)
+            self._take(self._collect, task, "download" if pipeline.collect_blocks(task) else None)
             return
 
-        pipeline.publish(task)
-        pace = self._paces[chunk.device]
-        seconds = pace.measure(chunk.size, task.log.settle())
-        self._rates[chunk.device] = pace.rate
-        chunk = Chunk(chunk.number, chunk.device, chunk.offset, chunk.size, seconds)
+        chunk = pipeline.finish(task)
+        self._rates[chunk.device] = pipeline.pace.rate
         self._recorder.chunks.append(chunk)
         del self._in_flight[chunk.number]
         self._room[chunk.device] += 1
@@ -237,16 +225,3 @@ def _call(what: str, function: Callable[[Any], Any], argument: object) -> Any:
         return function(argument)
     except Exception as error:
         raise RunError(f"{what} raised {type(error).__name__}: {error}") from error
-
-
-def _wait_and_post(notices: SimpleQueue[Notice], notice: Notice, event: cl.Event) -> None:
-    try:
-        event.wait()
-    except cl.Error as error:
-        notice = notice._replace(error=error)
-    notices.put(notice)
-
-
-def _post_status(notices: SimpleQueue[Notice], notice: Notice, status: int) -> None:
-    failure = LabError(f"a command ended with status {status}") if status < 0 else None
-    notices.put(notice._replace(error=failure))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -9,9 +10,8 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
-R = TypeVar("R")
 
-COPY_THREADS = min(8, os.cpu_count() or 1)  # more do not add memory bandwidth
+COPY_THREADS = min(12, os.cpu_count() or 1)  # more only queue for the interpreter lock
 
 
 class Helper:
@@ -37,13 +37,26 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(COPY_THREADS, thread_name_prefix="copy")
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Map over the copy threads. None is still at work when this returns or raises."""
-    if len(items) <= 1:
-        return [function(item) for item in items]
-    futures = [_copiers().submit(function, item) for item in items]
+def in_parallel(function: Callable[[T], object], items: Sequence[T]) -> None:
+    """Call it on every item, on the copy threads. None is at work when this returns or raises."""
+    left = deque(items)
+
+    def work() -> None:
+        while True:
+            try:
+                item = left.popleft()
+            except IndexError:
+                return
+            function(item)
+
+    if len(left) <= 1:
+        return work()
+    futures = [_copiers().submit(work) for _ in range(min(COPY_THREADS, len(left)))]
     try:
-        return [future.result() for future in futures]
-    except BaseException:
-        wait([future for future in futures if not future.cancel()])
-        raise
+        wait(futures, return_when="FIRST_EXCEPTION")
+    finally:
+        left.clear()
+        wait(futures)
+    for future in futures:
+        future.result()
+    return None

@@ -2,16 +2,20 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
+from time import perf_counter
 
 import pyopencl as cl
 
 from lab.runtime.buffer import Buffer, Move
-from lab.runtime.pinning import BLOCK_BYTES
+from lab.runtime.elements import Bytes
+from lab.runtime.pinning import BLOCK_BYTES, Staging
 from lab.runtime.recorder import Log
-from lab.runtime.threads import in_parallel
+from lab.runtime.threads import COPY_THREADS, in_parallel
 from lab.runtime.workers import Worker
 
 SMALL_BYTES = 256 * 2**10  # a pageable copy of less is over before a cleverer one has begun
+_SMALLEST_BLOCK = 2 * 2**20  # less is not worth waking a thread for
 
 
 def choose_route(wanted: str, worker: Worker, buffer: Buffer, may_share: bool) -> str:
@@ -20,14 +24,13 @@ def choose_route(wanted: str, worker: Worker, buffer: Buffer, may_share: bool) -
     Staging costs little to start and pinning little to repeat, so an array is staged on its first
     trip to a device and pinned from its second.
     """
-    can_pin = buffer.raw.flags.writeable  # mapping may write, and read-only pages would fault
-    if wanted in ("copy", "staged") or (wanted == "pinned" and can_pin):
+    if wanted in ("copy", "staged") or (wanted == "pinned" and buffer.can_be_pinned):
         return wanted
     if worker.in_host_memory and wanted != "pinned":
         return "zero-copy" if may_share else "copy"
     if buffer.raw.size < SMALL_BYTES:
         return "copy"
-    return "pinned" if can_pin and buffer.is_copied_to(worker) else "staged"
+    return "pinned" if buffer.can_be_pinned and buffer.is_copied_to(worker) else "staged"
 
 
 def blocks_caller(route: str, worker: Worker) -> bool:
@@ -35,60 +38,88 @@ def blocks_caller(route: str, worker: Worker) -> bool:
     return route == "staged" or (route == "copy" and not worker.in_host_memory)
 
 
-def upload(worker: Worker, moves: Sequence[Move], log: Log) -> list[cl.Event]:
-    """Start the moves; a kernel that needs them must wait for the events."""
-
-    def stage(move: Move) -> cl.Event:
-        with worker.staging(log.recorder).block() as block:
-            pinned = block.raw[: move.host.size]
-            with log.recorder.phase("stage", move.name, pinned.size, log.chunk, _lane()):
-                pinned[:] = move.host
-            block.upload = write(move._replace(host=pinned))
-            worker.uploads.flush()
-            return block.upload
-
-    def write(move: Move) -> cl.Event:
-        return log.enqueue(
-            "upload", move.name, move.host.size, cl.enqueue_copy,
-            worker.uploads, move.memory, move.host, dst_offset=move.offset, is_blocking=False,
-        )  # fmt: skip
-
-    events = [write(move) for move in moves if move.route != "staged"]
-    worker.uploads.flush()
-    return events + in_parallel(stage, _staged_blocks(moves))
-
-
-def download(
-    worker: Worker, moves: Sequence[Move], log: Log, after: list[cl.Event] | None = None
+def carry(
+    kind: str,
+    moves: Sequence[Move],
+    worker: Worker,
+    queue: cl.CommandQueue,
+    log: Log,
+    after: list[cl.Event] | None = None,
 ) -> cl.Event | None:
-    """Start the moves once `after` has ended. They are done when the event is, or now if None."""
+    """Start an "upload" or a "download" of the moves, behind the events `after`.
 
-    def unstage(move: Move) -> None:
-        with worker.staging(log.recorder).block() as block:
-            pinned = block.raw[: move.host.size]
-            read(move._replace(host=pinned)).wait()
-            with log.recorder.phase("stage", move.name, pinned.size, log.chunk, _lane()):
-                move.host[:] = pinned
-
-    def read(move: Move) -> cl.Event:
-        return log.enqueue(
-            "download", move.name, move.host.size, cl.enqueue_copy,
-            worker.downloads, move.host, move.memory,
-            src_offset=move.offset, is_blocking=False, wait_for=after,
-        )  # fmt: skip
-
-    events = [read(move) for move in moves if move.route != "staged"]
-    worker.downloads.flush()
-    in_parallel(unstage, _staged_blocks(moves))
-    return events[-1] if events else None
+    They are done when the event is, or already if there is none.
+    """
+    event, staged = None, []
+    for move in moves:
+        if move.route == "staged":
+            staged.append(move)
+        else:
+            event = _enqueue(kind, move, move.host, queue, log, after, blocking=False)
+    if staged:
+        queue.flush()
+        stage = partial(_stage, kind, worker.staging(log.recorder), queue, log, after)
+        in_parallel(stage, _in_blocks(staged))
+    return event
 
 
-def _staged_blocks(moves: Sequence[Move]) -> list[Move]:
+def fetch(move: Move, worker: Worker, log: Log) -> None:
+    """Download now, straight into the move's host memory."""
+    _enqueue("download", move, move.host, worker.downloads, log, None, blocking=True)
+
+
+def _enqueue(
+    kind: str,
+    move: Move,
+    host: Bytes,
+    queue: cl.CommandQueue,
+    log: Log,
+    after: list[cl.Event] | None,
+    blocking: bool,
+) -> cl.Event:
+    before = perf_counter()
+    if kind == "upload":
+        event = cl.enqueue_copy(
+            queue, move.memory, host, dst_offset=move.offset, is_blocking=blocking, wait_for=after
+        )
+    else:
+        event = cl.enqueue_copy(
+            queue, host, move.memory, src_offset=move.offset, is_blocking=blocking, wait_for=after
+        )
+    log.add(event, kind, move.name, host.size, before)
+    return event
+
+
+def _stage(
+    kind: str,
+    staging: Staging,
+    queue: cl.CommandQueue,
+    log: Log,
+    after: list[cl.Event] | None,
+    move: Move,
+) -> None:
+    """One blocking copy and one memcpy: every further call would wait for the interpreter lock."""
+    block = staging.take()
+    try:
+        pinned = block[: move.host.size]
+        if kind == "download":
+            _enqueue(kind, move, pinned, queue, log, after, blocking=True)
+        source, target = (move.host, pinned) if kind == "upload" else (pinned, move.host)
+        with log.recorder.phase("stage", move.name, pinned.size, log.chunk, _lane()):
+            target[:] = source
+        if kind == "upload":
+            _enqueue(kind, move, pinned, queue, log, after, blocking=True)
+    finally:
+        staging.give_back(block)
+
+
+def _in_blocks(moves: Sequence[Move]) -> list[Move]:
+    each = sum(move.host.size for move in moves) // COPY_THREADS
+    size = min(max(each, _SMALLEST_BLOCK), BLOCK_BYTES)
     return [
-        move._replace(host=move.host[start : start + BLOCK_BYTES], offset=move.offset + start)
+        move._replace(host=move.host[start : start + size], offset=move.offset + start)
         for move in moves
-        if move.route == "staged"
-        for start in range(0, move.host.size, BLOCK_BYTES)
+        for start in range(0, move.host.size, size)
     ]
 
 

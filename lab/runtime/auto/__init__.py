@@ -1,0 +1,1 @@
+"""policy="auto": `costs` models a job, `sizing` cuts its chunks, `tuner` picks its devices."""

@@ -1,0 +1,144 @@
+"""Which devices policy="auto" uses, learned from one run of a job to the next.
+
+The first run uses them all. A device that the costs show to add next to nothing is left out from
+then on. Costs cannot foresee contention or a merge, so where one device alone might win, it is
+timed alone, and the fastest team by the clock is kept.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from lab.records.trace import Chunk
+from lab.records.units import format_seconds
+from lab.runtime.auto.costs import Costs, Profile, finish_together
+from lab.runtime.auto.sizing import Sizing
+from lab.runtime.devices import Devices
+from lab.runtime.policies import Policy, State
+
+Team = tuple[int, ...]
+
+_LEAST_SHARE = 0.03  # of the work, for a device to be worth its keep
+_TEAMWORK_SECONDS = 300e-6  # what the host spends on running a second device at all
+_WORTH_A_TRIAL = 1.5  # beside others, a device may look this much slower than it is alone
+_TOO_CLOSE_TO_CALL = 1.15
+_SAMPLES = 3
+_TRIFLING_SECONDS = 2e-3  # in a run this short, planning would cost more than it could save
+
+
+def _all_at_once(state: State) -> int:
+    return state.remaining
+
+
+class Tuner:
+    """What is known of one job under one plan."""
+
+    def __init__(self, devices: Devices) -> None:
+        self._labels = labels = devices.labels
+        self._models = [(d.name, d.driver, d.compute_units) for d in devices]
+        self._full: Team = tuple(range(len(labels)))
+        self._walls: dict[Team, deque[float]] = {self._full: deque(maxlen=_SAMPLES)}
+        self._costs: dict[Team, Costs] = {}
+        self._left_out: dict[int, str] = {}
+        self.team = self._full  # for the next run
+        self.is_trial = False  # that run is to time the team, and is not known to be the best
+        self._is_trifling = False
+
+    def policy(self, total: int, waves: Mapping[int, int]) -> Policy:
+        return _all_at_once if self._is_trifling else Sizing(self._known_costs(total), waves)
+
+    def _known_costs(self, total: int) -> Costs:
+        known = self._costs.get(self.team) or self._costs.get(self._full)
+        return known or Costs(Profile.even(total), {})
+
+    def notes(self) -> list[str]:
+        if len(self.team) == len(self._labels):
+            return []
+        return [
+            f"auto left out {label}: {self._left_out.get(device) or self._by_the_clock()}"
+            for device, label in enumerate(self._labels)
+            if device not in self.team
+        ]
+
+    def learn(
+        self, chunks: Sequence[Chunk], total: int, wall: float | None, unsettled: Sequence[int]
+    ) -> None:
+        """Take in a run of `team`, and choose the next.
+
+        wall: its seconds, if it was warm.
+        unsettled: devices that took a slower route than they will from now on.
+        """
+        team = self.team
+        is_brief = len(chunks) == 1 and wall is not None and wall < _TRIFLING_SECONDS
+        if is_brief and self._is_trifling:
+            return
+        costs = self._known_costs(total).updated(chunks)
+        if not unsettled:
+            self._costs[team] = costs
+        if wall is not None:
+            self._walls[team].append(wall)
+        if team == self._full and len(team) > 1:
+            self._shortlist(costs, unsettled)
+        if len(self._walls) > 1 or team not in self._walls:
+            self._choose()
+        self._is_trifling = is_brief and self.team == team and not self.is_trial
+
+    def _shortlist(self, costs: Costs, unsettled: Sequence[int]) -> None:
+        timed = {device: costs.devices[device] for device in self._full if device in costs.devices}
+        best = min(timed, key=lambda device: timed[device].alone)
+        ideal = finish_together(1, [(cost.once, cost.speed) for cost in timed.values()])
+        is_too_small = timed[best].alone - ideal < _TEAMWORK_SECONDS
+        helpers = []
+        for device in self._full:
+            cost = timed.get(device)
+            share = max(ideal - cost.once, 0) * cost.speed if cost else 0.0
+            if (
+                device == best
+                or device in unsettled
+                or (share >= _LEAST_SHARE and not is_too_small)
+            ):
+                helpers.append(device)
+            elif is_too_small:
+                self._left_out[device] = "the job is too small for a second device to help"
+            else:
+                self._left_out[device] = f"it would do only {share:.1%} of the work"
+
+        walls = self._walls[self._full]
+        to_beat = _WORTH_A_TRIAL * (min(walls) if len(walls) > 1 else ideal) + _TEAMWORK_SECONDS
+        tried = {self._models[team[0]] for team in [*self._walls, helpers] if len(team) == 1}
+        rivals = {
+            self._models[device]: (device,)  # one of each model is enough
+            for device in reversed(self._full)
+            if self._models[device] not in tried
+            and (device not in timed or timed[device].alone < to_beat)
+        }
+        if tuple(helpers) != self._full:
+            del self._walls[self._full]
+            if not unsettled:
+                self._costs[tuple(helpers)] = costs
+            self._full = tuple(helpers)
+        for team in [self._full, *([] if unsettled else rivals.values())]:
+            self._walls.setdefault(team, deque(maxlen=_SAMPLES))
+
+    def _choose(self) -> None:
+        walls = self._walls
+        doubtful = [team for team, samples in walls.items() if not samples]
+        if not doubtful:
+            self.team = min(walls, key=lambda team: median(walls[team]))
+            limit = _TOO_CLOSE_TO_CALL * min(walls[self.team])
+            close = [team for team, samples in walls.items() if min(samples) <= limit]
+            doubtful = [team for team in close if len(walls[team]) < _SAMPLES and len(close) > 1]
+        if doubtful:
+            self.team = min(doubtful, key=lambda team: len(walls[team]))
+        self.is_trial = bool(doubtful) and len(walls) > 1
+
+    def _by_the_clock(self) -> str:
+        def name(team: Team) -> str:
+            return " + ".join(self._labels[device] for device in team)
+
+        if self.is_trial:
+            return f"it is timing {name(self.team)} without it"
+        return ", ".join(
+            f"{name(team)} took {format_seconds(median(samples))}"
+            for team, samples in self._walls.items()
+        )

@@ -1,0 +1,93 @@
+"""The completion queue, and the ways in which news of a finished command reaches it."""
+
+from collections import defaultdict, deque
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from lab.records.errors import LabError
+from lab.runtime.pipeline import Task
+from lab.runtime.threads import helper
+
+
+class Notice(NamedTuple):
+    task: Task
+    stage: str  # "kernel": it has ended; "read": the whole chunk has
+    event: cl.Event | None = None  # the notice is due when this has ended
+    error: Exception | None = None
+
+
+class Threads:
+    """A thread for each device and stage waits on the events in turn."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Notice] = SimpleQueue()
+
+    def expect(self, notice: Notice) -> None:
+        """Post the notice once it is due. Any thread may call this."""
+        if notice.event is None:
+            self._queue.put(notice)
+        else:
+            self._watch(notice)
+
+    def next(self, timeout: float | None, in_any_order: bool) -> Notice:
+        return self._queue.get(timeout=timeout)
+
+    def _watch(self, notice: Notice) -> None:
+        queue = self._queue
+        waiter = helper(notice.task.worker.device, f"wait for {notice.stage}")
+        waiter.submit(lambda: queue.put(_awaited(notice)))
+
+
+class Callbacks(Threads):
+    """The driver calls back. A callback must not block, so it does nothing but post."""
+
+    def _watch(self, notice: Notice) -> None:
+        assert notice.event is not None
+        post = partial(_post_status, self._queue, notice._replace(event=None))
+        notice.event.set_callback(cl.command_execution_status.COMPLETE, post)
+
+
+class Direct(Threads):
+    """Threads only while devices race. Otherwise the scheduler's own thread does the waiting.
+
+    Waking a thread costs 50 to 200 µs. In the middle of a run the next chunk hides that, but at the
+    end, and in a small run, nothing does. Such a wait cannot be interrupted or timed out, and only
+    the scheduler's thread may call `expect`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[int, deque[Notice]] = defaultdict(deque)
+        self._watched: set[int] = set()
+
+    def expect(self, notice: Notice) -> None:
+        self._held[notice.task.chunk.device].append(notice)
+
+    def next(self, timeout: float | None, in_any_order: bool) -> Notice:
+        for device, held in self._held.items():
+            if held and device not in self._watched:
+                if not in_any_order:
+                    self._watched.add(device)
+                    super().expect(held.popleft())
+                elif not self._watched:
+                    return _awaited(held.popleft())
+        notice = self._queue.get()
+        self._watched.remove(notice.task.chunk.device)
+        return notice
+
+
+def _awaited(notice: Notice) -> Notice:
+    try:
+        if notice.event is not None:
+            notice.event.wait()
+    except cl.Error as error:
+        return notice._replace(error=error)
+    return notice
+
+
+def _post_status(queue: SimpleQueue[Notice], notice: Notice, status: int) -> None:
+    failure = LabError(f"a command ended with status {status}") if status < 0 else None
+    queue.put(notice._replace(error=failure))
