@@ -1,7 +1,10 @@
 // Put before the user's source. A chunk is launched with a global offset, which shifts only
 // get_global_id; these make the other work-item functions answer as in the unsplit launch.
 
-size_t lab_group_id(uint d) { return get_group_id(d) + get_global_offset(d) / get_local_size(d); }
+// PoCL 7 cannot link these calls with a variable dimension, which is also what its optimiser
+// would make of a branch for each.
+#define LAB_GROUP(n) (d == n) * (get_group_id(n) + get_global_offset(n) / get_local_size(n))
+size_t lab_group_id(uint d) { return LAB_GROUP(0) + LAB_GROUP(1) + LAB_GROUP(2); }
 size_t lab_global_offset(uint d) { return 0; }
 #undef get_group_id
 #undef get_global_offset

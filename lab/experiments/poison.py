@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.runtime.elements import as_bytes, fields_of
+from lab.runtime.elements import as_bits, as_bytes, fields_of
+
+_PATTERN = 0xA5A5A5A5A5A5A5A5
 
 
-def poison(array: NDArray[Any], element: np.dtype[Any]) -> NDArray[Any]:
+def poison(array: NDArray[Any], element: np.dtype[Any], is_read: bool = True) -> NDArray[Any]:
     """An array that differs everywhere from the given C-ordered one.
 
-    Floats become NaN, which spreads through arithmetic. Integers may be indices, so each becomes
-    the farther end of the array's own range.
+    Floats become NaN, which spreads through arithmetic. Integers that are read may be indices, so
+    each becomes the farther end of the array's own range. The rest become a pattern that no sum
+    would start from.
     """
     wrong = array.copy()
     for field in fields_of(element):
@@ -21,6 +24,12 @@ def poison(array: NDArray[Any], element: np.dtype[Any]) -> NDArray[Any]:
             was_nan = np.isnan(values)
             values[...] = np.nan
             values[was_nan] = 1
+            continue
+        if not is_read:
+            bits = as_bits(values)
+            pattern = _PATTERN >> 64 - 8 * values.itemsize
+            bits[...] = bits == pattern
+            bits ^= pattern
             continue
         low, high = int(values.min()), int(values.max())
         if low == high:

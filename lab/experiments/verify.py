@@ -104,10 +104,10 @@ class _Trial:
             array[...] = start
             if not use.reads:
                 written = slice(*geometry.rows_touched(use, 0, geometry.total))
-                array[written] = poison(end, use.element)[written]
+                array[written] = poison(end, use.element, is_read=False)[written]
             if isolated and use.rows:
                 truth = np.ascontiguousarray(start, end.dtype) if use.reads else end
-                decoys[use.name] = as_bytes(poison(truth, use.element))
+                decoys[use.name] = as_bytes(poison(truth, use.element, use.reads))
 
         recorder = Recorder()
         execute(scratch.job, plan, recorder, decoys=decoys if isolated else None)
@@ -131,7 +131,8 @@ class _Trial:
         sliced = [other.name for other in self.binding.uses if other.rows]
         if not use.writes:
             return "It is declared lab.In, but is written. Declare it lab.InOut."
-        if not use.reads and actual == poison(arrays[1], use.element)[mismatch.first].tobytes():
+        untouched = None if use.reads else poison(arrays[1], use.element, is_read=False)
+        if untouched is not None and actual == untouched[mismatch.first].tobytes():
             return (
                 "That is the poison put in outputs: the kernel did not write this element, or "
                 "computed it from poison outside a declared slice. lab.Out promises that all of "
@@ -144,6 +145,8 @@ class _Trial:
         causes = ["the kernel and the reference disagree"] if self.job.reference else []
         if sliced and isolated:
             causes.append(f"the kernel reaches outside the rows= and halo= of {', '.join(sliced)}")
+        if not use.reads:
+            causes.append(f"the kernel reads {use.name}, which needs lab.InOut")
         causes.append("work-groups depend on each other")
         if use.element.kind not in "iu":
             causes.append("rtol= and atol= are too tight")

@@ -8,12 +8,14 @@ import pyopencl as cl
 
 from lab.records.errors import LabError
 from lab.records.units import format_bytes
+from lab.runtime import quirks
 from lab.runtime.arguments import Use, match_arguments
 from lab.runtime.geometry import Geometry, Limits, plan_geometry
 from lab.runtime.job import Job
 from lab.runtime.program import splittable
 from lab.runtime.recorder import Recorder
-from lab.runtime.traits import Traits, scan
+from lab.runtime.signature import cannot_be_split
+from lab.runtime.traits import Traits, pipe_parameter, scan
 from lab.runtime.workers import Worker
 
 
@@ -32,6 +34,8 @@ class Binding:
 def bind(job: Job, workers: Mapping[str, Worker], recorder: Recorder) -> Binding:
     """`workers` are by label."""
     source = job.kernel.assembled
+    if pipe := pipe_parameter(source.text, job.kernel.name):
+        raise cannot_be_split(pipe, "a pipe")
     text = splittable(source, job.global_size)
     kernels = {}
     for label, worker in workers.items():
@@ -46,7 +50,7 @@ def bind(job: Job, workers: Mapping[str, Worker], recorder: Recorder) -> Binding
         _check_local_memory(worker, kernel, values)
         for position, value in values.items():
             try:
-                kernel.set_arg(position, value)
+                quirks.set_argument(kernel, position, value)
             except cl.Error as error:
                 parameter = parameters[position]
                 raise LabError(

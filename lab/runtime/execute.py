@@ -36,7 +36,8 @@ class _Kept:
     """What a job keeps for its next run. It goes when the job does, so must not refer to it."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        self.is_running = False
         self.has_run = False
         self.bindings: dict[tuple[Worker, ...], Binding] = {}
         self.buffers: list[Buffer] = []
@@ -55,13 +56,17 @@ def execute(
     decoys: Decoys | None = None,
 ) -> None:
     kept = _kept_for(job)
-    try:
-        with kept.lock:
+    with kept.lock:
+        if kept.is_running:
+            raise LabError("This job is already running. A hook or policy may run only other jobs.")
+        kept.is_running = True
+        try:
             _execute(job, kept, plan, recorder, pool, decoys)
-    except cl.Error as error:
-        raise RunError(f"The OpenCL driver failed: {error}") from error
-    finally:
-        recorder.ended = perf_counter()
+        except cl.Error as error:
+            raise RunError(f"The OpenCL driver failed: {error}") from error
+        finally:
+            kept.is_running = False
+            recorder.ended = perf_counter()
 
 
 def prepare(job: Job, plan: Plan) -> Binding:

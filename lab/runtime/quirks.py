@@ -46,6 +46,20 @@ def commit_allocation(queue: cl.CommandQueue, memory: cl.Buffer) -> None:
     cl.enqueue_migrate_mem_objects(queue, [memory], undefined).wait()
 
 
+def set_argument(kernel: cl.Kernel, position: int, value: object) -> None:
+    """pyopencl's `set_arg` is documented to take None for a null pointer, but refuses it."""
+    if value is None:
+        kernel._set_arg_null(position)
+    else:
+        kernel.set_arg(position, value)
+
+
+def see_through(event: cl.Event) -> None:
+    """Intel's blocking copy returns early while another thread is blocked on the same queue."""
+    if event.command_execution_status != cl.command_execution_status.COMPLETE:
+        event.wait()
+
+
 def honour_line_directives(message: str, built: str) -> str:
     """NVIDIA's compiler ignores #line, and counts the lines of the whole text that it was given."""
 

@@ -25,7 +25,7 @@ _NO_DEVICES = Devices([])
 
 
 class Command(NamedTuple):
-    """A finished command. Its stamps are in nanoseconds, on its device's clock."""
+    """A finished command. Its stamps are nanoseconds on its device's clock, or 0 if impossible."""
 
     device: int
     chunk: int
@@ -41,7 +41,7 @@ class Command(NamedTuple):
 
     @property
     def is_sane(self) -> bool:
-        return 0 < self.queued <= self.submit <= self.start <= self.end
+        return self.end > 0
 
 
 class Log:
@@ -59,9 +59,13 @@ class Log:
 
     def settle(self) -> list[Command]:
         """Read the stamps of the commands, which have finished, and let go of their events."""
-        commands = [
-            Command(self.device, self.chunk, *what, *_stamps(e)) for e, what in self.pending
-        ]
+        now, commands = perf_counter(), []
+        for event, what in self.pending:
+            queued, submit, start, end = stamps = _stamps(event)
+            longest = 2 * (now - what[3]) / NANOSECOND
+            if not (0 < queued <= submit <= start <= end and end - queued < longest):
+                stamps = 0, 0, 0, 0
+            commands.append(Command(self.device, self.chunk, *what, *stamps))
         self.pending.clear()
         self.recorder.commands += commands
         return commands
@@ -168,7 +172,7 @@ class Recorder:
     def _device_spans(self, device: int) -> tuple[list[Span], float | None]:
         own = [command for command in self.commands if command.device == device]
         wall = self.ended - self.origin
-        sane = [c for c in own if c.is_sane and (c.end - c.queued) * NANOSECOND < 2 * wall]
+        sane = [c for c in own if c.is_sane]
         times, error = {}, None
         if sane:
             zero = sane[0].queued  # subtracted as integers: a float cannot hold a date in ns

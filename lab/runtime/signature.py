@@ -52,6 +52,13 @@ def read_signature(
     return [replace(p, **resolved.get(p.type_name, {})) for p in parameters]
 
 
+def cannot_be_split(name: str, what: str) -> SplitError:
+    return SplitError(
+        f"Parameter {name!r} is {what}, which cannot be split across devices. "
+        "Pass the data through a global pointer instead."
+    )
+
+
 def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
     info = cl.kernel_arg_info
     name = kernel.get_arg_info(index, info.NAME)
@@ -64,10 +71,7 @@ def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
         (what for key, what in _UNSPLITTABLE.items() if re.search(rf"\b{key}", type_name)), ""
     )
     if what or qualifiers & cl.kernel_arg_type_qualifier.PIPE:
-        raise SplitError(
-            f"Parameter {name!r} is {what or 'a pipe'}, which cannot be split across devices. "
-            "Pass the data through a global pointer instead."
-        )
+        raise cannot_be_split(name, what or "a pipe")
     parameter = Parameter(
         name=name,
         type_name=type_name,

@@ -45,6 +45,13 @@ def asks_about_range(text: str) -> bool:
     return bool(_RANGE.search(code) or _OPAQUE.search(code))
 
 
+def pipe_parameter(text: str, kernel: str | None) -> str | None:
+    """Most compilers do not know pipes, and would say only that the source is not C."""
+    head = re.search(rf"\bvoid\s+{kernel}\s*\(([^{{;]*)", _code(text))
+    pipe = head and re.search(r"(?:read|write)_only\s+pipe\s[\w\s]*\b(\w+)\s*[,)]", head[1])
+    return pipe[1] if pipe else None
+
+
 def evident_kernel_names(text: str) -> list[str] | None:
     """The kernels in a source, or None if only the preprocessor can tell."""
     code = _code(text)

@@ -7,6 +7,7 @@ from time import perf_counter
 
 import pyopencl as cl
 
+from lab.runtime import quirks
 from lab.runtime.buffer import Buffer, Move
 from lab.runtime.elements import Bytes
 from lab.runtime.pinning import BLOCK_BYTES, Staging
@@ -87,6 +88,8 @@ def _enqueue(
             queue, host, move.memory, src_offset=move.offset, is_blocking=blocking, wait_for=after
         )
     log.add(event, kind, move.name, host.size, before)
+    if blocking:
+        quirks.see_through(event)
     return event
 
 

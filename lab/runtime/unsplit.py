@@ -6,6 +6,7 @@ from typing import Any
 import pyopencl as cl
 
 from lab.records.errors import RunError
+from lab.runtime import quirks
 from lab.runtime.devices import Device
 from lab.runtime.elements import Bytes
 from lab.runtime.program import build
@@ -38,8 +39,8 @@ class Unsplit:
             for position in positions:
                 kernel.set_arg(position, memories[positions])
         for position, value in self.values.items():
-            argument: Any = cl.LocalMemory(value) if isinstance(value, int) else value
-            kernel.set_arg(position, argument)
+            argument = cl.LocalMemory(value) if isinstance(value, int) else value
+            quirks.set_argument(kernel, position, argument)
         cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
         for positions, raw in self.arrays.items():
             cl.enqueue_copy(queue, raw, memories[positions])

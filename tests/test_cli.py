@@ -1,0 +1,66 @@
+import subprocess
+import sys
+
+import pytest
+
+import lab
+
+JOB_FILE = """
+import numpy as np, lab
+kernel = lab.Kernel("kernel void twice(global int *x) { x[get_global_id(0)] *= 2; }")
+def make(n=100):
+    return lab.Job(kernel, n, [np.arange(n, dtype=np.int32)])
+"""
+
+
+def splitlab(*args, cwd=None):
+    command = [sys.executable, "-m", "lab", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+
+
+def test_devices():
+    assert lab.devices()[0].name in splitlab("devices").stdout
+
+
+def test_the_main_job(tmp_path):
+    trace, plot = tmp_path / "t.json", tmp_path / "g.png"
+    flags = ["--devices", "cpu/2", "--share", 0.25, "--check", "--trace", trace, "--plot", plot]
+    result = splitlab("run", "vector_add", "--n", "1Mi", *flags)
+    assert result.returncode == 0
+    assert "Verified" in result.stdout
+    assert lab.load(trace).chunks["size"].tolist() == [2**18, 3 * 2**18]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("ending", "flags", "n"), [("job = make()", [], 100), ("job = make", ["--n", "1k"], 1000)]
+)
+def test_a_file_that_defines_a_job(tmp_path, ending, flags, n):
+    path = tmp_path / "my job.py"
+    path.write_text(JOB_FILE + ending, encoding="utf-8-sig", newline="\r\n")
+    result = splitlab("run", path, "--check", "--trace", tmp_path / "t.json", *flags)
+    assert "twice matches the unsplit launch" in result.stdout
+    assert lab.load(tmp_path / "t.json").chunks["size"].sum() == n
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["nothing"], "vector_add"),
+        (["--n", "lots"], "4Mi"),
+        (["--share", "30"], "0.3 for 30%"),
+        (["--share", "half"], "like 0.3"),
+        (["--devices", "tpu"], "This machine has"),
+        (["--trace", "no/t.json"], "no folder"),
+        (["empty.py"], "must define `job`"),
+        (["wrong.py", "--check"], "differs from its reference"),
+    ],
+)
+def test_a_refusal_is_a_message_and_a_failing_status(tmp_path, args, message):
+    (tmp_path / "empty.py").touch()
+    wrong = "job = lab.Job(kernel, 9, make(9).args, reference=lambda x: x.fill(1))"
+    (tmp_path / "wrong.py").write_text(JOB_FILE + wrong)
+    result = splitlab("run", *args, cwd=tmp_path)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr

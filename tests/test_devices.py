@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import lab
+
+
+def test_a_listing_shows_as_a_table():
+    devices = lab.devices()
+    assert (devices[0].kind, devices[0].driver) == ("cpu", "PoCL")
+    assert len({(device.platform, device.handle) for device in devices}) == len(devices)
+    assert devices[0].name in repr(devices)
+    assert "<table" in devices._repr_html_()
+
+
+def test_all_counts_a_cpu_once_however_many_drivers_it_has():
+    assert [device.kind for device in lab.devices("all")].count("cpu") == 1
+
+
+@pytest.mark.parametrize("selector", ["cpu", " CPU ", 0, "0", "pocl", "Portable", ["cpu"], "cpu/1"])
+def test_ways_to_name_the_cpu(selector):
+    assert list(lab.devices(selector)) == [lab.devices()[0]]
+
+
+def test_pyopencl_devices_are_accepted():
+    cpu = lab.devices()[0]
+    assert lab.devices([cpu.handle])[0] is cpu
+
+
+def test_sub_devices_are_equal_and_made_once():
+    first, second = lab.devices("cpu/2")
+    assert first.compute_units == second.compute_units == lab.devices("cpu")[0].compute_units // 2
+    assert list(lab.devices("0 / 2")) == [first, second]
+    assert lab.devices("cpu/2").labels == ["cpu.0", "cpu.1"]
+
+
+def test_pair_says_what_it_came_to():
+    meant = "cpu+gpu" if any(device.kind == "gpu" for device in lab.devices()) else "cpu/2"
+    assert list(lab.devices("pair")) == list(lab.devices(meant))
+    assert meant in repr(lab.run(lab.workload("fill", 1000), devices="pair"))
+
+
+@pytest.mark.parametrize("selector", ["quantum", 99, -1, "", "cpu+", "cpu+cpu", [], 1.5, "cpu/x"])
+def test_a_bad_selector_is_told_what_there_is(selector):
+    with pytest.raises(lab.LabError, match="This machine has") as refusal:
+        lab.devices(selector)
+    assert lab.devices()[0].name in str(refusal.value)
+
+
+@pytest.mark.parametrize("selector", ["cpu/0", "cpu/9999"])
+def test_an_impossible_cut_gives_the_limit(selector):
+    with pytest.raises(lab.LabError, match="at most"):
+        lab.devices(selector)
+
+
+def test_without_a_driver_recordings_work_and_runs_say_what_to_install(tmp_path):
+    script = """
+import lab
+assert len(lab.devices()) == 0
+assert lab.recording("naive").figure()
+lab.run(lab.workload("fill", 10))
+"""
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}
+    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert b"LabError: No OpenCL device was found. Install" in child.stderr
+
+
+def test_running_and_analysing_load_neither_matplotlib_nor_jupyter():
+    script = """
+import sys, lab
+repr(lab.run(lab.workload("fill", 10)))
+assert not {"matplotlib", "IPython", "ipywidgets"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+from jobs import job_of, moved
+
+import lab
+from lab.runtime.traits import scan
+
+HALVES = {"devices": "cpu/2", "share": 0.5}
+
+
+def test_changes_are_found_by_bits(pair):
+    source = """kernel void k(global float *x) {
+        size_t i = get_global_id(0);
+        if (i % 4 == 0) x[i] = -0.0f;
+        if (i % 4 == 1) x[i] = as_float(0x7fc00123);
+    }"""
+    x = np.tile(np.array([0, np.nan, np.nan, -0.0], np.float32), 64)
+    lab.run(job_of(source, x.size, [x]), devices=pair, chunks=5)
+    assert x.view(np.uint32).tolist() == [0x80000000, 0x7FC00123, 0x7FC00000, 0x80000000] * 64
+
+
+@pytest.mark.parametrize("transfer", ["auto", "copy"])
+def test_one_device_pays_for_no_merge(transfer):
+    x = np.arange(1000, dtype=np.int32)
+    job = job_of("kernel void k(global int *x) { x[get_global_id(0)] *= 2; }", 1000, [x])
+    alone = lab.run(job, devices="cpu", chunks=4, transfer=transfer)
+    together = lab.run(job, **HALVES, transfer=transfer)
+    assert np.array_equal(x, 4 * np.arange(1000))
+    assert "merge" not in set(alone.spans.kind)
+    assert moved(alone, "download") == (x.nbytes if transfer == "copy" else 0)
+    assert (together.breakdown()["merge"] > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("how", "start", "end"),
+    [("sum", 7, 7 - 128), ("min", 5, -128), ("max", 5, 127), ("max", 999, 999)],
+)
+def test_atomics_combine_and_the_start_counts_once(pair, how, start, end):
+    call = "atomic_add" if how == "sum" else f"atomic_{how}"
+    source = f"kernel void k(global int *x) {{ {call}(x, (int)get_global_id(0) - 128); }}"
+    x = np.array([start, 42], np.int32)
+    lab.run(job_of(source, 256, [lab.Out(x, merge=how)]), devices=pair, chunks=6)
+    assert x.tolist() == [end, 42]
+
+
+def test_a_float_sum_made_by_compare_and_swap_merges():
+    source = """kernel void k(global float *sum) {
+        int seen = as_int(*sum), old;
+        do { old = seen; seen = atomic_cmpxchg((global int *)sum, old, as_int(as_float(old) + 0.5f)); }
+        while (seen != old);
+    }"""
+    total = np.array([10], np.float32)
+    lab.run(job_of(source, 100, [lab.InOut(total, merge="sum")]), **HALVES)
+    assert total[0] == 60
+
+
+def test_a_conflict_names_the_argument_and_leaves_every_merged_array_alone(pair):
+    source = """kernel void k(global int *fine, global int *last, int n)
+        { fine[get_global_id(0)] = 1; if (get_local_id(0) == 0) last[n - 1] = get_group_id(0) + 1; }"""
+    fine, last = np.zeros(64, np.int32), np.zeros(2**21, np.int32)
+    with pytest.raises(lab.SplitError, match=r"last\[2097151\].*merge="):
+        lab.run(job_of(source, 64, [fine, last, last.size], local_size=32), devices=pair, share=0.5)
+    assert not fine.any()
+    assert not last.any()
+
+
+def test_equal_values_are_a_conflict_only_with_atomics():
+    source = """kernel void flag(global int *x) { *x = 1; }
+                kernel void count(global int *x) { atomic_inc(x); }"""
+    x = np.zeros(1, np.int32)
+    lab.run(lab.Job(lab.Kernel(source, "flag"), 64, [x]), **HALVES)
+    with pytest.raises(lab.SplitError, match="merge='sum'"):
+        lab.run(lab.Job(lab.Kernel(source, "count"), 64, [x]), **HALVES)
+    assert x[0] == 1
+
+
+def test_devices_may_change_different_fields_of_one_struct():
+    source = """typedef struct { char a; float b; } pair;
+        kernel void k(global pair *x) { if (get_global_id(0)) x->a = 3; else x->b = 4; }"""
+    x = np.zeros(1, np.dtype([("a", "i1"), ("b", "f4")], align=True))
+    lab.run(job_of(source, 2, [x]), **HALVES)
+    assert x[0].item() == (3, 4)
+
+
+def test_tickets_are_refused_on_two_devices_and_right_on_one():
+    source = """kernel void compact(global int *kept, global int *count)
+        { int i = get_global_id(0); if (i % 2) kept[atomic_inc(count)] = i; }"""
+    kept, count = np.zeros(32, np.int32), np.zeros(1, np.int32)
+    job = job_of(source, 64, [kept, lab.InOut(count, merge="sum")])
+    with pytest.raises(lab.SplitError, match=r"'count'.*one device"):
+        lab.run(job, devices="cpu/2")
+    assert count[0] == 0
+    lab.run(job, devices="cpu", chunks=4)
+    assert sorted(kept) == list(range(1, 64, 2))
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "tickets"),
+    [
+        ("", "atomic_inc(g);", False),
+        ("", "if (g[1] > (2)) atomic_add(&g[g[1]], 1); else atom_dec(g);", False),
+        ("", "for (int i = 0; i < 2; i++) (void)atomic_inc(g);", False),
+        ("", "switch (*g) { case 1: atomic_inc(g); }", False),
+        ("", "// x = atomic_inc(g);\n", False),
+        ("", "local int n; int slot = atomic_inc(&n); atomic_add(g, slot);", False),
+        ("#define BUMP(p) atomic_inc(p)\n", "BUMP(g);", False),
+        ("int unused(global int *g) { return atomic_inc(g); }", "atomic_inc(g);", False),
+        ("", "int slot = atomic_inc(g);", True),
+        ("", "g[1] = (int)atomic_inc(g);", True),
+        ("", "if (atomic_dec(g) == 1) g[1] = 0;", True),
+        ("", "g[1] = g[2] ? 0 : atomic_inc(g);", True),
+        ("", "g[1] = atomic_fetch_add_explicit(g, 1, memory_order_relaxed);", True),
+        ("#define BUMP(p) atomic_inc(p)\n", "g[BUMP(g)] = 1;", True),
+        ("#define ADD atomic_add\n#define BUMP(p) (ADD(p, 1))\n", "g[1] = BUMP(g);", True),
+        ("#define PUSH(p) atomic_inc(p) + 1\n", "g[1] = PUSH(g);", True),
+        ("int next(global int *p) { return atomic_inc(p); }", "g[next(g)] = 1;", True),
+    ],
+)
+def test_a_used_ticket_is_told_from_a_count(before, body, tickets):
+    traits = scan(f"{before} kernel void k(global int *g) {{ {body} }}", "k")
+    assert traits.takes_tickets == tickets
+
+
+def test_interleaved_changes_merge_across_many_blocks(pair):
+    x = np.arange(2**22, dtype=np.int32)
+    source = "kernel void k(global int *x) { x[(get_global_id(0) * 4099) % (1 << 22)] += 1; }"
+    lab.run(job_of(source, x.size, [x]), devices=pair, share=0.5)
+    assert np.array_equal(x, np.arange(x.size) + 1)

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+papermill = pytest.importorskip("papermill")
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(("n", "devices"), [("256Ki", "pair"), (1e5, "cpu")])
+def test_a_notebook_runs_and_draws(path, n, devices, tmp_path):
+    assert {"n", "devices"} <= set(papermill.inspect_notebook(path))
+    done = papermill.execute_notebook(
+        path, tmp_path / path.name, {"n": n, "devices": devices}, progress_bar=False, cwd=tmp_path
+    )
+    outputs = [output for cell in done.cells for output in cell.get("outputs", [])]
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    sliders = [
+        o.data for o in outputs if "application/vnd.jupyter.widget-view+json" in o.get("data", {})
+    ]
+    assert sliders
+    assert all("image/png" in data for data in sliders)
+    assert "text/markdown" in outputs[-1].data  # the computed conclusion

@@ -1,0 +1,102 @@
+import base64
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from jobs import add_job
+from matplotlib import pyplot
+
+import lab
+from lab.records.trace import DeviceRecord, Span, Trace, span_table
+
+PNG = b"\x89PNG"
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+def rows(ax):
+    return [label.get_text() for label in ax.get_yticklabels()]
+
+
+def test_the_gantt_has_a_lane_for_each_stage_and_names_idle_time():
+    ax = lab.recording("naive").plot()
+    stages = ("upload", "kernel", "download", "idle")
+    assert rows(ax) == ["host", *(f"{d} {stage}" for d in ("cpu", "gpu") for stage in stages)]
+    texts = [text.get_text() for text in ax.texts]
+    assert any(text.startswith("imbalance") for text in texts)
+    assert any(text.startswith("Recorded") and "NVIDIA" in text for text in texts)
+
+
+def test_charts_draw_on_the_axes_that_they_are_given():
+    _, (top, middle, bottom) = pyplot.subplots(3)
+    result = lab.compare(add_job()[0], devices="cpu/2", share=0.5, repeats=1)
+    assert result.run.plot(top) is top
+    assert result.run.plot_breakdown(middle) is middle
+    assert result.plot(bottom) is bottom
+    assert rows(bottom)[:3] + rows(bottom)[-1:] == [
+        "cpu.0 alone",
+        "cpu.1 alone",
+        "ideal",
+        "together",
+    ]
+    for row in (0, 1):
+        bars = [bar for bar in middle.patches if round(bar.get_center()[1]) == row]
+        assert sum(bar.get_width() for bar in bars) == pytest.approx(middle.get_xlim()[1])
+
+
+def test_results_show_as_pictures_and_leave_no_figure_open():
+    result = lab.compare(add_job()[0], devices="cpu/2", repeats=1)
+    for shown in (result, result.run, result.run.timeline):
+        assert shown._repr_png_()[0].startswith(PNG)
+    assert not pyplot.get_fignums()
+
+
+def test_many_thin_spans_are_drawn_as_the_busy_fraction():
+    starts = np.arange(48_000) / 48_000
+    spans = [Span(0, "kernel", "kernel", "k", t, t, t, t + 0.25 / 48_000) for t in starts]
+    ax = lab.Timeline(Trace(1.0, span_table(spans), (DeviceRecord("gpu"),))).plot()
+    assert np.allclose(ax.images[0].get_array()[0, :, 3], 0.25, atol=1e-3)
+
+
+def test_names_stay_text():
+    trace, name = lab.recording("naive").trace, r"$\nosuchcommand$ <b>"
+    devices = tuple(
+        replace(device, label=name + device.label, name=name) for device in trace.devices
+    )
+    timeline = lab.Timeline(replace(trace, title=name, devices=devices))
+    assert timeline._repr_png_()[0].startswith(PNG)
+    assert name in repr(timeline)
+
+
+def test_moving_a_slider_runs_again_and_redraws():
+    pytest.importorskip("ipywidgets")
+    made = []
+
+    def job(n):
+        made.append(add_job(n))
+        return made[-1][0]
+
+    explorer = lab.explore(job, {"n": {"small": 2**14, "large": 2**16}}, devices="cpu/2", share=0.5)
+    first = explorer._repr_mimebundle_()[0]["image/png"]
+    explorer.controls["share"].value = 0.25
+    explorer.controls["chunks"].value = 4
+    assert explorer.run.chunks.groupby("device")["size"].sum().tolist() == [2**14, 3 * 2**14]
+    assert len(explorer.run.chunks) == 4
+    explorer.controls["n"].value = 2**14
+    assert explorer.run.chunks["size"].sum() == 2**14
+    assert len(made) == 2
+    assert all(not np.array_equal(a, summed) for _, a, summed in made)
+    assert base64.b64decode(first).startswith(PNG)
+    assert explorer._repr_mimebundle_()[0]["image/png"] != first
+
+
+def test_an_error_under_a_slider_is_shown_as_text():
+    pytest.importorskip("ipywidgets")
+    explorer = lab.explore(add_job()[0], {"transfer": ["<b>", "copy"]}, devices="cpu/2")
+    with pytest.raises(lab.LabError):
+        explorer.controls["transfer"].value = "<b>"
+    assert "&lt;b&gt;" in explorer.children[1].value
