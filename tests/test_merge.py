@@ -46,7 +46,8 @@ def test_atomics_combine_and_the_start_counts_once(pair, how, start, end):
 def test_a_float_sum_made_by_compare_and_swap_merges():
     source = """kernel void k(global float *sum) {
         int seen = as_int(*sum), old;
-        do { old = seen; seen = atomic_cmpxchg((global int *)sum, old, as_int(as_float(old) + 0.5f)); }
+        do { old = seen;
+             seen = atomic_cmpxchg((global int *)sum, old, as_int(as_float(old) + 0.5f)); }
         while (seen != old);
     }"""
     total = np.array([10], np.float32)
@@ -56,7 +57,8 @@ def test_a_float_sum_made_by_compare_and_swap_merges():
 
 def test_a_conflict_names_the_argument_and_leaves_every_merged_array_alone(pair):
     source = """kernel void k(global int *fine, global int *last, int n)
-        { fine[get_global_id(0)] = 1; if (get_local_id(0) == 0) last[n - 1] = get_group_id(0) + 1; }"""
+        { fine[get_global_id(0)] = 1;
+          if (get_local_id(0) == 0) last[n - 1] = get_group_id(0) + 1; }"""
     fine, last = np.zeros(64, np.int32), np.zeros(2**21, np.int32)
     with pytest.raises(lab.SplitError, match=r"last\[2097151\].*merge="):
         lab.run(job_of(source, 64, [fine, last, last.size], local_size=32), devices=pair, share=0.5)

@@ -11,7 +11,7 @@ import pyopencl as cl
 from lab.records.errors import LabError, RunError, SplitError
 from lab.records.plan import Plan
 from lab.runtime import policies, selectors
-from lab.runtime.auto.tuner import Tuner
+from lab.runtime.auto.tuner import TRIFLING_SECONDS, Tuner
 from lab.runtime.binding import Binding, bind
 from lab.runtime.buffer import Buffer
 from lab.runtime.devices import Device, leaving_cores_for
@@ -19,6 +19,7 @@ from lab.runtime.job import Job
 from lab.runtime.merge import merge_outputs
 from lab.runtime.pipeline import Decoys, Pipeline
 from lab.runtime.recorder import Recorder
+from lab.runtime.replay import Replay
 from lab.runtime.scheduler import Scheduler
 from lab.runtime.workers import PROCESS_POOL, Worker, WorkerPool
 
@@ -39,6 +40,7 @@ class _Kept:
         self.lock = threading.RLock()
         self.is_running = False
         self.has_run = False
+        self.replay: Replay | None = None
         self.bindings: dict[tuple[Worker, ...], Binding] = {}
         self.buffers: list[Buffer] = []
         self.tuners: dict[object, Tuner] = {}
@@ -61,7 +63,13 @@ def execute(
             raise LabError("This job is already running. A hook or policy may run only other jobs.")
         kept.is_running = True
         try:
-            _execute(job, kept, plan, recorder, pool, decoys)
+            replay, kept.replay = kept.replay, None
+            if replay and replay.plan == plan and decoys is None:
+                replay.run(recorder)
+                if perf_counter() - recorder.origin < TRIFLING_SECONDS:
+                    kept.replay = replay
+            else:
+                _execute(job, kept, plan, recorder, pool, decoys)
         except cl.Error as error:
             raise RunError(f"The OpenCL driver failed: {error}") from error
         finally:
@@ -125,6 +133,10 @@ def _execute(
         recorder.is_tuning = tuner.is_trial
         tuner.learn(recorder.chunks, total, wall, unsettled)
         recorder.is_tuning |= tuner.is_trial or tuner.team != team
+        if tuner.is_trifling and decoys is None:
+            pipeline = pipelines[recorder.chunks[0].device]
+            if len(team) == 1 and Replay.suits(plan, pipeline):
+                kept.replay = Replay(plan, pipeline, recorder)
 
 
 def _crew(

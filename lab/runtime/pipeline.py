@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
+from functools import partial
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -15,7 +15,7 @@ from lab.runtime.buffer import Buffer, DeviceCopy, Move
 from lab.runtime.elements import Bytes
 from lab.runtime.pace import Pace
 from lab.runtime.ranges import Ranges
-from lab.runtime.recorder import Log, Recorder
+from lab.runtime.recorder import Call, Log, Recorder
 from lab.runtime.workers import Worker
 
 Decoys = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
@@ -62,6 +62,7 @@ class Pipeline:
         self._kernel = binding.kernels[worker]
         self.pace = Pace({use.name for use in binding.uses if use.rows is None})
         alone = len(binding.kernels) == 1
+        self.calls: list[Call] = []  # of the last run that was a single chunk
         self.arrays = []
         for use, buffer in zip(binding.uses, buffers, strict=True):
             aligned = buffer.address % max(binding.traits.alignment, use.element.alignment) == 0
@@ -118,11 +119,9 @@ class Pipeline:
             if shape not in binding.launched:
                 binding.launched.add(shape)
                 log.recorder.first_launches.add(chunk.number)
-            before = perf_counter()
-            task.kernel = cl.enqueue_nd_range_kernel(
-                worker.kernels, self._kernel, size, local, offset, uploads
-            )
-            log.add(task.kernel, "kernel", binding.name, 0, before)
+            where = worker.kernels, self._kernel, size, local, offset, uploads
+            launch = partial(cl.enqueue_nd_range_kernel, *where)
+            task.kernel = log.enqueue(Call(launch, "kernel", binding.name))
         worker.kernels.flush()
         return task.kernel
 
@@ -144,6 +143,8 @@ class Pipeline:
     def finish(self, task: Task) -> Chunk:
         """The chunk, timed. Its rows go on to any array that the device wrote by proxy."""
         chunk = task.chunk
+        if task.is_only:
+            self.calls = [call for _, call, *_ in task.log.pending]
         for use, buffer, _ in self._proxied:
             with task.log.recorder.phase("stage", f"scatter {use.name}", chunk=chunk.number):
                 buffer.publish(*self._binding.geometry.rows_touched(use, chunk.offset, chunk.size))

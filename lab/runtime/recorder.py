@@ -2,9 +2,10 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import date
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -44,6 +45,15 @@ class Command(NamedTuple):
         return self.end > 0
 
 
+class Call(NamedTuple):
+    """How to enqueue a command, and what to call it."""
+
+    enqueue: Callable[[], cl.Event]
+    kind: str
+    name: str
+    bytes: int = 0
+
+
 class Log:
     """The commands that one device is given for one purpose, such as a chunk."""
 
@@ -51,27 +61,29 @@ class Log:
 
     def __init__(self, recorder: "Recorder", device: int, chunk: int = NO_CHUNK) -> None:
         self.recorder, self.device, self.chunk = recorder, device, chunk
-        self.pending: list[tuple[cl.Event, tuple[str, str, int, float, float]]] = []
+        self.pending: list[tuple[cl.Event, Call, float, float]] = []
 
-    def add(self, event: cl.Event, kind: str, name: str, size: int, before: float) -> None:
-        """Call this straight after the enqueue, with the host's time from just before it."""
-        self.pending.append((event, (kind, name, size, before, perf_counter())))
+    def enqueue(self, call: Call) -> cl.Event:
+        before = perf_counter()
+        event = call.enqueue()
+        self.pending.append((event, call, before, perf_counter()))
+        return event
 
     def settle(self) -> list[Command]:
         """Read the stamps of the commands, which have finished, and let go of their events."""
         now, commands = perf_counter(), []
-        for event, what in self.pending:
+        for event, call, before, after in self.pending:
             queued, submit, start, end = stamps = _stamps(event)
-            longest = 2 * (now - what[3]) / NANOSECOND
+            longest = 2 * (now - before) / NANOSECOND
             if not (0 < queued <= submit <= start <= end and end - queued < longest):
                 stamps = 0, 0, 0, 0
-            commands.append(Command(self.device, self.chunk, *what, *stamps))
+            commands.append(Command(self.device, self.chunk, *call[1:], before, after, *stamps))
         self.pending.clear()
         self.recorder.commands += commands
         return commands
 
     def is_running(self) -> bool:
-        return any(event.command_execution_status > 0 for event, _ in self.pending)
+        return any(event.command_execution_status > 0 for event, *_ in self.pending)
 
 
 def _stamps(event: cl.Event) -> tuple[int, int, int, int]:
@@ -121,9 +133,7 @@ class Recorder:
         with self.phase("setup", "align clocks"):
             log = Log(self, device)
             for _ in range(_CLOCK_READINGS):
-                before = perf_counter()
-                last = cl.enqueue_marker(queue)
-                log.add(last, "clock", "", 0, before)
+                last = log.enqueue(Call(partial(cl.enqueue_marker, queue), "clock", ""))
             last.wait()
             log.settle()
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from functools import partial
-from time import perf_counter
 
 import pyopencl as cl
 
@@ -11,7 +10,7 @@ from lab.runtime import quirks
 from lab.runtime.buffer import Buffer, Move
 from lab.runtime.elements import Bytes
 from lab.runtime.pinning import BLOCK_BYTES, Staging
-from lab.runtime.recorder import Log
+from lab.runtime.recorder import Call, Log
 from lab.runtime.threads import COPY_THREADS, in_parallel
 from lab.runtime.workers import Worker
 
@@ -78,16 +77,12 @@ def _enqueue(
     after: list[cl.Event] | None,
     blocking: bool,
 ) -> cl.Event:
-    before = perf_counter()
     if kind == "upload":
-        event = cl.enqueue_copy(
-            queue, move.memory, host, dst_offset=move.offset, is_blocking=blocking, wait_for=after
-        )
+        copy = partial(cl.enqueue_copy, queue, move.memory, host, dst_offset=move.offset)
     else:
-        event = cl.enqueue_copy(
-            queue, host, move.memory, src_offset=move.offset, is_blocking=blocking, wait_for=after
-        )
-    log.add(event, kind, move.name, host.size, before)
+        copy = partial(cl.enqueue_copy, queue, host, move.memory, src_offset=move.offset)
+    copy = partial(copy, is_blocking=blocking, wait_for=after)
+    event = log.enqueue(Call(copy, kind, move.name, host.size))
     if blocking:
         quirks.see_through(event)
     return event

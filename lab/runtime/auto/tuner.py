@@ -23,7 +23,7 @@ _TEAMWORK_SECONDS = 300e-6  # what the host spends on running a second device at
 _WORTH_A_TRIAL = 1.5  # beside others, a device may look this much slower than it is alone
 _TOO_CLOSE_TO_CALL = 1.15
 _SAMPLES = 3
-_TRIFLING_SECONDS = 2e-3  # in a run this short, planning would cost more than it could save
+TRIFLING_SECONDS = 2e-3  # in a run this short, planning would cost more than it could save
 
 
 def _all_at_once(state: State) -> int:
@@ -42,10 +42,10 @@ class Tuner:
         self._left_out: dict[int, str] = {}
         self.team = self._full  # for the next run
         self.is_trial = False  # that run is to time the team, and is not known to be the best
-        self._is_trifling = False
+        self.is_trifling = False
 
     def policy(self, total: int, waves: Mapping[int, int]) -> Policy:
-        return _all_at_once if self._is_trifling else Sizing(self._known_costs(total), waves)
+        return _all_at_once if self.is_trifling else Sizing(self._known_costs(total), waves)
 
     def _known_costs(self, total: int) -> Costs:
         known = self._costs.get(self.team) or self._costs.get(self._full)
@@ -69,8 +69,8 @@ class Tuner:
         unsettled: devices that took a slower route than they will from now on.
         """
         team = self.team
-        is_brief = len(chunks) == 1 and wall is not None and wall < _TRIFLING_SECONDS
-        if is_brief and self._is_trifling:
+        is_brief = len(chunks) == 1 and wall is not None and wall < TRIFLING_SECONDS
+        if is_brief and self.is_trifling:
             return
         costs = self._known_costs(total).updated(chunks)
         if not unsettled:
@@ -81,7 +81,7 @@ class Tuner:
             self._shortlist(costs, unsettled)
         if len(self._walls) > 1 or team not in self._walls:
             self._choose()
-        self._is_trifling = is_brief and self.team == team and not self.is_trial
+        self.is_trifling = is_brief and self.team == team and not self.is_trial
 
     def _shortlist(self, costs: Costs, unsettled: Sequence[int]) -> None:
         timed = {device: costs.devices[device] for device in self._full if device in costs.devices}

@@ -1,0 +1,52 @@
+"""`python -m benchmarks [SECTION ...]`. docs/benchmarks.md has the method and the figures."""
+
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated
+
+import typer
+
+import lab
+from benchmarks import main_job, overhead, workloads
+from benchmarks.report import Report
+from lab.experiments.workloads import WORKLOADS
+
+
+def main(
+    sections: Annotated[
+        list[str] | None, typer.Argument(help="add, single, together, uneven, tiny, scaling.")
+    ] = None,
+    workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
+    record: Annotated[
+        Path | None, typer.Option(help="Instead, record the notebooks' timelines in this folder.")
+    ] = None,
+) -> None:
+    """Race the lab against its peers. With no section, run all that suit this machine."""
+    report, names = Report(), workload or list(WORKLOADS)
+    report.say(repr(lab.devices()))
+    if record:
+        return main_job.record(report, record)
+    known = {
+        "add": lambda: main_job.add(report),
+        "single": lambda: workloads.single(report, names),
+        "together": lambda: workloads.together(report, names),
+        "uneven": lambda: workloads.uneven(report, names),
+        "tiny": lambda: overhead.tiny(report),
+        "scaling": lambda: overhead.scaling(report),
+    }
+    if not any(device.kind == "gpu" for device in lab.devices()):
+        del known["add"], known["uneven"]  # without a GPU, `together` is on cpu/2 already
+    if unknown := set(sections or ()) - set(known):
+        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
+    try:
+        for section in sections or known:
+            start = perf_counter()
+            known[section]()
+            report.say(f"{section} took {perf_counter() - start:.0f} s.")
+    finally:
+        report.finish()
+    return None
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,64 @@
+"""What the lab itself costs: on a tiny job, as jobs grow, and in memory."""
+
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import lab
+from benchmarks import contestants
+from benchmarks.handwritten import Host
+from benchmarks.race import Contestant, Track, race
+from benchmarks.report import Report
+
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+
+
+def tiny(report: Report) -> None:
+    for device in lab.devices("all"):
+        track = Track.of(lab.workload("vector_add", 1024), device)
+        host = Host(track.job, device.handle)
+        ways = {"copy": host.serial()}
+        if device.shares_host_memory:
+            ways["zero-copy"] = host.zero_copy(host.local_sizes()[0])
+        for transfer, call in ways.items():
+            runners = {
+                "by hand": Contestant(call, track),
+                "lab": contestants.splitlab(track, devices=device, transfer=transfer),
+            }
+            timings = race(runners, rounds=2000)
+            title = f"1,024 items, {device.kind}, {transfer}"
+            report.times(title, timings)
+            ratio = timings["lab"].median / timings["by hand"].median
+            report.target(f"{title}: lab ÷ by hand", ratio, "≤", 3)
+
+
+def scaling(report: Report) -> None:
+    device = lab.devices("pair")[-1]
+    small, large = (Track.of(lab.workload("vector_add", n), device) for n in ("20Mi", "200Mi"))
+    pairs = {
+        "items": {"20Mi": (small, {}), "200Mi": (large, {})},
+        "chunks": {f"{chunks} chunks": (small, {"chunks": chunks}) for chunks in (400, 4000)},
+    }
+    for what, pair in pairs.items():
+        runners = {
+            name: contestants.splitlab(track, devices="pair", **plan)
+            for name, (track, plan) in pair.items()
+        }
+        few, many = (timings := race(runners, rounds=11)).values()
+        report.times(f"10× the {what}", timings)
+        report.target(f"10× the {what}: time ×", many.median / few.median, "≤", 11)
+    del small, large, pairs, runners
+
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:  # where the peak is still low
+        megabytes = child.submit(_memory_beyond_the_arrays).result() / 1e6
+    report.target("200Mi add: MB of host memory beyond the arrays", megabytes, "<", 256)
+
+
+def _memory_beyond_the_arrays() -> int:
+    lab.run(lab.workload("vector_add", 1024), devices="pair", share=0.5)  # loads the drivers
+    job = lab.workload("vector_add", "200Mi")
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for _ in range(5):
+        lab.run(job, devices="pair")
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * _MAXRSS_BYTES

@@ -1,0 +1,104 @@
+"""Every workload: one device against hand-written pyopencl, and two against the best split."""
+
+from collections.abc import Sequence
+from math import ceil, log2
+from statistics import geometric_mean
+
+import lab
+from benchmarks import contestants
+from benchmarks.handwritten import Host
+from benchmarks.race import Track, race, trial
+from benchmarks.report import Report
+from lab.experiments.workloads import WORKLOADS
+from lab.runtime.devices import Device
+
+_LEAST_SECONDS = 0.020
+_HOPELESS_SECONDS = 2.0
+_COMPUTE_BOUND = ("mandelbrot", "nbody", "gemm")
+_UNEVEN = ("mandelbrot", "spmv")
+_GROWTH = {"nbody": 2, "gemm": 1.5}  # of the time, as a power of the size
+
+
+def single(report: Report, names: Sequence[str]) -> None:
+    for device in lab.devices("all"):
+        for name in names:
+            _single(report, name, device)
+
+
+def together(report: Report, names: Sequence[str]) -> None:
+    efficiency = {name: _together(report, name, "pair") for name in names}
+    if set(_COMPUTE_BOUND) <= set(names):
+        mean = geometric_mean(efficiency[name] for name in _COMPUTE_BOUND)
+        report.target("compute-bound: efficiency, geometric mean", mean, "≥", 0.95)
+
+
+def uneven(report: Report, names: Sequence[str]) -> None:
+    for name in names:
+        if name in _UNEVEN:
+            _together(report, name, "cpu/2")
+
+
+def _single(report: Report, name: str, device: Device) -> None:
+    n, job = _large_enough(name, device)
+    track = Track.of(job, device)
+    host, pageable = Host(job, device.handle), track.apart()
+    runners = {
+        "textbook": contestants.textbook(pageable, device),
+        **contestants.libraries(name, pageable, device.kind),
+        "by hand": contestants.by_hand(track, host, device),
+        "lab": contestants.splitlab(track, devices=device),
+    }
+    timings = race(runners, rounds=21, patience=0.8)
+    host.unpin()
+    report.times(f"{name} {n}, {device.kind}", timings)
+    ratio = timings["lab"].median / timings["by hand"].median
+    report.target(f"{name}, {device.kind}: lab ÷ by hand", ratio, "≤", 1.02)
+
+
+def _together(report: Report, name: str, selector: str) -> float:
+    """Returns the efficiency."""
+    devices = lab.devices(selector)
+    n, job = _large_enough(name, devices)
+    track = Track.of(job, devices[-1])
+    # A device too slow to time counts as just that fast, which can only lower the efficiency.
+    guesses, runners = dict.fromkeys(devices.labels, _HOPELESS_SECONDS), {}
+    for label, device in zip(devices.labels, devices, strict=True):
+        try:
+            lab.run(job, devices=device, timeout=_HOPELESS_SECONDS)
+        except lab.RunTimeout:
+            report.say(f"{name} {n} takes over {_HOPELESS_SECONDS:g} s on {label} alone.")
+            continue
+        runners[label] = contestants.splitlab(track, devices=device)
+        guesses[label] = runners[label].call().wall
+    runners["best static"] = contestants.best_static(track, devices, list(guesses.values()))
+    runners["auto"] = contestants.splitlab(track, devices=devices)
+    timings = race(runners, rounds=21, patience=0.8)
+    report.times(f"{name} {n}, {selector}", timings)
+
+    time = guesses | {name: timing.median for name, timing in timings.items()}
+    alone = [time[label] for label in devices.labels]
+    for peer, seconds in (("best device", min(alone)), ("best static", time["best static"])):
+        report.target(f"{name}, {selector}: auto ÷ {peer}", time["auto"] / seconds, "≤", 1.03)
+    return 1 / sum(1 / seconds for seconds in alone) / time["auto"]
+
+
+def _large_enough(name: str, devices: Device | Sequence[Device]) -> tuple[str, lab.Job]:
+    """The workload, doubled until the best of the devices takes long enough over it."""
+    n = lab.parse_size(WORKLOADS[name][1])
+    while True:
+        job = lab.workload(name, n)
+        seconds = _best_time(job, devices)
+        if seconds >= _LEAST_SECONDS:
+            return lab.format_size(n), job
+        n <<= min(ceil(log2(_LEAST_SECONDS / seconds) / _GROWTH.get(name, 1)), 4)
+
+
+def _best_time(job: lab.Job, devices: Device | Sequence[Device]) -> float:
+    best = _HOPELESS_SECONDS
+    for device in reversed(lab.devices(devices)):  # a GPU first, to set a short limit for the CPU
+        try:
+            lab.run(job, devices=device, timeout=0.3 + 4 * best)
+        except lab.RunTimeout:
+            continue
+        best = min(best, trial(lambda device=device: lab.run(job, devices=device), best))
+    return best
