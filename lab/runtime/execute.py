@@ -11,7 +11,7 @@ import pyopencl as cl
 from lab.records.errors import LabError, RunError, SplitError
 from lab.records.plan import Plan
 from lab.runtime import policies, selectors
-from lab.runtime.auto.tuner import TRIFLING_SECONDS, Tuner
+from lab.runtime.auto.tuner import Tuner
 from lab.runtime.binding import Binding, bind
 from lab.runtime.buffer import Buffer
 from lab.runtime.devices import Device, leaving_cores_for
@@ -65,9 +65,7 @@ def execute(
         try:
             replay, kept.replay = kept.replay, None
             if replay and replay.plan == plan and decoys is None:
-                replay.run(recorder)
-                if perf_counter() - recorder.origin < TRIFLING_SECONDS:
-                    kept.replay = replay
+                kept.replay = replay if replay.run(recorder) else None
             else:
                 _execute(job, kept, plan, recorder, pool, decoys)
         except cl.Error as error:
@@ -131,12 +129,13 @@ def _execute(
     if tuner:
         wall = perf_counter() - recorder.origin if recorder.was_warm and not unsettled else None
         recorder.is_tuning = tuner.is_trial
-        tuner.learn(recorder.chunks, total, wall, unsettled)
+        with recorder.phase("setup", "plan the next run"):
+            tuner.data_bytes = sum(buffer.raw.size for buffer in kept.buffers)
+            tuner.learn(recorder.chunks, total, wall, unsettled)
         recorder.is_tuning |= tuner.is_trial or tuner.team != team
-        if tuner.is_trifling and decoys is None:
-            pipeline = pipelines[recorder.chunks[0].device]
-            if len(team) == 1 and Replay.suits(plan, pipeline):
-                kept.replay = Replay(plan, pipeline, recorder)
+        is_settled = wall is not None and not recorder.is_tuning and decoys is None
+        if is_settled and len(team) == len(recorder.chunks) == 1:
+            kept.replay = Replay.of(plan, pipelines[team[0]], recorder)
 
 
 def _crew(

@@ -14,20 +14,17 @@ from lab.records.units import format_seconds
 from lab.runtime.auto.costs import Costs, Profile, finish_together
 from lab.runtime.auto.sizing import Sizing
 from lab.runtime.devices import Devices
-from lab.runtime.policies import Policy, State
+from lab.runtime.policies import Policy
 
 Team = tuple[int, ...]
 
 _LEAST_SHARE = 0.03  # of the work, for a device to be worth its keep
 _TEAMWORK_SECONDS = 300e-6  # what the host spends on running a second device at all
-_WORTH_A_TRIAL = 1.5  # beside others, a device may look this much slower than it is alone
+# Beside others, a device may look this much slower than it is alone. More if memory is the limit.
+_SLOWDOWN, _SLOWDOWN_IF_STREAMING = 1.3, 2.2
+_STREAMING_BYTES_A_SECOND = 10e9
 _TOO_CLOSE_TO_CALL = 1.15
 _SAMPLES = 3
-TRIFLING_SECONDS = 2e-3  # in a run this short, planning would cost more than it could save
-
-
-def _all_at_once(state: State) -> int:
-    return state.remaining
 
 
 class Tuner:
@@ -40,12 +37,12 @@ class Tuner:
         self._walls: dict[Team, deque[float]] = {self._full: deque(maxlen=_SAMPLES)}
         self._costs: dict[Team, Costs] = {}
         self._left_out: dict[int, str] = {}
+        self.data_bytes = 0  # in the job's arrays
         self.team = self._full  # for the next run
         self.is_trial = False  # that run is to time the team, and is not known to be the best
-        self.is_trifling = False
 
     def policy(self, total: int, waves: Mapping[int, int]) -> Policy:
-        return _all_at_once if self.is_trifling else Sizing(self._known_costs(total), waves)
+        return Sizing(self._known_costs(total), waves)
 
     def _known_costs(self, total: int) -> Costs:
         known = self._costs.get(self.team) or self._costs.get(self._full)
@@ -69,9 +66,6 @@ class Tuner:
         unsettled: devices that took a slower route than they will from now on.
         """
         team = self.team
-        is_brief = len(chunks) == 1 and wall is not None and wall < TRIFLING_SECONDS
-        if is_brief and self.is_trifling:
-            return
         costs = self._known_costs(total).updated(chunks)
         if not unsettled:
             self._costs[team] = costs
@@ -81,7 +75,6 @@ class Tuner:
             self._shortlist(costs, unsettled)
         if len(self._walls) > 1 or team not in self._walls:
             self._choose()
-        self.is_trifling = is_brief and self.team == team and not self.is_trial
 
     def _shortlist(self, costs: Costs, unsettled: Sequence[int]) -> None:
         timed = {device: costs.devices[device] for device in self._full if device in costs.devices}
@@ -98,13 +91,15 @@ class Tuner:
                 or (share >= _LEAST_SHARE and not is_too_small)
             ):
                 helpers.append(device)
-            elif is_too_small:
+            elif timed[best].alone < _TEAMWORK_SECONDS / _LEAST_SHARE and is_too_small:
                 self._left_out[device] = "the job is too small for a second device to help"
             else:
                 self._left_out[device] = f"it would do only {share:.1%} of the work"
 
         walls = self._walls[self._full]
-        to_beat = _WORTH_A_TRIAL * (min(walls) if len(walls) > 1 else ideal) + _TEAMWORK_SECONDS
+        is_streaming = self.data_bytes > _STREAMING_BYTES_A_SECOND * ideal
+        slowdown = _SLOWDOWN_IF_STREAMING if is_streaming else _SLOWDOWN
+        to_beat = slowdown * (min(walls) if len(walls) > 1 else ideal) + _TEAMWORK_SECONDS
         tried = {self._models[team[0]] for team in [*self._walls, helpers] if len(team) == 1}
         rivals = {
             self._models[device]: (device,)  # one of each model is enough

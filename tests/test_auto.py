@@ -1,0 +1,126 @@
+"""policy="auto": on simulated devices, whose speeds are known, and on real ones."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from jobs import add_job, spin_job
+
+import lab
+from lab.experiments.warmup import warm_run
+from lab.records.trace import Chunk
+from lab.runtime.auto.tuner import Tuner
+from lab.runtime.policies import State
+
+TOTAL, GROUP = 2**24, 256
+
+
+@dataclass
+class Model:
+    name: str
+    seconds: float  # for the whole job alone
+    driver = "simulated"
+    compute_units = 4
+
+
+class Models(list):
+    @property
+    def labels(self):
+        return [model.name for model in self]
+
+
+def simulate(tuner, models, work_before=lambda x: x, contention=1.0):
+    """One run, two chunks deep, in simulated time. Returns its seconds and chunks."""
+    team = tuner.team
+    policy = tuner.policy(TOTAL, dict.fromkeys(team, 4 * GROUP))
+    now, offset, history, running, active = 0.0, 0, [], [], list(team)
+    free_at, assigned = [0.0] * len(models), [0] * len(models)
+    while offset < TOTAL or running:
+        for device in 2 * list(team):
+            flying = [chunk for _, chunk in running]
+            if (
+                offset == TOTAL
+                or device not in active
+                or [c.device for c in flying].count(device) > 1
+            ):
+                continue
+            left, rates = TOTAL - offset, [None] * len(models)
+            size = policy(
+                State(device, TOTAL, left, GROUP, now, history, rates, flying, assigned, active)
+            )
+            if size == 0:
+                active.remove(device)
+            elif size is not State.LATER:
+                size = min(int(np.ceil(size / GROUP)) * GROUP, left)
+                work = work_before((offset + size) / TOTAL) - work_before(offset / TOTAL)
+                took = 20e-6 + work * models[device].seconds * (contention if len(team) > 1 else 1)
+                free_at[device] = max(free_at[device], now) + took
+                chunk = Chunk(len(history) + len(running), device, offset, size, took, 0, took)
+                heapq.heappush(running, (free_at[device], chunk))
+                offset, assigned[device] = offset + size, assigned[device] + size
+        now, chunk = heapq.heappop(running)
+        history.append(chunk)
+    tuner.learn(history, TOTAL, now, [])
+    return now, history
+
+
+def runs(count, *seconds, **keywords):
+    models = Models(Model(f"device {index}", each) for index, each in enumerate(seconds))
+    tuner = Tuner(models)
+    tuner.data_bytes = 2**30 if "contention" in keywords else 0
+    return tuner, [simulate(tuner, models, **keywords) for _ in range(count)]
+
+
+@pytest.mark.parametrize("work_before", [lambda x: x, lambda x: x**3, lambda x: 1 - (1 - x) ** 3])
+@pytest.mark.parametrize("seconds", [(0.1, 0.1), (0.05, 0.4), (3, 1, 2)])
+def test_devices_end_together_wherever_the_work_lies(seconds, work_before):
+    ideal = 1 / sum(1 / each for each in seconds)
+    _, results = runs(10, *seconds, work_before=work_before)
+    assert results[0][0] < 1.3 * ideal
+    assert results[-1][0] < 1.03 * ideal
+
+
+def test_no_chunk_of_a_long_job_holds_a_device_for_long():
+    for _, chunks in runs(3, 20, 5)[1]:
+        assert max(chunk.seconds for chunk in chunks) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("seconds", "contention", "reason"),
+    [((9, 0.03), 1, "only 0.3%"), ((3e-4, 2e-4), 1, "too small"), ((0.05, 0.04), 2.1, "took")],
+)
+def test_a_device_that_does_not_help_is_dropped_with_the_reason(seconds, contention, reason):
+    tuner, _ = runs(12, *seconds, contention=contention)
+    assert (tuner.team, tuner.is_trial) == ((1,), False)
+    assert reason in tuner.notes()[0]
+
+
+def settled(job, **plan):
+    warm_run(job, lab.Plan.from_keywords(plan), lambda: None)
+    return [lab.run(job, **plan) for _ in range(8)]
+
+
+def test_a_tiny_job_ends_up_on_one_device_and_says_so(pair):
+    run = settled(add_job(64)[0], devices=pair)[-1]
+    assert run.chunks.device.nunique() == 1
+    assert any(note.startswith("auto left out") for note in run.notes)
+
+
+@pytest.mark.parametrize("transfer", ["auto", "copy", "pinned", "staged"])
+def test_a_settled_job_still_reads_new_data_and_records_a_timeline(pair, transfer):
+    plan = {"devices": lab.devices(pair)[-1], "transfer": transfer}
+    job, a, _ = add_job(1024)
+    settled(job, **plan)
+    for value, other_plan in enumerate([{}, {}, {"chunks": 3, "transfer": "copy"}, {}, {}, {}]):
+        a[:], job.args[1].array[:] = value, 7
+        run = lab.run(job, **plan | other_plan)
+        assert (a == value + 7).all()
+        assert run.chunks["size"].sum() == 1024
+        assert run.breakdown().kernel[0] > 0
+
+
+def test_a_job_s_second_run_starts_from_what_the_first_learned():
+    job = spin_job(2**16, 200)
+    first, second = (lab.run(job, devices="cpu").chunks["size"] for _ in range(2))
+    assert second[0] > 8 * first[0]
