@@ -37,7 +37,7 @@ def simulate(tuner, models, work_before=lambda x: x, contention=1.0):
     now, offset, history, running, active = 0.0, 0, [], [], list(team)
     free_at, assigned = [0.0] * len(models), [0] * len(models)
     while offset < TOTAL or running:
-        for device in 2 * list(team):
+        for device in (1 if tuner.allots else 2) * list(team):
             flying = [chunk for _, chunk in running]
             if (
                 offset == TOTAL
@@ -76,8 +76,8 @@ def runs(count, *seconds, **keywords):
 @pytest.mark.parametrize("seconds", [(0.1, 0.1), (0.05, 0.4), (3, 1, 2)])
 def test_devices_end_together_wherever_the_work_lies(seconds, work_before):
     ideal = 1 / sum(1 / each for each in seconds)
-    _, results = runs(10, *seconds, work_before=work_before)
-    assert results[0][0] < 1.3 * ideal
+    _, results = runs(20, *seconds, work_before=work_before)
+    assert max(took for took, _ in results) < 1.35 * ideal
     assert results[-1][0] < 1.03 * ideal
 
 
@@ -91,7 +91,7 @@ def test_no_chunk_of_a_long_job_holds_a_device_for_long():
     [((9, 0.03), 1, "only 0.3%"), ((3e-4, 2e-4), 1, "too small"), ((0.05, 0.04), 2.1, "took")],
 )
 def test_a_device_that_does_not_help_is_dropped_with_the_reason(seconds, contention, reason):
-    tuner, _ = runs(12, *seconds, contention=contention)
+    tuner, _ = runs(20, *seconds, contention=contention)
     assert (tuner.team, tuner.is_trial) == ((1,), False)
     assert reason in tuner.notes()[0]
 

@@ -16,7 +16,7 @@ def run():
 
 
 def test_both_devices_are_busy_at_once_on_the_host_s_clock(pair):
-    job = spin_job()
+    job = spin_job(2**18, 5000)
     runs = [lab.run(job, devices=pair, share=0.5) for _ in range(4)]
     assert max(run.overlap for run in runs) > 0
     for run in runs:

@@ -8,7 +8,7 @@ from lab.runtime.execute import execute, prepare
 from lab.runtime.job import Job
 from lab.runtime.recorder import Recorder
 
-_MOST_RUNS = 20
+_MOST_RUNS = 30
 
 
 def warm_run(job: Job, plan: Plan, restore: Callable[[], None]) -> Run:

@@ -14,6 +14,7 @@ from lab.runtime import quirks
 
 quirks.keep_pocl_threads_on_their_cores()
 
+_SPARE_CORES = 1
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}
 
 
@@ -143,8 +144,8 @@ def partition(device: Device, parts: int) -> tuple[Device, ...]:
 
 
 def leaving_cores_for(team: Sequence[Device], device: Device) -> Device:
-    """A whole CPU beside a GPU gives up a core or two, or the GPU would starve for commands."""
-    spare = min(device.compute_units // 4, 2)
+    """A whole CPU beside a GPU gives up a core, or the GPU would starve for commands."""
+    spare = min(device.compute_units // 4, _SPARE_CORES)
     is_whole_cpu = device.kind == "cpu" and device.max_parts > 1 and device in discover()
     if spare and is_whole_cpu and any(other.kind != "cpu" for other in team):
         return _sub_devices(device, device.compute_units - spare)[0]

@@ -67,13 +67,13 @@ class Direct(Threads):
         self._held[notice.task.chunk.device].append(notice)
 
     def next(self, timeout: float | None, in_any_order: bool) -> Notice:
-        for device, held in self._held.items():
+        if in_any_order and not self._watched:
+            # The longest queue first, so that little is left to read when the last device ends.
+            return _awaited(max(self._held.values(), key=len).popleft())
+        for device, held in () if in_any_order else self._held.items():
             if held and device not in self._watched:
-                if not in_any_order:
-                    self._watched.add(device)
-                    super().expect(held.popleft())
-                elif not self._watched:
-                    return _awaited(held.popleft())
+                self._watched.add(device)
+                super().expect(held.popleft())
         notice = self._queue.get()
         self._watched.remove(notice.task.chunk.device)
         return notice

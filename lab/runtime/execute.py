@@ -11,6 +11,7 @@ import pyopencl as cl
 from lab.records.errors import LabError, RunError, SplitError
 from lab.records.plan import Plan
 from lab.runtime import policies, selectors
+from lab.runtime.auto import allotment
 from lab.runtime.auto.tuner import Tuner
 from lab.runtime.binding import Binding, bind
 from lab.runtime.buffer import Buffer
@@ -117,7 +118,8 @@ def _execute(
 
     total = binding.geometry.total
     policy = tuner.policy(total, crew.waves) if tuner else policies.of(plan, len(devices))
-    scheduler = Scheduler(pipelines, binding.geometry, policy, plan, recorder, kept.has_run)
+    depth = plan.depth or (allotment.DEPTH if tuner and tuner.allots else None)
+    scheduler = Scheduler(pipelines, binding.geometry, policy, plan, depth, recorder, kept.has_run)
     recorder.prepared = perf_counter()
     scheduler.run()
     _gather(crew, kept.buffers, recorder)
@@ -132,7 +134,7 @@ def _execute(
         with recorder.phase("setup", "plan the next run"):
             tuner.data_bytes = sum(buffer.raw.size for buffer in kept.buffers)
             tuner.learn(recorder.chunks, total, wall, unsettled)
-        recorder.is_tuning |= tuner.is_trial or tuner.team != team
+        recorder.is_tuning |= not tuner.is_settled
         is_settled = wall is not None and not recorder.is_tuning and decoys is None
         if is_settled and len(team) == len(recorder.chunks) == 1:
             kept.replay = Replay.of(plan, pipelines[team[0]], recorder)
@@ -171,11 +173,9 @@ def _crew(
 
 def _gather(crew: _Crew, buffers: list[Buffer], recorder: Recorder) -> None:
     """Bring back the outputs that have no rows."""
-    if len(crew.pipelines) > 1:
+    if len(crew.pipelines) > 1 and any(use.is_merged for use in crew.binding.uses):
         worked = [crew.pipelines[d] for d in sorted({chunk.device for chunk in recorder.chunks})]
         merge_outputs(worked, crew.binding.traits.uses_atomics, recorder)
-        for pipeline in worked:
-            recorder.tighten_clock(pipeline.index, pipeline.worker.kernels)
     for use, buffer in zip(crew.binding.uses, buffers, strict=True):
         if buffer.is_proxied and use.is_merged:
             with recorder.phase("stage", f"scatter {use.name}", buffer.raw.size):

@@ -20,8 +20,8 @@ from lab.runtime.quirks import COMPILE_PAUSE_SECONDS
 
 _INFO = cl.profiling_info
 NANOSECOND = 1e-9
-_CLOCK_GOAL = 25e-6
-_CLOCK_READINGS = 8
+_CLOCK_GOAL = 15e-6
+_CLOCK_READINGS = 4
 _NO_DEVICES = Devices([])
 
 
@@ -108,6 +108,7 @@ class Recorder:
         self.routes: dict[int, dict[str, str]] = {}  # by device and argument
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
         self.is_tuning = False  # auto has yet to settle on its devices
+        self._markers: list[Log] = []
         self._phases: list[tuple[str, str, str, float, float, int, int]] = []
 
     @contextmanager
@@ -125,19 +126,22 @@ class Recorder:
         paid_once = any(phase[1] in ("build", "alloc") for phase in self._phases)
         return not (paid_once or self.first_launches or self.is_tuning)
 
-    def tighten_clock(self, device: int, queue: cl.CommandQueue) -> None:
-        """Enqueue markers if the run's own commands leave the device's clock too loose."""
-        own = [c for c in self.commands if c.device == device and c.is_sane]
-        if not own or min(c.after - c.before for c in own) < 2 * _CLOCK_GOAL:
-            return
-        with self.phase("setup", "align clocks"):
-            log = Log(self, device)
-            for _ in range(_CLOCK_READINGS):
-                last = log.enqueue(Call(partial(cl.enqueue_marker, queue), "clock", ""))
-            last.wait()
-            log.settle()
+    def read_clock(self, device: int, queue: cl.CommandQueue) -> None:
+        """Enqueue markers until one is quick enough to place the device's clock closely."""
+        log = Log(self, device)
+        self._markers.append(log)
+        for _ in range(_CLOCK_READINGS):
+            log.enqueue(Call(partial(cl.enqueue_marker, queue), "clock", ""))
+            *_, before, after = log.pending[-1]
+            if after - before < 2 * _CLOCK_GOAL:
+                break
+        queue.flush()
 
     def trace(self, plan: Plan) -> Trace:
+        for log in self._markers:
+            cl.wait_for_events([event for event, *_ in log.pending])
+            log.settle()
+        self._markers.clear()
         spans = self._host_spans()
         records = []
         notes = [self.devices.note, *self.notes]
@@ -184,7 +188,7 @@ class Recorder:
         wall = self.ended - self.origin
         sane = [c for c in own if c.is_sane]
         times, error = {}, None
-        if sane:
+        if any(command.kind != "clock" for command in sane):
             zero = sane[0].queued  # subtracted as integers: a float cannot hold a date in ns
             stamps = np.array([[stamp - zero for stamp in c[-4:]] for c in sane]) * NANOSECOND
             before, after = np.array([(c.before, c.after) for c in sane]).T - self.origin

@@ -42,6 +42,7 @@ class Scheduler:
         geometry: Geometry,
         policy: Policy,
         plan: Plan,
+        depth: int | None,
         recorder: Recorder,
         known_to_end: bool,
     ) -> None:
@@ -56,7 +57,7 @@ class Scheduler:
         self._active = list(pipelines)
         self._assigned = [0] * len(recorder.devices)
         self._rates: list[float | None] = [None] * len(recorder.devices)
-        self._room = {d: plan.depth or pipeline.depth for d, pipeline in pipelines.items()}
+        self._room = {d: depth or pipeline.depth for d, pipeline in pipelines.items()}
         self._next_offset = 0
         self._stopping = False
         self._helpers: set[Helper] = set()
@@ -64,8 +65,12 @@ class Scheduler:
     def run(self) -> None:
         try:
             self._hand_out()
+            if self._is_direct:  # the host is idle now, and no blocking copy can hold it up
+                self._read_clocks()
             while self._in_flight:
                 self._handle(self._next_notice())
+            if not self._is_direct:
+                self._read_clocks()
         except BaseException as error:
             self._stop(error)
             raise
@@ -74,6 +79,10 @@ class Scheduler:
                 f"The policy left every device without work, with {self._total - self._next_offset}"
                 f" of {self._total} items to go. Return more than 0 for at least one device."
             )
+
+    def _read_clocks(self) -> None:
+        for device, pipeline in self._pipelines.items() if len(self._pipelines) > 1 else ():
+            self._recorder.read_clock(device, pipeline.worker.downloads)
 
     def _hand_out(self) -> None:
         """One chunk at a time to each device with room, so that none is served twice first."""

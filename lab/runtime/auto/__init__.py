@@ -1,1 +1,1 @@
-"""policy="auto": `costs` models a job, `sizing` cuts its chunks, `tuner` picks its devices."""
+"""policy="auto": `costs` models a job, `sizing` and `allotment` cut it, `tuner` chooses."""

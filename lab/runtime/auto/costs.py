@@ -6,13 +6,15 @@ counts for more than one in a cheap part.
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from lab.records.trace import Chunk
 
 SHORTEST_SECONDS = 1e-6  # stands in for a chunk too short for its device's clock
+LONGEST_SECONDS = 0.1  # for a chunk
+LAUNCH_SECONDS = 40e-6  # what one more chunk costs a device, besides its kernel's latency
 
 
 class Profile(NamedTuple):
@@ -46,31 +48,91 @@ class DeviceCost(NamedTuple):
         """Seconds for the whole job."""
         return self.once + 1 / self.speed
 
+    def pieces(self, seconds: float) -> int:
+        """With n chunks a run loses exposed/n at its two ends, and n × overhead in between."""
+        return max(round(math.sqrt(self.exposed * seconds / (self.latency + LAUNCH_SECONDS))), 1)
+
 
 class Costs(NamedTuple):
     profile: Profile
     devices: Mapping[int, DeviceCost]
 
+    def together(self, team: Iterable[int]) -> float:
+        """Seconds for the whole job, at best."""
+        return finish_together(1, [(self.devices[d].once, self.devices[d].speed) for d in team])
+
+    def agrees_with(self, later: "Costs") -> bool:
+        """One run cannot tell a fast device from a cheap part of the range; several can."""
+        return all(
+            device in self.devices
+            and math.isclose(self.devices[device].speed, cost.speed, rel_tol=0.1)
+            for device, cost in later.devices.items()
+        )
+
+    def corrected(self, chunks: Sequence[Chunk], weight: float) -> "Costs":
+        """After a run of chunks too large to show a profile: speeds move toward what it showed."""
+        speeds = {
+            device: speed**weight * self.devices[device].speed ** (1 - weight)
+            for device, speed in self._mean_speeds(chunks).items()
+        }
+        return Costs(self.profile, self._with(speeds, chunks))
+
     def updated(self, chunks: Sequence[Chunk]) -> "Costs":
         """After a run: speeds by the old profile, then the profile by the new speeds."""
-        by_device: dict[int, list[Chunk]] = {}
-        for chunk in chunks:
-            by_device.setdefault(chunk.device, []).append(chunk)
+        ordered = sorted(chunks, key=lambda chunk: chunk.offset)
+        speeds = self._speeds_side_by_side(ordered)
+        upto = list(accumulate((_seconds(c) * speeds[c.device] for c in ordered), initial=0.0))
+        ends = [0.0, *(chunk.offset + chunk.size for chunk in ordered)]
+        speeds = {device: speed / upto[-1] for device, speed in speeds.items()}
+        return Costs(Profile(ends, [work / upto[-1] for work in upto]), self._with(speeds, chunks))
+
+    def _mean_speeds(self, chunks: Sequence[Chunk]) -> dict[int, float]:
+        return {
+            device: sum(map(self.profile.work_in, own)) / sum(map(_seconds, own))
+            for device, own in _by_device(chunks).items()
+        }
+
+    def _speeds_side_by_side(self, ordered: Sequence[Chunk]) -> dict[int, float]:
+        """A device that drew the cheap part looks fast, except beside its neighbours' chunks."""
+        speeds = self._mean_speeds(ordered)
+        for device in list(speeds)[1:]:
+            evidence = total = 0.0
+            for pair in pairwise(ordered):
+                own, other = pair if pair[0].device == device else pair[::-1]
+                if own.device == device != other.device:
+                    mine, theirs = (
+                        self.profile.work_in(c) / _seconds(c) / speeds[c.device]
+                        for c in (own, other)
+                    )
+                    weight = min(_seconds(own), _seconds(other)) if mine and theirs else 0.0
+                    evidence += weight and weight * math.log(mine / theirs)
+                    total += weight
+            speeds[device] *= math.exp(evidence / total) if total else 1
+        return speeds
+
+    def _with(self, speeds: Mapping[int, float], chunks: Sequence[Chunk]) -> dict[int, DeviceCost]:
         devices = dict(self.devices)
-        for device, own in by_device.items():
-            seconds = sum(max(chunk.seconds, SHORTEST_SECONDS) for chunk in own)
+        for device, own in _by_device(chunks).items():
             stages = [sum(stage) for stage in zip(*(chunk.stages for chunk in own), strict=True)]
             fastest = min(chunk.kernel_seconds for chunk in own)
             devices[device] = DeviceCost(
-                speed=sum(map(self.profile.work_in, own)) / seconds,
+                speed=speeds[device],
                 latency=min(fastest, devices[device].latency) if device in devices else fastest,
                 once=sum(chunk.once_seconds for chunk in own),
                 exposed=(sum(stages) - max(stages)) / max(*stages, SHORTEST_SECONDS),
             )
-        ordered = sorted(chunks, key=lambda chunk: chunk.offset)
-        work = [max(c.seconds, SHORTEST_SECONDS) * devices[c.device].speed for c in ordered]
-        ends = [0.0, *(chunk.offset + chunk.size for chunk in ordered)]
-        return Costs(Profile(ends, list(accumulate(work, initial=0.0))), devices)
+        return devices
+
+
+def _seconds(chunk: Chunk) -> float:
+    return max(chunk.seconds, SHORTEST_SECONDS)
+
+
+def _by_device(chunks: Sequence[Chunk]) -> dict[int, list[Chunk]]:
+    by_device: dict[int, list[Chunk]] = {}
+    for chunk in chunks:
+        by_device.setdefault(chunk.device, []).append(chunk)
+    return by_device
 
 
 def finish_together(work: float, devices: Sequence[tuple[float, float]]) -> float:

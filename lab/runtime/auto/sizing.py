@@ -13,11 +13,16 @@ would be too short to be worth a launch. Then three limits apply:
 import math
 from collections.abc import Mapping
 
-from lab.runtime.auto.costs import SHORTEST_SECONDS, Costs, DeviceCost, finish_together
+from lab.runtime.auto.costs import (
+    LAUNCH_SECONDS,
+    LONGEST_SECONDS,
+    SHORTEST_SECONDS,
+    Costs,
+    DeviceCost,
+    finish_together,
+)
 from lab.runtime.policies import State
 
-_LONGEST_SECONDS = 0.1
-_LAUNCH_SECONDS = 40e-6  # what one more chunk costs a device, besides its kernel's latency
 _HOST_SECONDS = 400e-6  # a shorter chunk is over before the host has queued the next
 _FIRST_RUN_GROWTH = 16
 _FIRST_RUN_PIECES = 8
@@ -30,6 +35,7 @@ class _Track:
         self.known = known
         self.latency = known.latency if known else math.inf
         self.largest = 0  # items in a finished chunk
+        self.is_all_transfer = False
         self.since: float | None = None  # when it began its present chunk, roughly
         # Recent chunks count most. What is remembered starts as worth a quarter of the job.
         self.work, self.seconds = (0.25, 0.25 / known.speed) if known else (0.0, 0.0)
@@ -60,7 +66,7 @@ class Sizing:
 
         offset = state.total - state.remaining
         done = self._profile.work_before(offset)
-        fair = self._fair_seconds(state, self._profile.work[-1] - done)
+        fair = self._fair_seconds(state, 1 - done)
         one_group = (self._profile.work_before(offset + state.group_size) - done) / track.speed
         if len(state.active) > 1 and fair < max(track.latency, one_group):
             if is_busy:
@@ -71,7 +77,12 @@ class Sizing:
 
         seconds = self._chunk_seconds(state, track, fair)
         items = self._profile.offset_at(done + seconds * track.speed * (1 + 1e-9)) - offset
-        if self._is_first_run:
+        if self._is_first_run and track.is_all_transfer and len(state.active) == 1:
+            # Bytes cost the same everywhere, and staging is at its fastest in large pieces.
+            if is_busy and track.largest * _FIRST_RUN_GROWTH**2 < state.total:
+                return state.LATER
+            items = min(items, track.largest * 4 * _FIRST_RUN_GROWTH)
+        elif self._is_first_run:
             most = min(track.largest * _FIRST_RUN_GROWTH, state.total / _FIRST_RUN_PIECES)
             # A kernel that is all latency takes no less time for being cut finer.
             items = min(
@@ -89,6 +100,7 @@ class Sizing:
             track.seconds = track.seconds / 2 + max(chunk.seconds, SHORTEST_SECONDS)
             track.latency = min(track.latency, chunk.kernel_seconds)
             track.largest = max(track.largest, chunk.size)
+            track.is_all_transfer = chunk.kernel_seconds < chunk.seconds / 10
             track.since = state.elapsed
         self._seen = len(state.history)
 
@@ -109,7 +121,7 @@ class Sizing:
         return max(seconds - (0 if track.since is None else state.elapsed - track.since), 0.0)
 
     def _chunk_seconds(self, state: State, track: _Track, fair: float) -> float:
-        overhead = track.latency + _LAUNCH_SECONDS
+        overhead = track.latency + LAUNCH_SECONDS
         whole_run = 1 / sum(each.speed for each in self._tracks.values())
         seconds = fair
         if len(state.active) > 1:
@@ -117,10 +129,9 @@ class Sizing:
             if fair > 1.5 * shortest:
                 seconds = max(fair / (4 if self._is_first_run else 2), shortest)
 
-        longest = max(_LONGEST_SECONDS, 2 * track.latency)
+        longest = max(LONGEST_SECONDS, 2 * track.latency)
         if track.known and not self._is_first_run:
-            # With n chunks a run loses exposed/n at its two ends and n × overhead in between.
-            pieces = round(math.sqrt(track.known.exposed * whole_run / overhead))
+            pieces = track.known.pieces(whole_run)
             longest = min(longest, whole_run / pieces) if pieces > 1 else longest
             if pieces >= 6:  # worth ramping up and down, so that the two ends expose even less
                 given = state.assigned[state.device] / state.total / track.speed

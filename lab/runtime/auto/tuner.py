@@ -11,7 +11,8 @@ from statistics import median
 
 from lab.records.trace import Chunk
 from lab.records.units import format_seconds
-from lab.runtime.auto.costs import Costs, Profile, finish_together
+from lab.runtime.auto.allotment import allotment, unevenness
+from lab.runtime.auto.costs import LONGEST_SECONDS, Costs, Profile
 from lab.runtime.auto.sizing import Sizing
 from lab.runtime.devices import Devices
 from lab.runtime.policies import Policy
@@ -25,6 +26,9 @@ _SLOWDOWN, _SLOWDOWN_IF_STREAMING = 1.3, 2.2
 _STREAMING_BYTES_A_SECOND = 10e9
 _TOO_CLOSE_TO_CALL = 1.15
 _SAMPLES = 3
+_EVEN_ENOUGH = 0.04
+_SURPRISING = 0.2  # twice running, and the costs are learned anew from small chunks
+_LEAST_WEIGHT = 0.3  # of the latest run, in a device's speed
 
 
 class Tuner:
@@ -40,9 +44,14 @@ class Tuner:
         self.data_bytes = 0  # in the job's arrays
         self.team = self._full  # for the next run
         self.is_trial = False  # that run is to time the team, and is not known to be the best
+        self.allots = False  # that run is shared out beforehand
+        self.is_settled = False  # the last run was as good as the next will be
+        self._sized = self._allotted = self._surprises = 0  # counts of runs
+        self._is_trusted = self._is_balanced = False
 
     def policy(self, total: int, waves: Mapping[int, int]) -> Policy:
-        return Sizing(self._known_costs(total), waves)
+        costs = self._known_costs(total)
+        return allotment(costs, self.team) if self.allots else Sizing(costs, waves)
 
     def _known_costs(self, total: int) -> Costs:
         known = self._costs.get(self.team) or self._costs.get(self._full)
@@ -66,20 +75,40 @@ class Tuner:
         unsettled: devices that took a slower route than they will from now on.
         """
         team = self.team
-        costs = self._known_costs(total).updated(chunks)
+        known = self._known_costs(total)
+        if self.allots:
+            self._allotted += 1
+            costs = known.corrected(chunks, weight=max(1 / self._allotted, _LEAST_WEIGHT))
+            uneven = unevenness(chunks, team)
+            self._surprises = self._surprises + 1 if uneven > _SURPRISING else 0
+            self._is_balanced |= uneven < _EVEN_ENOUGH or self._allotted > _SAMPLES
+        else:
+            costs, self._surprises = known.updated(chunks), 0
+            self._sized += 1
+            self._is_trusted |= self._sized > _SAMPLES or known.agrees_with(costs)
         if not unsettled:
             self._costs[team] = costs
+        is_settling = self._could_allot(team) and not self._is_balanced
+        wall = None if is_settling else wall
         if wall is not None:
             self._walls[team].append(wall)
         if team == self._full and len(team) > 1:
             self._shortlist(costs, unsettled)
         if len(self._walls) > 1 or team not in self._walls:
             self._choose()
+        self.allots = self._could_allot(self.team) and self._is_trusted and self._surprises < 2
+        self.is_settled = not (is_settling or self.is_trial) and self.team == team
+
+    def _could_allot(self, team: Team) -> bool:
+        costs = self._costs.get(team)
+        if len(team) == 1 or not costs or not set(team) <= set(costs.devices):
+            return False
+        return costs.together(team) < LONGEST_SECONDS
 
     def _shortlist(self, costs: Costs, unsettled: Sequence[int]) -> None:
         timed = {device: costs.devices[device] for device in self._full if device in costs.devices}
         best = min(timed, key=lambda device: timed[device].alone)
-        ideal = finish_together(1, [(cost.once, cost.speed) for cost in timed.values()])
+        ideal = costs.together(timed)
         is_too_small = timed[best].alone - ideal < _TEAMWORK_SECONDS
         helpers = []
         for device in self._full:
