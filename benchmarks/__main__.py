@@ -14,7 +14,7 @@ from lab.experiments.workloads import WORKLOADS
 
 def main(
     sections: Annotated[
-        list[str] | None, typer.Argument(help="add, single, together, uneven, tiny, scaling.")
+        list[str] | None, typer.Argument(help="add, workloads, tiny, scaling.")
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     record: Annotated[
@@ -28,14 +28,12 @@ def main(
         return main_job.record(report, record)
     known = {
         "add": lambda: main_job.add(report),
-        "single": lambda: workloads.single(report, names),
-        "together": lambda: workloads.together(report, names),
-        "uneven": lambda: workloads.uneven(report, names),
+        "workloads": lambda: workloads.every_workload(report, names),
         "tiny": lambda: overhead.tiny(report),
         "scaling": lambda: overhead.scaling(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):
-        del known["add"], known["uneven"]  # without a GPU, `together` is on cpu/2 already
+        del known["add"]
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:

@@ -43,8 +43,8 @@ def textbook(track: Track, device: Device) -> Contestant:
     return _warmed(Host(track.job, device.handle).textbook(), track)
 
 
-def best_static(track: Track, devices: Sequence[Device], alone: Sequence[float]) -> Contestant:
-    """Climbs from the share that the times `alone` suggest. It may leave cores free too."""
+def best_static(track: Track, devices: Sequence[Device], share: float) -> Contestant:
+    """Climbs from a likely share. It may leave cores free too."""
     job = replace(track.job)
 
     def make(setting: tuple[Sequence[Device], float, int | None]) -> Call:
@@ -54,10 +54,9 @@ def best_static(track: Track, devices: Sequence[Device], alone: Sequence[float])
 
     teams = dict.fromkeys([tuple(devices), tuple(leaving_cores_for(devices, d) for d in devices)])
     counts = [None] if all(device.shares_host_memory for device in devices) else [32, 8, 64, None]
-    share = alone[1] / sum(alone)
     step = min(share, 1 - share) / 2
-    settings = [(devices, round(share), count) for count in counts]
-    if step > 0.01:  # or else the slower device has nothing to add
+    settings = [(devices, round(share), count) for count in [*counts, 4, 16]]
+    if step > 0.005:  # or else the slower device has nothing to add
         team, _, chunks = fastest(product(teams, [share], counts), make)
         for _ in range(5):
             near = [(team, s, chunks) for s in (share, share - step, share + step) if 0 < s < 1]

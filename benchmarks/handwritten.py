@@ -12,6 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 import lab
+from lab.runtime.quirks import quiet_compiler
 
 Call = Callable[[], object]
 FLAGS = cl.mem_flags
@@ -33,7 +34,8 @@ class Host:
         self.up, self.compute, self.down = (cl.CommandQueue(self.context) for _ in range(3))
         source = _GROUP_ID + job.kernel.source
         options = f"{job.kernel.options} -cl-kernel-arg-info"
-        self.program = cl.Program(self.context, source).build(options, cache_dir=False)
+        with quiet_compiler():
+            self.program = cl.Program(self.context, source).build(options, cache_dir=False)
         self.arrays = {place: arg for place, arg in enumerate(job.args) if is_array(arg)}
         self.axis = job.axis or 0
         self._device_memory: dict[int, cl.Buffer] = {}

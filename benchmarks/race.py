@@ -111,7 +111,7 @@ def race(
     return timings
 
 
-def trial(call: Call, beat: float = np.inf) -> float:
+def _trial(call: Call, beat: float = np.inf) -> float:
     """A quick time, for a search. What is far behind the time to `beat` gets no more tries."""
     call()
     times = []
@@ -125,7 +125,7 @@ def trial(call: Call, beat: float = np.inf) -> float:
 def fastest(settings: Iterable[Any], make: Callable[[Any], Call]) -> Any:
     best, beat = None, np.inf
     for setting in settings:
-        if (seconds := trial(make(setting), beat)) < beat:
+        if (seconds := _trial(make(setting), beat)) < beat:
             best, beat = setting, seconds
     return best
 

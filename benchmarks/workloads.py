@@ -1,14 +1,17 @@
 """Every workload: one device against hand-written pyopencl, and two against the best split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
 from math import ceil, log2
 from statistics import geometric_mean
 
 import lab
 from benchmarks import contestants
 from benchmarks.handwritten import Host
-from benchmarks.race import Track, race, trial
+from benchmarks.race import Track, race
 from benchmarks.report import Report
+from lab.experiments.warmup import warm_run
 from lab.experiments.workloads import WORKLOADS
 from lab.runtime.devices import Device
 
@@ -19,27 +22,22 @@ _UNEVEN = ("mandelbrot", "spmv")
 _GROWTH = {"nbody": 2, "gemm": 1.5}  # of the time, as a power of the size
 
 
-def single(report: Report, names: Sequence[str]) -> None:
-    for device in lab.devices("all"):
-        for name in names:
+def every_workload(report: Report, names: Sequence[str]) -> None:
+    efficiency = {}
+    for name in names:
+        for device in lab.devices("all"):
             _single(report, name, device)
-
-
-def together(report: Report, names: Sequence[str]) -> None:
-    efficiency = {name: _together(report, name, "pair") for name in names}
+        efficiency[name] = _together(report, name, "pair")
+        if name in _UNEVEN and lab.devices("pair") != lab.devices("cpu/2"):
+            _together(report, name, "cpu/2")
     if set(_COMPUTE_BOUND) <= set(names):
         mean = geometric_mean(efficiency[name] for name in _COMPUTE_BOUND)
         report.target("compute-bound: efficiency, geometric mean", mean, "≥", 0.95)
 
 
-def uneven(report: Report, names: Sequence[str]) -> None:
-    for name in names:
-        if name in _UNEVEN:
-            _together(report, name, "cpu/2")
-
-
 def _single(report: Report, name: str, device: Device) -> None:
-    n, job = _large_enough(name, device)
+    n = _large_enough(name, device)
+    job = _job(name, n)
     track = Track.of(job, device)
     host, pageable = Host(job, device.handle), track.apart()
     runners = {
@@ -58,7 +56,8 @@ def _single(report: Report, name: str, device: Device) -> None:
 def _together(report: Report, name: str, selector: str) -> float:
     """Returns the efficiency."""
     devices = lab.devices(selector)
-    n, job = _large_enough(name, devices)
+    n = max((_large_enough(name, device) for device in devices), key=lab.parse_size)
+    job = replace(_job(name, n))
     track = Track.of(job, devices[-1])
     # A device too slow to time counts as just that fast, which can only lower the efficiency.
     guesses, runners = dict.fromkeys(devices.labels, _HOPELESS_SECONDS), {}
@@ -70,7 +69,8 @@ def _together(report: Report, name: str, selector: str) -> float:
             continue
         runners[label] = contestants.splitlab(track, devices=device)
         guesses[label] = runners[label].call().wall
-    runners["best static"] = contestants.best_static(track, devices, list(guesses.values()))
+    first, second = (1 / guesses[label] if label in runners else 0 for label in devices.labels)
+    runners["best static"] = contestants.best_static(track, devices, first / (first + second))
     runners["auto"] = contestants.splitlab(track, devices=devices)
     timings = race(runners, rounds=21, patience=0.8)
     report.times(f"{name} {n}, {selector}", timings)
@@ -82,23 +82,17 @@ def _together(report: Report, name: str, selector: str) -> float:
     return 1 / sum(1 / seconds for seconds in alone) / time["auto"]
 
 
-def _large_enough(name: str, devices: Device | Sequence[Device]) -> tuple[str, lab.Job]:
-    """The workload, doubled until the best of the devices takes long enough over it."""
+@cache
+def _large_enough(name: str, device: Device) -> str:
+    """The workload's size, doubled until the device takes long enough over it."""
     n = lab.parse_size(WORKLOADS[name][1])
     while True:
-        job = lab.workload(name, n)
-        seconds = _best_time(job, devices)
+        job = replace(_job(name, lab.format_size(n)))
+        warm_run(job, lab.Plan(devices=device), lambda: None)
+        seconds = min(lab.run(job, devices=device).wall for _ in range(2))
         if seconds >= _LEAST_SECONDS:
-            return lab.format_size(n), job
+            return lab.format_size(n)
         n <<= min(ceil(log2(_LEAST_SECONDS / seconds) / _GROWTH.get(name, 1)), 4)
 
 
-def _best_time(job: lab.Job, devices: Device | Sequence[Device]) -> float:
-    best = _HOPELESS_SECONDS
-    for device in reversed(lab.devices(devices)):  # a GPU first, to set a short limit for the CPU
-        try:
-            lab.run(job, devices=device, timeout=0.3 + 4 * best)
-        except lab.RunTimeout:
-            continue
-        best = min(best, trial(lambda device=device: lab.run(job, devices=device), best))
-    return best
+_job = lru_cache(maxsize=1)(lab.workload)

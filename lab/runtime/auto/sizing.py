@@ -79,9 +79,10 @@ class Sizing:
         items = self._profile.offset_at(done + seconds * track.speed * (1 + 1e-9)) - offset
         if self._is_first_run and track.is_all_transfer and len(state.active) == 1:
             # Bytes cost the same everywhere, and staging is at its fastest in large pieces.
-            if is_busy and track.largest * _FIRST_RUN_GROWTH**2 < state.total:
-                return state.LATER
-            items = min(items, track.largest * 4 * _FIRST_RUN_GROWTH)
+            if track.seconds < LONGEST_SECONDS / 5:  # a piece that small shows a third of its speed
+                if is_busy:
+                    return state.LATER
+                items = min(3 * items, track.largest * 8 * _FIRST_RUN_GROWTH)
         elif self._is_first_run:
             most = min(track.largest * _FIRST_RUN_GROWTH, state.total / _FIRST_RUN_PIECES)
             # A kernel that is all latency takes no less time for being cut finer.
