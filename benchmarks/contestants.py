@@ -58,9 +58,11 @@ def best_static(track: Track, devices: Sequence[Device], share: float) -> Contes
     settings = [(devices, round(share), count) for count in [*counts, 4, 16]]
     if step > 0.005:  # or else the slower device has nothing to add
         team, _, chunks = fastest(product(teams, [share], counts), make)
-        for _ in range(5):
+        finest = step / 20
+        while step > finest:
             near = [(team, s, chunks) for s in (share, share - step, share + step) if 0 < s < 1]
-            share, step = fastest(near, make)[1], step / 2
+            better = fastest(near, make)[1]
+            share, step = better, step * (0.5 if better == share else 0.7)
         settings.insert(0, (team, share, chunks))
     team, share, chunks = best = fastest(settings, make)
     units = " + ".join(str(device.compute_units) for device in team)

@@ -1,9 +1,9 @@
 """What the lab itself costs: on a tiny job, as jobs grow, and in memory."""
 
-import resource
-import sys
+import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import lab
 from benchmarks import contestants
@@ -11,7 +11,7 @@ from benchmarks.handwritten import Host
 from benchmarks.race import Contestant, Track, race
 from benchmarks.report import Report
 
-_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+_STATUS = Path("/proc/self/status")
 
 
 def tiny(report: Report) -> None:
@@ -50,6 +50,8 @@ def scaling(report: Report) -> None:
         report.target(f"10× the {what}: time ×", many.median / few.median, "≤", 11)
     del small, large, pairs, runners
 
+    if not _STATUS.exists():
+        return
     with ProcessPoolExecutor(1, get_context("spawn")) as child:  # where the peak is still low
         megabytes = child.submit(_memory_beyond_the_arrays).result() / 1e6
     report.target("200Mi add: MB of host memory beyond the arrays", megabytes, "<", 256)
@@ -58,7 +60,12 @@ def scaling(report: Report) -> None:
 def _memory_beyond_the_arrays() -> int:
     lab.run(lab.workload("vector_add", 1024), devices="pair", share=0.5)  # loads the drivers
     job = lab.workload("vector_add", "200Mi")
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = _memory("VmRSS")
     for _ in range(5):
         lab.run(job, devices="pair")
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * _MAXRSS_BYTES
+    return _memory("VmHWM") - before
+
+
+def _memory(field: str) -> int:
+    """Not from getrusage, whose peak a child inherits."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0])

@@ -74,6 +74,7 @@ def _limits(kernels: Mapping[Worker, cl.Kernel]) -> Limits:
         required=required if any(required) else None,
         items=min(k.get_work_group_info(info.WORK_GROUP_SIZE, d) for d, k in handles.items()),
         per_dimension=tuple(map(min, zip(*(d.max_work_item_sizes for d in handles), strict=False))),
+        only_cpus=all(worker.device.kind == "cpu" for worker in kernels),
     )
 
 

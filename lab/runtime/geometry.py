@@ -11,6 +11,7 @@ from lab.runtime.arguments import Use
 from lab.runtime.job import Job
 
 _GOOD_GROUP = 256
+_GOOD_CPU_GROUP, _LARGE_RANGE = 2048, 2**22  # a CPU pays for each group, if only 3%
 _ENOUGH_GROUPS = 16  # along the axis, to leave something to share out
 
 
@@ -20,6 +21,7 @@ class Limits(NamedTuple):
     required: tuple[int, ...] | None  # from reqd_work_group_size
     items: int
     per_dimension: tuple[int, ...]
+    only_cpus: bool
 
 
 class Launch(NamedTuple):
@@ -122,7 +124,8 @@ def _given_local_size(job: Job, limits: Limits) -> tuple[int, ...] | None:
 def _chosen_local_size(
     sizes: tuple[int, ...], axis: int, limits: Limits, whole_groups: bool
 ) -> tuple[int, ...]:
-    room = min(_GOOD_GROUP, limits.items)
+    is_long_row = limits.only_cpus and not whole_groups and sizes[0] >= _LARGE_RANGE
+    room = min(_GOOD_CPU_GROUP if is_long_row else _GOOD_GROUP, limits.items)
     local = []
     for dimension, size in enumerate(sizes):
         most = min(room, limits.per_dimension[dimension], size)
