@@ -5,7 +5,7 @@ beforehand is, so a timed call does nothing but enqueue and wait.
 """
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,21 @@ _GROUP_ID = "#define get_group_id(d) (get_group_id(d) + get_global_offset(d) / g
 
 def is_array(arg: Any) -> bool:
     return isinstance(arg, lab.In | lab.Out | lab.InOut)
+
+
+def _launches(offset: Any, size: Any, local: tuple[int, ...] | None) -> list[tuple[Any, ...]]:
+    """(size, local size, offset) for the whole groups, and for the strips that they leave over."""
+    if local is None:
+        return [(size, None, offset)]
+    sides = [
+        [
+            (count - count % group, first, True),
+            (count % group, first + count - count % group, False),
+        ]
+        for first, count, group in zip(offset, size, local, strict=True)
+    ]
+    boxes = [list(zip(*box, strict=True)) for box in product(*sides)]
+    return [(part, local if all(whole) else None, at) for part, at, whole in boxes if all(part)]
 
 
 class Host:
@@ -60,7 +75,7 @@ class Host:
             return [self.job.local_size or tuple(required[: len(sizes)])]
         usual = [(256,), (1024,), (4096,)] if len(sizes) == 1 else [(256, 1), (32, 8)]
         most = probe.get_work_group_info(info.WORK_GROUP_SIZE, device)
-        fitting = [s for s in usual if np.prod(s) <= most and not np.mod(sizes, s).any()]
+        fitting = [s for s in usual if np.prod(s) <= most and np.less_equal(s, sizes).all()]
         return [*fitting, None]
 
     def textbook(self) -> Call:
@@ -104,9 +119,12 @@ class Host:
             for place, arg in self.arrays.items()
         }
         kernel, size = self.kernel(memories), self.job.global_size
+        launches = _launches([0] * len(size), size, local)
 
         def call(_alive: object = memories) -> None:
-            cl.enqueue_nd_range_kernel(self.compute, kernel, size, local).wait()
+            for launch in launches:
+                done = cl.enqueue_nd_range_kernel(self.compute, kernel, *launch)
+            done.wait()
 
         return call
 
@@ -115,7 +133,7 @@ class Host:
         memories = self._pinned_memories()
         kernel = self.kernel(memories)
         total, group = self.job.global_size[self.axis], local[self.axis] if local else 1
-        edges = sorted({total // group * k // chunks * group for k in range(chunks + 1)})
+        edges = sorted({total // group * k // chunks * group for k in range(chunks)} | {total})
         uploaded = dict.fromkeys(self.arrays, 0)
         steps = []
         for first, end in pairwise(edges):
@@ -132,17 +150,18 @@ class Host:
                     downs.append((array[low:high], memory, low * array.strides[0]))
             offset, size = [0] * len(self.job.global_size), list(self.job.global_size)
             offset[self.axis], size[self.axis] = first, end - first
-            steps.append((ups, offset, size, downs))
+            steps.append((ups, _launches(offset, size, local), downs))
 
         def call() -> None:
             events = []  # kept, because dropping a copy's event waits for it
-            for ups, offset, size, downs in steps:
+            for ups, launches, downs in steps:
                 arrived = [
                     cl.enqueue_copy(self.up, memory, part, dst_offset=at, is_blocking=False)
                     for memory, part, at in ups
                 ]
                 done = [
-                    cl.enqueue_nd_range_kernel(self.compute, kernel, size, local, offset, arrived)
+                    cl.enqueue_nd_range_kernel(self.compute, kernel, *launch, arrived)
+                    for launch in launches
                 ]
                 events += arrived + [
                     cl.enqueue_copy(

@@ -1,7 +1,7 @@
 """A job made ready for a set of workers: built, checked and laid out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyopencl as cl
@@ -38,9 +38,10 @@ def bind(job: Job, workers: Mapping[str, Worker], recorder: Recorder) -> Binding
         raise cannot_be_split(pipe, "a pipe")
     text = splittable(source, job.global_size)
     kernels = {}
-    for label, worker in workers.items():
+    for place, (label, worker) in enumerate(workers.items()):
+        options = source.options + quirks.options_to_keep_apart(worker.device.handle, place)
         title = f"{job.kernel.name or 'kernel'} for {label}"
-        program = worker.context.program(text, source, recorder, title)
+        program = worker.context.program(text, replace(source, options=options), recorder, title)
         name = job.kernel.pick_from(program.kernel_names)
         kernels[worker] = cl.Kernel(program.handle, name)
 

@@ -27,6 +27,18 @@ def keep_pocl_threads_on_their_cores() -> None:
         os.environ.setdefault("POCL_AFFINITY", "1")
 
 
+def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
+    """Build options for a run's worker number `place`.
+
+    Before version 7, PoCL aborts when sub-devices run one binary at once, with and without an
+    offset. It tells binaries apart by their options.
+    """
+    is_pocl = "Portable Computing" in device.platform.name
+    return (f"-DLAB_WORKER={place}",) * bool(
+        place and is_pocl and re.match(r"[0-6]\.", device.driver_version)
+    )
+
+
 def works_in_host_memory(queue: cl.CommandQueue) -> bool:
     """Whether a buffer made over a numpy array *is* that array.
 
