@@ -17,6 +17,7 @@ def main(
         list[str] | None, typer.Argument(help="add, workloads, tiny, scaling.")
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
+    device: Annotated[str | None, typer.Option(help="Only this device, alone.")] = None,
     record: Annotated[
         Path | None, typer.Option(help="Instead, record the notebooks' timelines in this folder.")
     ] = None,
@@ -28,7 +29,7 @@ def main(
         return main_job.record(report, record)
     known = {
         "add": lambda: main_job.add(report),
-        "workloads": lambda: workloads.every_workload(report, names),
+        "workloads": lambda: workloads.every_workload(report, names, device),
         "tiny": lambda: overhead.tiny(report),
         "scaling": lambda: overhead.scaling(report),
     }

@@ -22,15 +22,18 @@ _UNEVEN = ("mandelbrot", "spmv")
 _GROWTH = {"nbody": 2, "gemm": 1.5}  # of the time, as a power of the size
 
 
-def every_workload(report: Report, names: Sequence[str]) -> None:
+def every_workload(report: Report, names: Sequence[str], only: str | None) -> None:
+    """`only` selects devices to race alone, and nothing is then run together."""
     efficiency = {}
     for name in names:
-        for device in lab.devices("all"):
+        for device in lab.devices(only or "all"):
             _single(report, name, device)
+        if only:
+            continue
         efficiency[name] = _together(report, name, "pair")
         if name in _UNEVEN and lab.devices("pair") != lab.devices("cpu/2"):
             _together(report, name, "cpu/2")
-    if set(_COMPUTE_BOUND) <= set(names):
+    if set(_COMPUTE_BOUND) <= set(efficiency):
         mean = geometric_mean(efficiency[name] for name in _COMPUTE_BOUND)
         report.target("compute-bound: efficiency, geometric mean", mean, "≥", 0.95)
 

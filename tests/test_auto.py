@@ -108,15 +108,16 @@ def test_a_tiny_job_ends_up_on_one_device_and_says_so(pair):
 
 
 @pytest.mark.parametrize("transfer", ["auto", "copy", "pinned", "staged"])
-def test_a_settled_job_still_reads_new_data_and_records_a_timeline(pair, transfer):
+@pytest.mark.parametrize("n", [1024, 2**22])
+def test_a_settled_job_still_reads_new_data_and_records_a_timeline(pair, transfer, n):
     plan = {"devices": lab.devices(pair)[-1], "transfer": transfer}
-    job, a, _ = add_job(1024)
+    job, a, _ = add_job(n)
     settled(job, **plan)
     for value, other_plan in enumerate([{}, {}, {"chunks": 3, "transfer": "copy"}, {}, {}, {}]):
         a[:], job.args[1].array[:] = value, 7
         run = lab.run(job, **plan | other_plan)
         assert (a == value + 7).all()
-        assert run.chunks["size"].sum() == 1024
+        assert run.chunks["size"].sum() == n
         assert run.breakdown().kernel[0] > 0
 
 

@@ -100,6 +100,15 @@ def test_a_dimension_that_is_not_a_constant(pair):
     assert (x == 40 + np.arange(8)[:, None] // 2).all()
 
 
+def test_a_kernel_built_without_the_optimiser(pair):
+    source = "kernel void k(global int *x) { x[get_group_id(0)] = get_num_groups(0); }"
+    x = np.zeros(6, np.int32)
+    lab.run(
+        lab.Job(lab.Kernel(source, options="-cl-opt-disable"), 6, [x], 1), devices=pair, share=0.5
+    )
+    assert (x == 6).all()
+
+
 def test_a_prime_size_gets_good_groups_and_a_remainder():
     groups = set()
     job = lab.workload("fill", 100_003)

@@ -107,7 +107,17 @@ def test_tickets_are_refused_on_two_devices_and_right_on_one():
         ("", "local int n; int slot = atomic_inc(&n); atomic_add(g, slot);", False),
         ("#define BUMP(p) atomic_inc(p)\n", "BUMP(g);", False),
         ("int unused(global int *g) { return atomic_inc(g); }", "atomic_inc(g);", False),
-        ("", "int slot = atomic_inc(g);", True),
+        ("", "int unused = atomic_inc(g);", False),
+        ("", "local int a[(4)], n[1]; g[1] = atomic_inc((volatile __local int *)n);", False),
+        ("#define L __local\n#define UP(p) atom_inc(p)\n", "L int n[1]; *g = UP(n);", False),
+        ("int add(global int *p) { return (atomic_inc(p)); }", "add(g);", False),
+        ("", "\n#ifdef DEBUG\n g[1] = atomic_inc(g);\n#else\n atomic_inc(g);\n#endif\n", False),
+        ("#define DEBUG\n", "\n#if defined(DEBUG)\n g[1] = atomic_inc(g);\n#endif\n", True),
+        ("", "\n#ifdef cl_khr_fp64\n g[1] = atomic_inc(g);\n#endif\n", True),
+        ("", "\n#ifndef X\n g[1] = atomic_inc(g);\n#endif\n", True),
+        ("", "int slot = atomic_inc(g); g[slot] = 1;", True),
+        ("", "if (atomic_inc(g));", True),
+        ("void put(int i) {}", "put(atomic_inc(g));", True),
         ("", "g[1] = (int)atomic_inc(g);", True),
         ("", "if (atomic_dec(g) == 1) g[1] = 0;", True),
         ("", "g[1] = g[2] ? 0 : atomic_inc(g);", True),
@@ -121,6 +131,50 @@ def test_tickets_are_refused_on_two_devices_and_right_on_one():
 def test_a_used_ticket_is_told_from_a_count(before, body, tickets):
     traits = scan(f"{before} kernel void k(global int *g) {{ {body} }}", "k")
     assert traits.takes_tickets == tickets
+
+
+@pytest.mark.parametrize(
+    ("before", "body"),
+    [
+        ("#define ATOMIC(op) atomic_##op\n", "ATOMIC(inc)(g);"),
+        ("#define UP(s) atomic_inc(s)\n", "local int s[1]; UP(g);"),
+        ("", "__sync_fetch_and_add(g, 1);"),
+        ("", "global int *alias = g; atomic_inc(alias);"),
+        ("typedef global int *ints; void near(local int *p) { atomic_inc(p); }"
+         "void far(ints p) { atomic_inc(p); }", "local int s[1]; near(s); far(g);"),
+    ],
+)  # fmt: skip
+def test_equal_counts_conflict_however_the_atomic_is_spelled(before, body):
+    job = job_of(f"{before} kernel void k(global int *g) {{ {body} }}", 64, [np.zeros(1, np.int32)])
+    with pytest.raises(lab.SplitError, match="both changed"):
+        lab.run(job, **HALVES)
+
+
+def test_a_flag_beside_a_counter_is_no_conflict():
+    source = "kernel void k(global int *flag, global int *count) { *flag = 1; atomic_inc(count); }"
+    flag, count = np.zeros((2, 1), np.int32)
+    lab.run(job_of(source, 64, [flag, lab.InOut(count, merge="sum")]), **HALVES)
+    assert (flag[0], count[0]) == (1, 64)
+
+
+@pytest.mark.parametrize("how", ["max", "and", "or", "xor"])
+def test_the_merge_that_an_atomic_needs_is_named_and_right(how):
+    source = f"kernel void k(global uint *x) {{ atomic_{how}(x, 0x305 + 3 * get_global_id(0)); }}"
+    x = np.array([0x137], np.uint32)
+    fold = np.maximum if how == "max" else getattr(np, f"bitwise_{how}")
+    expected = fold.reduce([x[0], *range(0x305, 0x305 + 3 * 14, 3)])
+    for wrong in (x, lab.InOut(x, merge="sum")):
+        with pytest.raises(lab.SplitError, match=f"merge='{how}'"):
+            lab.run(job_of(source, 14, [wrong]), **HALVES)
+    lab.run(job_of(source, 14, [lab.InOut(x, merge=how)]), **HALVES)
+    assert x[0] == expected
+
+
+def test_a_program_scope_variable_is_refused():
+    source = "global int calls; kernel void k(global int *x) { x[atomic_inc(&calls)] = 1; }"
+    job = lab.Job(lab.Kernel(source, options="-cl-std=CL3.0"), 8, [np.zeros(8, np.int32)])
+    with pytest.raises(lab.SplitError, match="variable 'calls'"):
+        lab.run(job, **HALVES)
 
 
 def test_interleaved_changes_merge_across_many_blocks(pair):

@@ -51,6 +51,25 @@ def test_a_missing_halo_fails_though_zero_copy_hides_it(devices, type_name, dtyp
         lab.verify(job(halo=0), devices=devices)
 
 
+@pytest.mark.parametrize(
+    ("type_name", "dtype", "test"), [("float", np.float32, "> 900"), ("int", np.int32, "!= 0")]
+)
+def test_a_missing_halo_fails_behind_a_comparison(type_name, dtype, test):
+    source = NEXT.format(type_name).replace("]; }", f"] {test}; }}")
+    data = np.ones(600, dtype)
+    data[7] = 1000
+    job = job_of(source, 600, [lab.Out(0 * data, rows=1), lab.In(data, rows=1), 600])
+    with pytest.raises(lab.WrongResult, match="halo="):
+        lab.verify(job, devices="cpu/2")
+
+
+def test_the_fourth_place_of_a_float3_is_not_compared(pair):
+    source = "kernel void k(global float3 *x) { x[get_global_id(0)] = (float3)(1, 2, 3); }"
+    x = np.zeros((64, 4), np.float32)
+    job = job_of(source, 64, [lab.Out(x, rows=1)], reference=lambda x: np.copyto(x, [1, 2, 3, 4]))
+    lab.verify(job, devices=pair)
+
+
 def test_a_write_outside_its_rows_fails():
     source = "kernel void k(global int *x) { x[63 - get_global_id(0)] += 1; }"
     with pytest.raises(lab.WrongResult, match="outside its rows"):

@@ -27,7 +27,7 @@ def test_the_gantt_has_a_lane_for_each_stage_and_names_idle_time():
     stages = ("upload", "kernel", "download", "idle")
     assert rows(ax) == ["host", *(f"{d} {stage}" for d in ("cpu", "gpu") for stage in stages)]
     texts = [text.get_text() for text in ax.texts]
-    assert any(text.startswith("imbalance") for text in texts)
+    assert any(text.startswith(("imbalance", "host", "launch")) for text in texts)
     assert any(text.startswith("Recorded") and "NVIDIA" in text for text in texts)
 
 

@@ -2,10 +2,11 @@
 // get_global_id; these make the other work-item functions answer as in the unsplit launch.
 
 // PoCL 7 cannot link these calls with a variable dimension, which is also what its optimiser
-// would make of a branch for each.
+// would make of a branch for each; nor, without its optimiser, from a function not inlined.
+#define LAB_FUNCTION __attribute__((always_inline)) size_t
 #define LAB_GROUP(n) (d == n) * (get_group_id(n) + get_global_offset(n) / get_local_size(n))
-size_t lab_group_id(uint d) { return LAB_GROUP(0) + LAB_GROUP(1) + LAB_GROUP(2); }
-size_t lab_global_offset(uint d) { return 0; }
+LAB_FUNCTION lab_group_id(uint d) { return LAB_GROUP(0) + LAB_GROUP(1) + LAB_GROUP(2); }
+LAB_FUNCTION lab_global_offset(uint d) { return 0; }
 #undef get_group_id
 #undef get_global_offset
 #define get_group_id lab_group_id
@@ -13,18 +14,22 @@ size_t lab_global_offset(uint d) { return 0; }
 
 // The range is compiled in only for sources that ask for it, so the rest share one program.
 #ifdef LAB_SIZE_0
-size_t lab_global_size(uint d)
+LAB_FUNCTION lab_global_size(uint d)
 {
     return d == 0 ? LAB_SIZE_0 : d == 1 ? LAB_SIZE_1 : d == 2 ? LAB_SIZE_2 : 1;
 }
-size_t lab_num_groups(uint d) { return lab_global_size(d) / get_local_size(d); }
+#define LAB_GROUPS(n) (d == n) * (LAB_SIZE_##n / get_local_size(n))
+LAB_FUNCTION lab_num_groups(uint d)
+{
+    return LAB_GROUPS(0) + LAB_GROUPS(1) + LAB_GROUPS(2) + (d > 2);
+}
 #undef get_global_size
 #undef get_num_groups
 #define get_global_size lab_global_size
 #define get_num_groups lab_num_groups
 
 #if __OPENCL_C_VERSION__ >= 200
-size_t lab_global_linear_id(void)
+LAB_FUNCTION lab_global_linear_id(void)
 {
     return (get_global_id(2) * LAB_SIZE_1 + get_global_id(1)) * LAB_SIZE_0 + get_global_id(0);
 }

@@ -31,11 +31,28 @@ def poison(array: NDArray[Any], element: np.dtype[Any], is_read: bool = True) ->
             bits[...] = bits == pattern
             bits ^= pattern
             continue
-        low, high = int(values.min()), int(values.max())
-        if low == high:
-            values[...] = low == 0
-        else:
-            upper = values > (low + high) // 2
-            values[...] = high
-            values[upper] = low
+        _to_the_far_end(values)
     return wrong
+
+
+def quiet_poison(array: NDArray[Any], element: np.dtype[Any]) -> NDArray[Any]:
+    """For what `poison` gets past: fmax and comparisons swallow NaN, and `x != 0` any far end."""
+    wrong = array.copy()
+    for field in fields_of(element):
+        values = field.view(as_bytes(wrong), element.itemsize)
+        if values.dtype.kind == "f":
+            np.nan_to_num(values, copy=False)
+            _to_the_far_end(values)
+        else:
+            values[...] = values == 0
+    return wrong
+
+
+def _to_the_far_end(values: NDArray[Any]) -> None:
+    low, high = values.min().item(), values.max().item()
+    if low == high:
+        values[...] = low == 0
+    else:
+        upper = values > ((low + high) // 2 if isinstance(low, int) else low / 2 + high / 2)
+        values[...] = high
+        values[upper] = low

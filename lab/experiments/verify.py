@@ -1,5 +1,6 @@
 """Checking that a job, split, gives the right answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,9 @@ from numpy.typing import NDArray
 
 from lab.experiments.mismatch import Mismatch, Tolerance, find_mismatch
 from lab.experiments.oracle import Expectation, expect, unsplit
-from lab.experiments.poison import poison
+from lab.experiments.poison import poison, quiet_poison
 from lab.experiments.scratch import Scratch
-from lab.records.errors import LabError, WrongResult
+from lab.records.errors import LabError, SplitError, WrongResult
 from lab.records.plan import Plan
 from lab.runtime import sanitizer, selectors
 from lab.runtime.arguments import Use
@@ -50,8 +51,8 @@ def verify(
 ) -> Verified:
     """Raise WrongResult unless the outputs match the reference, else the plain unsplit launch.
 
-    It makes two passes on copies of the arrays, with outputs poisoned: the plan as given, and one
-    in which every device works on copied slices, with poison all around them.
+    It works on copies of the arrays, with outputs poisoned. Besides the plan as given, it makes
+    passes in which every device works on copied slices, with poison all around them.
 
     rtol, atol: for floats. By default rtol follows the dtype, and atol is rtol × a typical value.
     sanitize: first run it under Oclgrind, to find bad accesses and races. Use a small size.
@@ -78,8 +79,10 @@ def verify(
         context=given.context,
         timeout=given.timeout,
     )
-    trial.check(copied, isolated=True)
-    trial.check(given, isolated=False)
+    trial.check(copied, poison)
+    if any(use.rows and use.reads for use in binding.uses):
+        trial.check(replace(copied, chunks=(_CHUNKS_PER_DEVICE + 2) * len(devices)), quiet_poison)
+    trial.check(given, None)
     return Verified(binding.name, against, tuple(devices.labels), sanitize)
 
 
@@ -91,8 +94,9 @@ class _Trial:
     tolerance: Tolerance
     against: str
 
-    def check(self, plan: Plan, isolated: bool) -> None:
-        """With `isolated`, each chunk finds poison outside the rows that were declared for it."""
+    def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None) -> None:
+        """`around` makes the poison that each chunk finds outside the rows declared for it."""
+        isolated = around is not None
         geometry = self.binding.geometry
         job = self.job
         if self.binding.whole_groups:  # the answer may depend on their size
@@ -105,12 +109,22 @@ class _Trial:
             if not use.reads:
                 written = slice(*geometry.rows_touched(use, 0, geometry.total))
                 array[written] = poison(end, use.element, is_read=False)[written]
-            if isolated and use.rows:
-                truth = np.ascontiguousarray(start, end.dtype) if use.reads else end
-                decoys[use.name] = as_bytes(poison(truth, use.element, use.reads))
+            if around and use.rows and use.reads:
+                decoys[use.name] = as_bytes(
+                    around(np.ascontiguousarray(start, end.dtype), use.element)
+                )
+            elif around and use.rows:
+                decoys[use.name] = as_bytes(poison(end, use.element, is_read=False))
 
         recorder = Recorder()
-        execute(scratch.job, plan, recorder, decoys=decoys if isolated else None)
+        try:
+            execute(scratch.job, plan, recorder, decoys=decoys if isolated else None)
+        except SplitError as error:
+            if decoys and recorder.chunks:
+                error.args = (
+                    f"{error} A false rows= on {', '.join(decoys)} could cause this too.",
+                )
+            raise
 
         for use, array, start, end in arrays:
             actual = np.ascontiguousarray(array, end.dtype)
@@ -135,10 +149,10 @@ class _Trial:
         if untouched is not None and actual == untouched[mismatch.first].tobytes():
             return (
                 "That is the poison put in outputs: the kernel did not write this element, or "
-                "computed it from poison outside a declared slice. lab.Out promises that all of "
-                "it is written; check that, and each rows= and halo=."
+                "computed it from poison. lab.Out promises that all of it is written and none of "
+                "it read (or else use lab.InOut); check that, and each rows= and halo=."
             )
-        if start == actual:
+        if use.reads and start == actual:
             return "It was left as it was: the kernel did not write it, or wrote outside its rows."
         if start == end and self.job.reference:
             return "The reference left it as it was. A reference writes in place: out[:] = ..."
@@ -147,6 +161,8 @@ class _Trial:
             causes.append(f"the kernel reaches outside the rows= and halo= of {', '.join(sliced)}")
         if not use.reads:
             causes.append(f"the kernel reads {use.name}, which needs lab.InOut")
+        if use.merge:
+            causes.append(f"merge={use.merge!r} is not how the kernel combines values")
         causes.append("work-groups depend on each other")
         if use.element.kind not in "iu":
             causes.append("rtol= and atol= are too tight")

@@ -19,7 +19,7 @@ from lab.runtime.values import check_struct_size, kernel_value, refuse_device_ob
 class Use:
     """One array of a job, however many parameters it is passed to."""
 
-    name: str
+    parameters: tuple[str, ...]
     positions: tuple[int, ...]
     array: NDArray[Any]
     element: np.dtype[Any]  # as the kernel sees it
@@ -28,6 +28,10 @@ class Use:
     rows: int | Literal["group"] | None = None
     halo: int = 0
     merge: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.parameters[0]
 
     @property
     def is_merged(self) -> bool:
@@ -72,7 +76,7 @@ def _identity(array: NDArray[Any]) -> object:
 def _use(parameter: Parameter, position: int, arg: Access | NDArray[Any]) -> Use:
     array = np.atleast_1d(np.asarray(arg.array if isinstance(arg, Access) else arg))
     _check_order(parameter, array)
-    use = Use(parameter.name, (position,), array, _element(parameter, array))
+    use = Use((parameter.name,), (position,), array, _element(parameter, array))
     if not isinstance(arg, Access):
         # `const` alone proves nothing, since it can be cast away.
         only_read = parameter.space == "constant" or (
@@ -125,16 +129,14 @@ def _element(parameter: Parameter, array: NDArray[Any]) -> np.dtype[Any]:
             f"{wanted}. Convert it with .astype(np.{wanted}), or use .view(np.{wanted}) "
             "if those are the bits that you mean."
         )
-    if (
-        parameter.type_name.endswith("3")
-        and array.shape[-1] == 3
-        and dtype == wanted
-        and array.ndim > 1
-    ):
+    in_threes = parameter.type_name.endswith("3") and dtype == wanted
+    if in_threes and array.ndim > 1 and array.shape[-1] == 3:
         raise LabError(
             f"Argument {parameter.name!r} has rows of 3, but a {parameter.type_name} takes the "
             "room of 4. Add a fourth column."
         )
+    if in_threes and array.size % 4 == 0:
+        return np.dtype([("xyz", wanted, 3), ("padding0", wanted)], align=True)
     return dtype if dtype.names or as_half else wanted
 
 
@@ -148,6 +150,7 @@ def _combined(first: Use, second: Use) -> Use:
     sliced = same_rows and not (writes and halo)
     return replace(
         first,
+        parameters=first.parameters + second.parameters,
         positions=first.positions + second.positions,
         reads=first.reads or second.reads or not sliced,
         writes=writes,

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import pyopencl as cl
 
-from lab.records.errors import LabError, RunError, SplitError
+from lab.records.errors import LabError, RunError
 from lab.records.plan import Plan
 from lab.runtime import policies, selectors
 from lab.runtime.auto import allotment
@@ -20,6 +20,7 @@ from lab.runtime.job import Job
 from lab.runtime.merge import merge_outputs
 from lab.runtime.pipeline import Decoys, Pipeline
 from lab.runtime.recorder import Recorder
+from lab.runtime.refusals import refuse_unsplittable
 from lab.runtime.replay import Replay
 from lab.runtime.scheduler import Scheduler
 from lab.runtime.workers import PROCESS_POOL, Worker, WorkerPool
@@ -114,6 +115,8 @@ def _execute(
         buffer.trust_host_only(recorder)
     for index, pipeline in pipelines.items():
         pipeline.pace.reset()
+        is_model = tuner and len(team) == 1 and decoys is None
+        pipeline.calls = {} if is_model and Replay.could_follow(plan, pipeline) else None
         recorder.routes[index] = pipeline.routes
 
     total = binding.geometry.total
@@ -135,8 +138,7 @@ def _execute(
             tuner.data_bytes = sum(buffer.raw.size for buffer in kept.buffers)
             tuner.learn(recorder.chunks, total, wall, unsettled)
         recorder.is_tuning |= not tuner.is_settled
-        is_settled = wall is not None and not recorder.is_tuning and decoys is None
-        if is_settled and len(team) == len(recorder.chunks) == 1:
+        if wall is not None and not recorder.is_tuning:
             kept.replay = Replay.of(plan, pipelines[team[0]], recorder)
 
 
@@ -161,7 +163,9 @@ def _crew(
     workers = _workers(chosen, plan, recorder, pool)
     binding = _binding(job, kept, workers, recorder)
     if len(team) > 1:
-        _refuse_tickets(binding)
+        refuse_unsplittable(binding)
+    if binding.whole_groups and not job.local_size:
+        notes.append(f"the job gives no local_size, so it is {binding.geometry.local_size}")
     kept.buffers = kept.buffers or [Buffer(use.array, use.name, use.writes) for use in binding.uses]
     pipelines = {
         index: Pipeline(index, worker, binding, kept.buffers, plan.transfer, recorder, decoys)
@@ -175,7 +179,7 @@ def _gather(crew: _Crew, buffers: list[Buffer], recorder: Recorder) -> None:
     """Bring back the outputs that have no rows."""
     if len(crew.pipelines) > 1 and any(use.is_merged for use in crew.binding.uses):
         worked = [crew.pipelines[d] for d in sorted({chunk.device for chunk in recorder.chunks})]
-        merge_outputs(worked, crew.binding.traits.uses_atomics, recorder)
+        merge_outputs(worked, crew.binding.traits, recorder)
     for use, buffer in zip(crew.binding.uses, buffers, strict=True):
         if buffer.is_proxied and use.is_merged:
             with recorder.phase("stage", f"scatter {use.name}", buffer.raw.size):
@@ -195,13 +199,3 @@ def _binding(job: Job, kept: _Kept, workers: dict[int, Worker], recorder: Record
         labels = recorder.devices.labels
         kept.bindings[key] = bind(job, {labels[i]: w for i, w in workers.items()}, recorder)
     return kept.bindings[key]
-
-
-def _refuse_tickets(binding: Binding) -> None:
-    merged = [use.name for use in binding.uses if use.merge]
-    if merged and binding.traits.takes_tickets:
-        raise SplitError(
-            f"{binding.name} uses the value that a counting atomic returns, as tickets and "
-            f"compaction do. Each device would count in its own copy of {merged[0]!r} and hand out "
-            "the same numbers, which no merge= can mend. Run it on one device."
-        )

@@ -11,7 +11,7 @@ from lab.records.errors import LabError, listed
 from lab.records.units import whole_number
 from lab.runtime.kernel import Kernel
 
-MERGES = ("sum", "min", "max")
+MERGES = ("sum", "min", "max", "and", "or", "xor")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,7 +21,7 @@ class Access:
     rows: work-item i along the axis touches only array[rows*i : rows*(i+1)]; "group" means one
         row for each work-group.
     halo: it also reads this many more rows of the array on both sides.
-    merge: how the devices' copies combine, for atomics: "sum", "min" or "max".
+    merge: how the devices' copies combine, for atomics: "sum", "min", "max", "and", "or" or "xor".
     """
 
     array: NDArray[Any]

@@ -19,15 +19,17 @@ from lab.runtime.elements import Bytes, Field, as_bits, fields_of
 from lab.runtime.pinning import BLOCK_BYTES
 from lab.runtime.pipeline import Pipeline
 from lab.runtime.recorder import Log, Recorder
+from lab.runtime.refusals import way_out
 from lab.runtime.threads import in_parallel
+from lab.runtime.traits import Traits
 
 _STEP_BYTES = 2 * 2**20
 
 
-def merge_outputs(pipelines: Sequence[Pipeline], uses_atomics: bool, recorder: Recorder) -> None:
+def merge_outputs(pipelines: Sequence[Pipeline], traits: Traits, recorder: Recorder) -> None:
     """`pipelines` are those of the devices that did some of the work."""
     places = [place for place, held in enumerate(pipelines[0].arrays) if held.use.is_merged]
-    merges = [_Merge(pipelines, place, uses_atomics, recorder) for place in places]
+    merges = [_Merge(pipelines, place, traits, recorder) for place in places]
     for merge in merges:
         with recorder.phase("merge", f"compare {merge.use.name}", merge.buffer.raw.size):
             merge.find_changes()
@@ -38,10 +40,11 @@ def merge_outputs(pipelines: Sequence[Pipeline], uses_atomics: bool, recorder: R
 
 class _Merge:
     def __init__(
-        self, pipelines: Sequence[Pipeline], place: int, uses_atomics: bool, recorder: Recorder
+        self, pipelines: Sequence[Pipeline], place: int, traits: Traits, recorder: Recorder
     ) -> None:
         self.use, self.buffer, _ = pipelines[0].arrays[place]
-        self._place, self._uses_atomics, self._recorder = place, uses_atomics, recorder
+        self._place, self._traits, self._recorder = place, traits, recorder
+        self._uses_atomics = bool(traits.atomics_on(self.use.parameters))
         self._element_size = self.use.element.itemsize
         self._step = max(_STEP_BYTES // self._element_size, 1) * self._element_size
         starts = range(0, self.buffer.raw.size, self._step)
@@ -90,9 +93,8 @@ class _Merge:
         index = ", ".join(map(str, np.unravel_index(byte // host.itemsize, host.shape)))
         wrote = " and ".join(f"to {value} on {labels[p.index]}" for p, value in sides.items())
         return SplitError(
-            f"Two devices both changed {name}[{index}]: {wrote}. If the kernel accumulates into "
-            f"{name!r}, say how the copies combine: lab.InOut({name}, merge='sum'), or 'min' or "
-            "'max'. Otherwise run it on one device. Arrays without rows are as they were."
+            f"Two devices both changed {name}[{index}]: {wrote}. "
+            f"{way_out(self.use, self._traits)} Arrays without rows are as they were."
         )
 
     def _combine(self, start: int) -> None:
@@ -136,6 +138,9 @@ def _fold(how: str | None, merged: NDArray[Any], new: NDArray[Any], start: NDArr
         if how == "sum":
             with np.errstate(all="ignore"):  # integers wrap, as they do on the device
                 np.add(merged, new - start, out=merged, where=both)
-        else:
+        elif how in ("min", "max"):
             (np.fmin if how == "min" else np.fmax)(merged, new, out=merged, where=both)
+        else:
+            bits = as_bits(new) ^ as_bits(start) if how == "xor" else as_bits(new)
+            getattr(np, f"bitwise_{how}")(as_bits(merged), bits, out=as_bits(merged), where=both)
     np.copyto(as_bits(merged), as_bits(new), where=changed)

@@ -37,7 +37,6 @@ class Task:
     worker: Worker
     log: Log
     is_last: bool
-    kernel: cl.Event | None = None
 
     @property
     def is_only(self) -> bool:
@@ -62,7 +61,7 @@ class Pipeline:
         self._kernel = binding.kernels[worker]
         self.pace = Pace({use.name for use in binding.uses if use.rows is None})
         alone = len(binding.kernels) == 1
-        self.calls: list[Call] = []  # of the last run that was a single chunk
+        self.calls: dict[Chunk, list[Call]] | None = None  # kept only when asked for
         self.arrays = []
         for use, buffer in zip(binding.uses, buffers, strict=True):
             aligned = buffer.address % max(binding.traits.alignment, use.element.alignment) == 0
@@ -90,8 +89,8 @@ class Pipeline:
             h for h in self.arrays if h.buffer.is_proxied and h.use.writes and h.use.rows
         ]
 
-        # Three stages need three chunks to overlap; a kernel alone needs only the next one queued.
-        self.depth = 3 if copied else 2
+        # A chunk for each stage, and one more to hide the time that the host takes to react.
+        self.depth = 4 if copied else 2
         large = [held for held in self._inputs if held.buffer.raw.size >= transfer.SMALL_BYTES]
         self.launch_blocks = self._blocks(large)
         self.blocks_midway = self.launch_blocks or self._blocks(self._sliced_outputs)
@@ -107,11 +106,11 @@ class Pipeline:
         moves: list[Move] = []
         for held in self._inputs:
             moves += held.buffer.to_device(held.copy, *self._bytes(held, chunk))
-        uploads = None
+        waits = False
         if task.is_only:
             transfer.carry("upload", moves, worker, worker.kernels, log)
-        elif moves and (event := transfer.carry("upload", moves, worker, worker.uploads, log)):
-            uploads = [event]
+        elif moves and transfer.carry("upload", moves, worker, worker.uploads, log):
+            waits = True
             worker.uploads.flush()
 
         for offset, size, local in binding.geometry.launches(chunk.offset, chunk.size):
@@ -119,11 +118,12 @@ class Pipeline:
             if shape not in binding.launched:
                 binding.launched.add(shape)
                 log.recorder.first_launches.add(chunk.number)
-            where = worker.kernels, self._kernel, size, local, offset, uploads
+            where = worker.kernels, self._kernel, size, local, offset
             launch = partial(cl.enqueue_nd_range_kernel, *where)
-            task.kernel = log.enqueue(Call(launch, "kernel", binding.name))
+            kernel = log.enqueue(Call(launch, "kernel", binding.name, 0, waits))
+            waits = False
         worker.kernels.flush()
-        return task.kernel
+        return kernel
 
     def collect(self, task: Task) -> cl.Event | None:
         """Enqueue a chunk's downloads behind its kernel. None: nothing is left to wait for."""
@@ -135,16 +135,16 @@ class Pipeline:
         if not moves:
             return None
         worker = self.worker
-        queue, after = (worker.kernels, None) if task.is_only else (worker.downloads, [task.kernel])
-        event = transfer.carry("download", moves, worker, queue, task.log, after)
+        queue = worker.kernels if task.is_only else worker.downloads
+        event = transfer.carry("download", moves, worker, queue, task.log, not task.is_only)
         queue.flush()
         return event
 
     def finish(self, task: Task) -> Chunk:
         """The chunk, timed. Its rows go on to any array that the device wrote by proxy."""
         chunk = task.chunk
-        if task.is_only:
-            self.calls = [call for _, call, *_ in task.log.pending]
+        if self.calls is not None:
+            self.calls[chunk] = [call for _, call, *_ in task.log.pending]
         for use, buffer, _ in self._proxied:
             with task.log.recorder.phase("stage", f"scatter {use.name}", chunk=chunk.number):
                 buffer.publish(*self._binding.geometry.rows_touched(use, chunk.offset, chunk.size))

@@ -48,10 +48,11 @@ class Command(NamedTuple):
 class Call(NamedTuple):
     """How to enqueue a command, and what to call it."""
 
-    enqueue: Callable[[], cl.Event]
+    enqueue: Callable[..., cl.Event]  # takes wait_for=
     kind: str
     name: str
     bytes: int = 0
+    waits: bool = False  # for the command before it in its log, which is on another queue
 
 
 class Log:
@@ -64,8 +65,9 @@ class Log:
         self.pending: list[tuple[cl.Event, Call, float, float]] = []
 
     def enqueue(self, call: Call) -> cl.Event:
+        after = [self.pending[-1][0]] if call.waits else None
         before = perf_counter()
-        event = call.enqueue()
+        event = call.enqueue(wait_for=after)
         self.pending.append((event, call, before, perf_counter()))
         return event
 
@@ -77,7 +79,7 @@ class Log:
             longest = 2 * (now - before) / NANOSECOND
             if not (0 < queued <= submit <= start <= end and end - queued < longest):
                 stamps = 0, 0, 0, 0
-            commands.append(Command(self.device, self.chunk, *call[1:], before, after, *stamps))
+            commands.append(Command(self.device, self.chunk, *call[1:4], before, after, *stamps))
         self.pending.clear()
         self.recorder.commands += commands
         return commands

@@ -44,9 +44,9 @@ def carry(
     worker: Worker,
     queue: cl.CommandQueue,
     log: Log,
-    after: list[cl.Event] | None = None,
+    waits: bool = False,
 ) -> cl.Event | None:
-    """Start an "upload" or a "download" of the moves, behind the events `after`.
+    """Start an "upload" or a "download" of the moves, behind the log's last command if `waits`.
 
     They are done when the event is, or already if there is none.
     """
@@ -55,17 +55,17 @@ def carry(
         if move.route == "staged":
             staged.append(move)
         else:
-            event = _enqueue(kind, move, move.host, queue, log, after, blocking=False)
+            event = _enqueue(kind, move, move.host, queue, log, waits and not event, blocking=False)
     if staged:
         queue.flush()
-        stage = partial(_stage, kind, worker.staging(log.recorder), queue, log, after)
+        stage = partial(_stage, kind, worker.staging(log.recorder), queue, log, waits)
         in_parallel(stage, _in_blocks(staged))
     return event
 
 
 def fetch(move: Move, worker: Worker, log: Log) -> None:
     """Download now, straight into the move's host memory."""
-    _enqueue("download", move, move.host, worker.downloads, log, None, blocking=True)
+    _enqueue("download", move, move.host, worker.downloads, log, False, blocking=True)
 
 
 def _enqueue(
@@ -74,15 +74,16 @@ def _enqueue(
     host: Bytes,
     queue: cl.CommandQueue,
     log: Log,
-    after: list[cl.Event] | None,
+    waits: bool,
     blocking: bool,
 ) -> cl.Event:
     if kind == "upload":
         copy = partial(cl.enqueue_copy, queue, move.memory, host, dst_offset=move.offset)
     else:
         copy = partial(cl.enqueue_copy, queue, host, move.memory, src_offset=move.offset)
-    copy = partial(copy, is_blocking=blocking, wait_for=after)
-    event = log.enqueue(Call(copy, kind, move.name, host.size))
+    event = log.enqueue(
+        Call(partial(copy, is_blocking=blocking), kind, move.name, host.size, waits)
+    )
     if blocking:
         quirks.see_through(event)
     return event
@@ -93,7 +94,7 @@ def _stage(
     staging: Staging,
     queue: cl.CommandQueue,
     log: Log,
-    after: list[cl.Event] | None,
+    waits: bool,
     move: Move,
 ) -> None:
     """One blocking copy and one memcpy: every further call would wait for the interpreter lock."""
@@ -101,12 +102,12 @@ def _stage(
     try:
         pinned = block[: move.host.size]
         if kind == "download":
-            _enqueue(kind, move, pinned, queue, log, after, blocking=True)
+            _enqueue(kind, move, pinned, queue, log, waits, blocking=True)
         source, target = (move.host, pinned) if kind == "upload" else (pinned, move.host)
         with log.recorder.phase("stage", move.name, pinned.size, log.chunk, _lane()):
             target[:] = source
         if kind == "upload":
-            _enqueue(kind, move, pinned, queue, log, after, blocking=True)
+            _enqueue(kind, move, pinned, queue, log, waits, blocking=True)
     finally:
         staging.give_back(block)
 
