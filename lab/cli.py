@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -89,7 +90,7 @@ def run_job(
 
 
 def _job(workload: str, n: str | None) -> lab.Job:
-    if not workload.endswith(".py"):
+    if not workload.lower().endswith(".py"):
         return lab.workload(workload, n)
     path = Path(workload)
     if not path.is_file():
@@ -116,6 +117,8 @@ def _share(text: str | None) -> float | list[float] | None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for µs in an ASCII locale
     try:
         app(prog_name="splitlab")
     except lab.LabError as error:

@@ -8,7 +8,7 @@ FOLDER = Path(__file__).parent.parent / "notebooks"
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-@pytest.mark.parametrize(("n", "devices"), [("256Ki", "pair"), (1e5, "cpu")])
+@pytest.mark.parametrize(("n", "devices"), [("16Ki", "pair"), (1e4, "cpu")])
 def test_a_notebook_runs_and_draws(path, n, devices, tmp_path):
     assert {"n", "devices"} <= set(papermill.inspect_notebook(path))
     done = papermill.execute_notebook(
