@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 import lab
-from benchmarks import main_job, overhead, workloads
+from benchmarks import main_job, overhead, planted, tracing, workloads
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
 
 
 def main(
     sections: Annotated[
-        list[str] | None, typer.Argument(help="add, workloads, tiny, scaling.")
+        list[str] | None, typer.Argument(help="As listed in docs/benchmarks.md.")
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     device: Annotated[str | None, typer.Option(help="Only this device, alone.")] = None,
@@ -32,6 +32,9 @@ def main(
         "workloads": lambda: workloads.every_workload(report, names, device),
         "tiny": lambda: overhead.tiny(report),
         "scaling": lambda: overhead.scaling(report),
+        "findings": lambda: planted.planted(report),
+        "capture": lambda: tracing.tracing(report),
+        "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):
         del known["add"]

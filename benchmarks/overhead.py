@@ -1,17 +1,12 @@
 """What the lab itself costs: on a tiny job, as jobs grow, and in memory."""
 
-import re
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
+from collections.abc import Callable
 
 import lab
-from benchmarks import contestants
+from benchmarks import contestants, memory
 from benchmarks.handwritten import Host
 from benchmarks.race import Contestant, Track, race
 from benchmarks.report import Report
-
-_STATUS = Path("/proc/self/status")
 
 
 def tiny(report: Report) -> None:
@@ -50,22 +45,12 @@ def scaling(report: Report) -> None:
         report.target(f"10× the {what}: time ×", many.median / few.median, "≤", 11)
     del small, large, pairs, runners
 
-    if not _STATUS.exists():
-        return
-    with ProcessPoolExecutor(1, get_context("spawn")) as child:  # where the peak is still low
-        megabytes = child.submit(_memory_beyond_the_arrays).result() / 1e6
-    report.target("200Mi add: MB of host memory beyond the arrays", megabytes, "<", 256)
+    if memory.STATUS.exists():
+        megabytes = memory.peak_megabytes(_five_large_runs)
+        report.target("200Mi add: MB of host memory beyond the arrays", megabytes, "<", 256)
 
 
-def _memory_beyond_the_arrays() -> int:
+def _five_large_runs() -> Callable[[], object]:
     lab.run(lab.workload("vector_add", 1024), devices="pair", share=0.5)  # loads the drivers
     job = lab.workload("vector_add", "200Mi")
-    before = _memory("VmRSS")
-    for _ in range(5):
-        lab.run(job, devices="pair")
-    return _memory("VmHWM") - before
-
-
-def _memory(field: str) -> int:
-    """Not from getrusage, whose peak a child inherits."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0])
+    return lambda: [lab.run(job, devices="pair") for _ in range(5)]

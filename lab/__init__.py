@@ -1,14 +1,20 @@
 """Splitlab: run any OpenCL kernel across a machine's devices, and see where the time went."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lab.experiments.compare import Comparison, compare
+from lab.experiments.probe import probe
 from lab.experiments.verify import verify
 from lab.experiments.workloads import workload
+from lab.magic import register as load_ipython_extension
 from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
+from lab.records.finding import Finding
 from lab.records.plan import Plan
 from lab.records.units import format_seconds, format_size, parse_size
+from lab.results.capture import capture, span
+from lab.results.diff import diff
 from lab.results.run import Run, run
 from lab.results.timeline import Timeline, load, recording
 from lab.runtime.job import In, InOut, Job, Out
@@ -19,11 +25,42 @@ if TYPE_CHECKING:
     from lab.widgets import Explorer, Grid
 
 __all__ = [
-    "BuildError", "Comparison", "In", "InOut", "Job", "Kernel", "LabError", "Out", "Plan", "Run",
-    "RunError", "RunTimeout", "SplitError", "Timeline", "WrongResult", "compare", "devices",
-    "explore", "format_seconds", "format_size", "load", "parse_size", "recording", "run", "verify",
+    "BuildError",
+    "Comparison",
+    "Finding",
+    "In",
+    "InOut",
+    "Job",
+    "Kernel",
+    "LabError",
+    "Out",
+    "Plan",
+    "Run",
+    "RunError",
+    "RunTimeout",
+    "SplitError",
+    "Timeline",
+    "WrongResult",
+    "capture",
+    "compare",
+    "devices",
+    "diff",
+    "explore",
+    "format_seconds",
+    "format_size",
+    "load",
+    "load_ipython_extension",
+    "parse_size",
+    "probe",
+    "recording",
+    "run",
+    "span",
+    "verify",
     "workload",
 ]  # fmt: skip
+
+if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    load_ipython_extension(_shell)
 
 
 def explore(job: Job | Callable[..., Job], grid: "Grid | None" = None, **plan: Any) -> "Explorer":

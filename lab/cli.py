@@ -21,6 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+TraceFile = Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")]
+PlotFile = Annotated[Path | None, typer.Option(help="Save the Gantt chart: .png, .svg, .pdf.")]
+
 
 def _choice(keyword: str) -> Any:
     return typer.Option(help=f"One of: {', '.join(CHOICES[keyword])}.")
@@ -56,10 +59,8 @@ def run_job(
         bool, typer.Option("--cold", help="Show the first run, not a warm one.")
     ] = False,
     check: Annotated[bool, typer.Option("--check", help="Verify the result too.")] = False,
-    trace: Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")] = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Save the Gantt chart: .png, .svg, .pdf.")
-    ] = None,
+    trace: TraceFile = None,
+    plot: PlotFile = None,
 ) -> None:
     """Run a job and show its timeline."""
     plan: dict[str, Any] = {
@@ -69,33 +70,80 @@ def run_job(
     }  # fmt: skip
     checked = lab.Plan.from_keywords(plan)
     checked.shares(len(lab.devices(devices)))  # before making gigabytes of data
-    for path in filter(None, (trace, plot)):
-        if not path.parent.is_dir():
-            raise lab.LabError(f"Cannot write {path}: there is no folder {path.parent}.")
+    _check_folders(trace, plot)
     job = _job(workload, n)
 
     result = lab.run(job, **plan) if cold else warm_run_in_place(job, checked)
-    print(result, end="\n\n")
+    _report(result, trace, plot)
     if not cold:
         print("That was a warm run. --cold shows the first, with its set-up and build.")
-    if trace:
-        result.save(trace)
-    if plot:
-        try:
-            result.figure().savefig(plot, dpi=144)
-        except (OSError, ValueError) as error:
-            raise lab.LabError(f"Cannot write {plot}: {error}") from error
     if check:
         print(lab.verify(job, **plan))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def capture(
+    script: Annotated[Path, typer.Argument(help="A Python program that uses pyopencl.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="For the program.")] = None,
+    trace: TraceFile = None,
+    plot: PlotFile = None,
+) -> None:
+    """Run a pyopencl program as it is, and show its timeline and findings."""
+    _check_folders(trace, plot)
+    _make_importable(script)
+    sys.argv = [str(script), *(arguments or [])]
+    try:
+        with lab.capture(script.name) as captured:
+            runpy.run_path(str(script), run_name="__main__")
+    finally:  # what led up to a failure is worth seeing too
+        _report(captured.timeline, trace, plot)
+
+
+@app.command()
+def explain(
+    file: Annotated[Path, typer.Argument(help="A trace: the lab's, or the Intercept Layer's.")],
+    plot: PlotFile = None,
+) -> None:
+    """Show a saved trace's timeline and findings."""
+    _check_folders(plot)
+    _report(lab.load(file), None, plot)
+
+
+@app.command()
+def probe(selector: Annotated[str, typer.Argument(help="Such as gpu or all.")] = "all") -> None:
+    """Measure each device's launch latency, link, memory bandwidth and peak FLOP/s."""
+    print(lab.probe(selector))
+
+
+def _check_folders(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.parent.is_dir():
+            raise lab.LabError(f"Cannot write {path}: there is no folder {path.parent}.")
+
+
+def _report(timeline: lab.Timeline, trace: Path | None, plot: Path | None) -> None:
+    print(timeline, timeline.explain(), sep="\n\n", end="\n\n")
+    if trace:
+        timeline.save(trace)
+    if plot:
+        try:
+            timeline.figure().savefig(plot, dpi=144)
+        except (OSError, ValueError) as error:
+            raise lab.LabError(f"Cannot write {plot}: {error}") from error
+
+
+def _make_importable(script: Path) -> None:
+    """Its neighbours, as `python script.py` would."""
+    if not script.is_file():
+        raise lab.LabError(f"There is no file {script}.")
+    sys.path.insert(0, str(script.parent))
 
 
 def _job(workload: str, n: str | None) -> lab.Job:
     if not workload.lower().endswith(".py"):
         return lab.workload(workload, n)
     path = Path(workload)
-    if not path.is_file():
-        raise lab.LabError(f"There is no file {path}.")
-    sys.path.insert(0, str(path.parent))  # as `python file.py` would
+    _make_importable(path)
     job = runpy.run_path(workload).get("job")
     if callable(job):
         job = job(lab.parse_size(n)) if n else job()

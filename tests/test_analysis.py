@@ -4,23 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from timelines import span, trace
 
 from lab.analysis.breakdown import breakdown, overlap
 from lab.analysis.clocks import align
 from lab.analysis.headlines import run_headline
 from lab.analysis.losses import ideal_seconds, losses
-from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk, DeviceRecord, Span, Trace, span_table
+from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk
 from lab.runtime.ranges import Ranges
-
-
-def span(device, kind, start, end, queued=None, chunk=0, size=0):
-    queued = start if queued is None else queued
-    return Span(device, kind, kind, "x", queued, queued, start, end, size, chunk)
-
-
-def trace(wall, spans, devices=2, chunks=()):
-    records = tuple(DeviceRecord(label) for label in "abc"[:devices])
-    return Trace(wall, span_table(spans), records, tuple(chunks))
 
 
 def nonzero(row):

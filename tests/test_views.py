@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jobs import add_job
 from matplotlib import pyplot
+from timelines import span, trace
 
 import lab
 from lab.records.trace import DeviceRecord, Span, Trace, span_table
@@ -27,7 +28,8 @@ def test_the_gantt_has_a_lane_for_each_stage_and_names_idle_time():
     stages = ("upload", "kernel", "download", "idle")
     assert rows(ax) == ["host", *(f"{d} {stage}" for d in ("cpu", "gpu") for stage in stages)]
     texts = [text.get_text() for text in ax.texts]
-    assert any(text.startswith(("imbalance", "host", "launch")) for text in texts)
+    idle = lab.Timeline(trace(9, [span(0, "kernel", 0, 9), span(1, "kernel", 0, 3)])).plot()
+    assert "imbalance 6 s" in [text.get_text() for text in idle.texts]
     assert any(text.startswith("Recorded") and "NVIDIA" in text for text in texts)
 
 

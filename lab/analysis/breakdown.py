@@ -31,7 +31,7 @@ def breakdown(trace: Trace) -> pd.DataFrame:
     for device in range(len(trace.devices)):
         edges, causes = stretches(trace, device)
         rows.append(np.bincount(causes, weights=np.diff(edges), minlength=len(CAUSES)))
-    return pd.DataFrame(rows, columns=CAUSES).rename_axis("device")
+    return pd.DataFrame(rows, columns=CAUSES, dtype=float).rename_axis("device")
 
 
 def stretches(trace: Trace, device: int) -> Stretches:
@@ -40,7 +40,7 @@ def stretches(trace: Trace, device: int) -> Stretches:
     edges = np.unique(np.concatenate([[0.0, trace.wall], *times]).clip(0, trace.wall))
     causes = np.full(len(edges) - 1, CAUSES.index("other"), dtype=np.intp)
     for claim in reversed(claims):
-        causes[_covered(edges[:-1], claim.starts, claim.ends)] = CAUSES.index(claim.cause)
+        causes[covered(edges[:-1], claim.starts, claim.ends)] = CAUSES.index(claim.cause)
     changes = np.flatnonzero(np.diff(causes, prepend=-1))
     return Stretches(np.append(edges[changes], trace.wall), causes[changes])
 
@@ -51,11 +51,11 @@ def overlap(trace: Trace) -> float:
     edges = np.unique(np.concatenate([spans.start, spans.end]))
     busy = np.zeros_like(edges[:-1])
     for _, own in spans.groupby("device"):
-        busy += _covered(edges[:-1], own.start, own.end)
+        busy += covered(edges[:-1], own.start, own.end)
     return float(np.diff(edges)[busy >= 2].sum())
 
 
-def _covered(instants: NDArray[np.float64], starts: ArrayLike, ends: ArrayLike) -> NDArray[np.bool]:
+def covered(instants: NDArray[np.float64], starts: ArrayLike, ends: ArrayLike) -> NDArray[np.bool]:
     begun = np.searchsorted(np.sort(np.ravel(starts)), instants, side="right")
     ended = np.searchsorted(np.sort(np.ravel(ends)), instants, side="right")
     return begun > ended
@@ -85,8 +85,9 @@ def _claims(trace: Trace, device: int) -> list[_Claim]:
     done = (commands if own.empty else own).end.max()
 
     return [
-        *of_kinds(commands, ("kernel", "upload", "download")),
+        *of_kinds(commands, ("kernel", *(kind for kind in DEVICE_KINDS if kind != "kernel"))),
         *of_kinds(for_this_device, HOST_KINDS),
+        *of_kinds(host[~for_a_chunk & (host.lane == "driver")], ("build",)),
         _Claim("launch", commands.queued, commands.start),
         _Claim("imbalance", done, max(done, racing.end.max())),
         *of_kinds(host[~for_a_chunk], HOST_KINDS),

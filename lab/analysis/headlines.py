@@ -14,6 +14,9 @@ _MEANINGS = {
     "upload": "uploads",
     "kernel": "the kernel",
     "download": "downloads",
+    "copy": "copies on the device",
+    "fill": "fills",
+    "map": "mapping",
     "transfer": "extra transfers",
     "merge": "merging",
     "hook": "hooks",
@@ -62,9 +65,17 @@ def comparison_headline(speedup: float, best_label: str, losses: pd.Series) -> s
     return f"{sentence}; the largest loss is {meaning(losses.idxmax())}"
 
 
+def diff_headline(before: float, after: float, change: pd.Series) -> str:
+    times = f"From {format_seconds(before)} to {format_seconds(after)}"
+    if abs(after / before - 1) < 0.03:
+        return f"{times}: no change to speak of"
+    if after < before:
+        return f"{times}: {before / after:.2f}× faster; most came off {meaning(change.idxmin())}"
+    return f"{times}: {after / before:.2f}× slower; the most went to {meaning(change.idxmax())}"
+
+
 def provenance(trace: Trace) -> str:
     """Where the figures come from. A recording always says that it is one."""
     hardware = " + ".join(dict.fromkeys(device.name for device in trace.devices))
-    if trace.recorded:
-        return f"Recorded {trace.machine.get('date', 'earlier')} on {hardware}"
-    return f"Measured on {hardware}"
+    how = f"Recorded {trace.machine.get('date', 'earlier')}" if trace.recorded else "Measured"
+    return f"{how} on {hardware}" if hardware else f"{how}, with no device command"

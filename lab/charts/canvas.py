@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 from io import BytesIO
+from itertools import accumulate
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -22,6 +23,11 @@ COLOURS = {
     "upload": "#009E73",
     "kernel": "#0072B2",
     "download": "#E69F00",
+    "copy": "#44AA99",
+    "fill": "#999933",
+    "map": "#AA4499",
+    "work": "#F5B99B",
+    "wait": "#E4E4E4",
     "merge": "#D55E00",
     "hook": "#332211",
     "launch": "#8C8C8C",
@@ -32,6 +38,7 @@ COLOURS = {
     "transfer": "#009E73",
     "contention": "#882255",
 }
+SERIES = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332211")
 INK, FAINT = "#222222", "#666666"
 FONT_POINTS = 9
 
@@ -41,16 +48,26 @@ _DPI = 144
 
 def new_axes(inches: float, managed: bool, left: float = _LEFT, legend: bool = True) -> Axes:
     """Axes that high, with fixed margins: a layout engine would double the cost of a redraw."""
+    return stacked_axes([inches], managed, left, legend)[0]
+
+
+def stacked_axes(
+    heights: Sequence[float], managed: bool, left: float = _LEFT, legend: bool = True
+) -> list[Axes]:
     bottom = _BOTTOM if legend else _BOTTOM - 0.3
-    height = inches + _TOP + bottom
+    tops = list(accumulate(inches + _TOP + bottom for inches in heights))
+    height = tops[-1]
     if managed:
         from matplotlib import pyplot
 
         figure = pyplot.figure(figsize=(_WIDTH, height))
     else:
         figure = Figure(figsize=(_WIDTH, height))
-    box = left / _WIDTH, bottom / height, 1 - (left + _RIGHT) / _WIDTH, inches / height
-    return figure.add_axes(box)
+    width = 1 - (left + _RIGHT) / _WIDTH
+    return [
+        figure.add_axes((left / _WIDTH, (height - below + bottom) / height, width, inches / height))
+        for inches, below in zip(heights, tops, strict=True)
+    ]
 
 
 def dress(ax: Axes, title: str, subtitle: str, seconds: float, rows: Sequence[str]) -> float:
@@ -59,6 +76,11 @@ def dress(ax: Axes, title: str, subtitle: str, seconds: float, rows: Sequence[st
     ax.set(xlim=(0, seconds * scale), ylim=(len(rows) - 0.5, -0.5))
     ax.set_xlabel(f"time ({unit})", fontsize=FONT_POINTS, color=FAINT)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    title_axes(ax, title, subtitle)
+    return scale
+
+
+def title_axes(ax: Axes, title: str, subtitle: str) -> None:
     ax.tick_params(labelsize=FONT_POINTS, labelcolor=INK, color=FAINT, left=False)
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.spines["bottom"].set_color(FAINT)
@@ -69,7 +91,6 @@ def dress(ax: Axes, title: str, subtitle: str, seconds: float, rows: Sequence[st
     ax.set_title(title, loc="left", fontsize=11, pad=20, color=INK, parse_math=False)
     above = _shifted(ax, 7)
     ax.text(0, 1, subtitle, transform=above, fontsize=8, color=FAINT, parse_math=False)
-    return scale
 
 
 def add_legend(ax: Axes, causes: Iterable[str], extra: Sequence[Artist] = ()) -> None:
@@ -96,8 +117,18 @@ def label_if_it_fits(
     room = (right - left) / ax.get_xlim()[1] * width_points(ax)
     text = next((text for text in texts if len(text) * 5 + 4 < room), None)
     if text:
-        dark = cause in ("build", "upload", "kernel", "merge", "hook", "launch", "contention")
+        dark = cause in (
+            "map",
+            "build",
+            "upload",
+            "kernel",
+            "merge",
+            "hook",
+            "launch",
+            "contention",
+        )
         style: dict[str, Any] = {"ha": "center", "va": "center_baseline", "fontsize": 8}
+        style["parse_math"] = False
         ax.text((left + right) / 2, row, text, color="white" if dark else INK, **style)
 
 

@@ -20,12 +20,13 @@ from lab.charts.canvas import (
     new_axes,
     width_points,
 )
-from lab.records.trace import DEVICE_KINDS, HOST, Trace
+from lab.records.trace import DEVICE_KINDS, HOST, REMARK_KINDS, Trace
 from lab.records.units import format_seconds
 
 _ROW_INCHES = 0.27
 _HALF_BAR = 0.34
 _MOST_BARS = 400  # in a lane; more are drawn as the busy fraction of each pixel
+_MOST_QUEUES = 10
 _BINS = 1200
 
 
@@ -35,7 +36,14 @@ class _Lane(NamedTuple):
     bars: pd.DataFrame  # kind, start, end; and queued, for commands
 
 
-def draw_gantt(trace: Trace, ax: Axes | None, managed: bool = True) -> Axes:
+def gantt_inches(trace: Trace) -> float:
+    return _ROW_INCHES * len(_lanes(trace))
+
+
+def draw_gantt(
+    trace: Trace, ax: Axes | None, managed: bool = True, seconds: float = 0, prefix: str = ""
+) -> Axes:
+    """`seconds` lengthens the time axis, to match another chart's."""
     lanes = _lanes(trace)
     ax = ax or new_axes(_ROW_INCHES * len(lanes), managed)
     flagged = int((~trace.spans.valid).sum())
@@ -43,19 +51,21 @@ def draw_gantt(trace: Trace, ax: Axes | None, managed: bool = True) -> Axes:
     if flagged:
         remarks.insert(0, f"{flagged} command(s) with impossible timestamps are not drawn")
     labels = [lane.label for lane in lanes]
-    scale = dress(ax, run_headline(trace), " · ".join(remarks), trace.wall, labels)
+    scale = dress(
+        ax, prefix + run_headline(trace), " · ".join(remarks), max(trace.wall, seconds), labels
+    )
 
     for row, lane in enumerate(lanes):
         if row and lane.device != lanes[row - 1].device:
             ax.axhline(row - 0.5, color="#CCCCCC", linewidth=0.6)
         draw = _draw_bars if len(lane.bars) <= _MOST_BARS else _draw_density
-        for kind, bars in lane.bars.groupby("kind", sort=False):
+        for kind, bars in lane.bars.groupby("kind", sort=False, observed=True):
             draw(ax, row, kind, bars.start.to_numpy() * scale, bars.end.to_numpy() * scale)
         if "queued" not in lane.bars:
-            for kind, start, end in lane.bars[
-                lane.bars.end - lane.bars.start > trace.wall / 40
-            ].values:
-                texts = [f"{kind} {format_seconds(end - start)}", kind]
+            wide = lane.bars[lane.bars.end - lane.bars.start > trace.wall / 40]
+            for kind, name, start, end in wide[["kind", "name", "start", "end"]].head(40).values:
+                name = name if kind == "work" else kind
+                texts = [f"{name} {format_seconds(end - start)}", name]
                 label_if_it_fits(ax, texts, start * scale, end * scale, row, kind)
         elif len(lane.bars) <= _MOST_BARS:
             waits = lane.bars.queued * scale, lane.bars.start * scale
@@ -63,24 +73,27 @@ def draw_gantt(trace: Trace, ax: Axes | None, managed: bool = True) -> Axes:
 
     kinds = {kind for lane in lanes for kind in lane.bars.kind.unique()}
     queued = Line2D([], [], color=FAINT, linewidth=0.7, label="queued")
-    add_legend(ax, [cause for cause in CAUSES if cause in kinds], [queued])
+    add_legend(ax, [cause for cause in (*CAUSES, *REMARK_KINDS) if cause in kinds], [queued])
     return ax
 
 
 def _lanes(trace: Trace) -> list[_Lane]:
     spans = trace.spans[trace.spans.valid]
-    host = spans.loc[spans.device == HOST, ["kind", "start", "end"]]
-    lanes = [_Lane("host", HOST, host)]
+    host = spans.loc[spans.device == HOST, ["kind", "name", "start", "end"]]
+    lanes = [_Lane("host", HOST, host[~host.kind.isin(REMARK_KINDS)])]
+    for kind in REMARK_KINDS:
+        if len(bars := host[host.kind == kind]):
+            lanes.append(_Lane(f"host {kind}", HOST, bars))
     for device, record in enumerate(trace.devices):
         own = spans[spans.device == device]
-        for kind in DEVICE_KINDS:
-            bars = own.loc[own.kind == kind, ["kind", "queued", "start", "end"]]
-            if len(bars):
-                lanes.append(_Lane(f"{record.label} {kind}", device, bars))
+        # Captured code has a lane for each of its queues, unless it has one or too many.
+        key = "lane" if 1 < own.lane.nunique() <= _MOST_QUEUES else "kind"
+        groups = dict(iter(own[["kind", "queued", "start", "end"]].groupby(own[key])))
+        for name in sorted(groups, key=lambda name: (*DEVICE_KINDS, name).index(name)):
+            lanes.append(_Lane(f"{record.label} {name}", device, groups[name]))
         edges, causes = stretches(trace, device)
-        idle = pd.DataFrame(
-            {"kind": np.take(CAUSES, causes), "start": edges[:-1], "end": edges[1:]}
-        )
+        kinds = pd.Categorical.from_codes(causes, CAUSES)
+        idle = pd.DataFrame({"kind": kinds, "name": kinds, "start": edges[:-1], "end": edges[1:]})
         lanes.append(_Lane(f"{record.label} idle", device, idle[~idle.kind.isin(DEVICE_KINDS)]))
     return lanes
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from lab.analysis.findings.explain import explain_comparison
 from lab.analysis.headlines import comparison_headline, provenance
 from lab.analysis.losses import ideal_seconds, losses, work_fractions
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
+from lab.records.finding import Findings
 from lab.records.plan import Plan
 from lab.records.units import format_seconds, whole_number
 from lab.results.display import Shown
@@ -78,6 +80,10 @@ class Comparison(Shown):
     def headline(self) -> str:
         best = self.table.seconds.iloc[:-1].idxmin()
         return comparison_headline(self.speedup, best, self.losses)
+
+    def explain(self) -> Findings:
+        """The findings of the run together, and what the runs alone add to them."""
+        return explain_comparison(self._traces, self.run.trace)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the waterfall from ideal to measured, on `ax` or a new figure. Returns the axes."""

@@ -1,16 +1,18 @@
 """What happened during a run, as plain data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 HOST = -1
 NO_CHUNK = -1
 
-DEVICE_KINDS = ("upload", "kernel", "download")
+DEVICE_KINDS = ("upload", "kernel", "download", "copy", "fill", "map")
 HOST_KINDS = ("setup", "build", "alloc", "stage", "merge", "hook")
+REMARK_KINDS = ("wait", "work")  # what a captured host was doing; these hold no device up
 
 
 class Span(NamedTuple):
@@ -57,6 +59,7 @@ class DeviceRecord:
     driver: str = ""
     clock_error: float | None = None  # seconds, either way; None if it ran nothing
     routes: dict[str, str] = field(default_factory=dict)  # how each array travelled
+    limits: dict[str, float] = field(default_factory=dict)  # as `lab.probe` measured them
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,5 +85,21 @@ def host_span(
 
 
 def span_table(spans: Iterable[Span]) -> pd.DataFrame:
-    table = pd.DataFrame(list(spans), columns=Span._fields).astype(Span.__annotations__)
-    return table.sort_values(["start", "device", "end", "lane"], ignore_index=True)
+    return tidy_spans(pd.DataFrame(list(spans), columns=Span._fields))
+
+
+def tidy_spans(table: pd.DataFrame) -> pd.DataFrame:
+    """In order of start. It empties `table` a column at a time, so as never to hold both."""
+    order = np.lexsort([table[key].to_numpy(float) for key in ("end", "device", "start")])
+    columns = Span.__annotations__.items()
+    return pd.DataFrame(
+        {name: table.pop(name).astype(kind).array.take(order) for name, kind in columns}, copy=False
+    )
+
+
+def distinct_labels(names: Sequence[str]) -> list[str]:
+    """Names that occur more than once get a number."""
+    return [
+        f"{name}.{names[:i].count(name)}" if names.count(name) > 1 else name
+        for i, name in enumerate(names)
+    ]

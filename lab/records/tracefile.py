@@ -3,12 +3,24 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from lab.records.errors import LabError
-from lab.records.trace import HOST, Chunk, DeviceRecord, Span, Trace, span_table
+from lab.records.intercept import read_intercept
+from lab.records.jsonfile import OpenArray, read_text
+from lab.records.trace import (
+    DEVICE_KINDS,
+    HOST,
+    HOST_KINDS,
+    REMARK_KINDS,
+    Chunk,
+    DeviceRecord,
+    Span,
+    Trace,
+    span_table,
+)
 
 FORMAT_VERSION = 1
 _MICROSECONDS = 1e6
@@ -36,19 +48,27 @@ def write_trace(trace: Trace, path: Path) -> None:
 
 
 def read_trace(path: Path) -> Trace:
+    """One of the lab's own, or one of the OpenCL Intercept Layer's."""
+    text = read_text(path)
+    what = "is not a timeline of the lab's or of the OpenCL Intercept Layer's"
     try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LabError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise LabError(f"{path} is not a timeline: it is not complete JSON ({error}).") from error
-    if not isinstance(document, dict) or "splitlab" not in document:
-        raise LabError(f"{path} is JSON, but not a timeline written by `timeline.save`.")
-    try:
+        if text.startswith("["):
+            events = OpenArray(text)
+            trace = read_intercept(events)
+            return replace(trace, notes=("the file was cut short",) * events.was_cut)
+        document = json.loads(text)
+        if not isinstance(document, dict) or "splitlab" not in document:
+            return read_intercept(document["traceEvents"])
+        what = "is a damaged timeline"
         return _trace(document, path)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise LabError(f"{path} is a damaged timeline: {cause}.") from error
+    except json.JSONDecodeError as error:
+        raise LabError(f"{path} is not a timeline: it is not complete JSON ({error}).") from error
+    except KeyError as error:
+        raise LabError(f"{path} {what}: {error} is missing.") from error
+    except (AttributeError, TypeError) as error:
+        raise LabError(f"{path} {what}: a value is of the wrong type ({error}).") from error
+    except (OverflowError, RecursionError, ValueError) as error:
+        raise LabError(f"{path} {what}: {error}.") from error
 
 
 def _events(trace: Trace) -> Iterator[dict[str, Any]]:
@@ -90,7 +110,11 @@ def _trace(document: dict[str, Any], path: Path) -> Trace:
             f"{path} has format version {header['version']}, and this Splitlab reads up to "
             f"{FORMAT_VERSION}. Upgrade Splitlab."
         )
-    devices = tuple(DeviceRecord(**device) for device in header["devices"])
+    known = {field.name for field in fields(DeviceRecord)}
+    devices = tuple(
+        DeviceRecord(**{key: device[key] for key in known & set(device)})
+        for device in header["devices"]
+    )
     spans = span_table(
         Span(kind=event["cat"], name=event["name"], **event["args"])
         for event in document["traceEvents"]
@@ -103,6 +127,8 @@ def _trace(document: dict[str, Any], path: Path) -> Trace:
         raise ValueError("a span is on a device that it does not list")
     if not (spans.start <= spans.end).all():
         raise ValueError("a span ends before it starts")
+    if unknown := set(spans.kind.unique()) - {*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS}:
+        raise ValueError(f"a span is of the unknown kind {min(unknown)!r}")
     return Trace(
         wall=wall,
         spans=spans,

@@ -9,7 +9,16 @@ from lab.records.trace import Trace
 from lab.records.units import format_seconds
 
 _COLUMNS = 60
-_MARKS = {"upload": "^", "kernel": "#", "download": "v", "imbalance": " ", "unused": " "}
+_MARKS = {
+    "upload": "^",
+    "kernel": "#",
+    "download": "v",
+    "copy": "=",
+    "fill": "=",
+    "map": "=",
+    "imbalance": " ",
+    "unused": " ",
+}
 
 
 def timeline_text(trace: Trace) -> str:
@@ -25,10 +34,10 @@ def timeline_text(trace: Trace) -> str:
             *(f"Note: {note}" for note in trace.notes),
             "",
             *bars,
-            f"{'':<{width}}  ^ upload  # kernel  v download  . waiting",
+            f"{'':<{width}}  ^ upload  # kernel  v download  = copy, fill or map  . waiting",
             "",
             seconds_table(shown),
-        ]
+        ][: None if labels else -4]
     )
 
 

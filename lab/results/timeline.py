@@ -8,7 +8,9 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.breakdown import breakdown, overlap
+from lab.analysis.findings.explain import explain
 from lab.records.errors import LabError, listed
+from lab.records.finding import Findings
 from lab.records.paths import RECORDINGS
 from lab.records.trace import Chunk, DeviceRecord, Trace
 from lab.records.tracefile import read_trace, write_trace
@@ -71,6 +73,10 @@ class Timeline(Shown):
         """Seconds by cause, a row per device. Each row sums to the wall time."""
         return breakdown(self.trace)
 
+    def explain(self) -> Findings:
+        """What cost time, largest first, each with a predicted saving and a fix."""
+        return explain(self.trace)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write Chrome trace JSON, which `lab.load` and Perfetto read."""
         write_trace(self.trace, Path(path).expanduser())
@@ -97,7 +103,7 @@ class Timeline(Shown):
 
 
 def load(path: str | PathLike[str]) -> Timeline:
-    """Read a timeline that `save` wrote. It needs no OpenCL device."""
+    """Read a trace from `save` or from the OpenCL Intercept Layer. It needs no device."""
     return Timeline(read_trace(Path(path).expanduser()))
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pyopencl as cl
 
 from lab.records.errors import LabError
+from lab.records.trace import distinct_labels
 from lab.records.units import format_bytes
 from lab.runtime import quirks
 
@@ -36,6 +37,7 @@ class Device:
     shares_host_memory: bool = field(repr=False)
     has_double: bool = field(repr=False)
     handle: cl.Device = field(repr=False)
+    limits: dict[str, float] = field(repr=False, default_factory=dict)  # once it has been probed
 
 
 class Devices(tuple[Device, ...]):
@@ -56,10 +58,7 @@ class Devices(tuple[Device, ...]):
             f"{device.driver.lower()} {device.kind}" if drivers[device.kind] > 1 else device.kind
             for device in self
         ]
-        return [
-            f"{name}.{names[:i].count(name)}" if names.count(name) > 1 else name
-            for i, name in enumerate(names)
-        ]
+        return distinct_labels(names)
 
     @property
     def table(self) -> pd.DataFrame:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
+from lab.analysis.pauses import COMPILE_PAUSE_SECONDS
 from lab.records.trace import Chunk
-from lab.runtime.quirks import COMPILE_PAUSE_SECONDS
 from lab.runtime.recorder import NANOSECOND, Command
 
 _BY_START = attrgetter("start")

@@ -9,10 +9,6 @@ from contextlib import contextmanager
 import numpy as np
 import pyopencl as cl
 
-# PoCL compiles again, between `submit` and `start`, the first time that it meets a shape of
-# launch. A wait this long on an idle queue is taken for that, and not for the device's speed.
-COMPILE_PAUSE_SECONDS = 0.005
-
 # pyopencl's binary cache loses the parameters' names and types on Intel's runtime.
 NO_BINARY_CACHE = False
 

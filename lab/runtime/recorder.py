@@ -10,13 +10,23 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyopencl as cl
 
-from lab.analysis.clocks import align
+from lab.analysis.clocks import on_host_clock
+from lab.analysis.pauses import compile_pauses
 from lab.records.plan import Plan
-from lab.records.trace import NO_CHUNK, Chunk, DeviceRecord, Span, Trace, host_span, span_table
+from lab.records.trace import (
+    NO_CHUNK,
+    Chunk,
+    DeviceRecord,
+    Span,
+    Trace,
+    host_span,
+    span_table,
+    tidy_spans,
+)
 from lab.runtime.devices import Devices
-from lab.runtime.quirks import COMPILE_PAUSE_SECONDS
 
 _INFO = cl.profiling_info
 NANOSECOND = 1e-9
@@ -75,7 +85,7 @@ class Log:
         """Read the stamps of the commands, which have finished, and let go of their events."""
         now, commands = perf_counter(), []
         for event, call, before, after in self.pending:
-            queued, submit, start, end = stamps = _stamps(event)
+            queued, submit, start, end = stamps = read_stamps(event)
             longest = 2 * (now - before) / NANOSECOND
             if not (0 < queued <= submit <= start <= end and end - queued < longest):
                 stamps = 0, 0, 0, 0
@@ -88,7 +98,7 @@ class Log:
         return any(event.command_execution_status > 0 for event, *_ in self.pending)
 
 
-def _stamps(event: cl.Event) -> tuple[int, int, int, int]:
+def read_stamps(event: cl.Event) -> tuple[int, int, int, int]:
     read = event.get_profiling_info
     try:
         return read(_INFO.QUEUED), read(_INFO.SUBMIT), read(_INFO.START), read(_INFO.END)
@@ -144,14 +154,14 @@ class Recorder:
             cl.wait_for_events([event for event, *_ in log.pending])
             log.settle()
         self._markers.clear()
-        spans = self._host_spans()
+        spans = [span_table(self._host_spans())]
         records = []
         notes = [self.devices.note, *self.notes]
         for index, (label, device) in enumerate(
             zip(self.devices.labels, self.devices, strict=True)
         ):
             own, error = self._device_spans(index)
-            spans += own + self._compile_pauses(own, label)
+            spans += [own, compile_pauses(own, own.chunk.isin(self.first_launches), label)]
             driver = f"{device.driver} {device.driver_version}"
             routes = self.routes.get(index, {})
             notes += [
@@ -159,14 +169,15 @@ class Recorder:
                 for name, route in routes.items()
                 if plan.transfer not in ("auto", route)
             ]
-            records.append(DeviceRecord(label, device.name, device.kind, driver, error, routes))
+            about = label, device.name, device.kind, driver, error, routes, dict(device.limits)
+            records.append(DeviceRecord(*about))
         return Trace(
             wall=self.ended - self.origin,
-            spans=span_table(spans),
+            spans=tidy_spans(pd.concat(spans)),
             devices=tuple(records),
             chunks=tuple(sorted(self.chunks, key=lambda chunk: chunk.number)),
             title=self.title,
-            machine=_machine(),
+            machine=machine(),
             plan={name: _plain(value) for name, value in vars(plan).items()},
             notes=tuple(filter(None, notes)),
         )
@@ -185,42 +196,22 @@ class Recorder:
             for lane, kind, name, start, end, size, chunk in phases
         ]
 
-    def _device_spans(self, device: int) -> tuple[list[Span], float | None]:
+    def _device_spans(self, device: int) -> tuple[pd.DataFrame, float | None]:
         own = [command for command in self.commands if command.device == device]
-        wall = self.ended - self.origin
-        sane = [c for c in own if c.is_sane]
-        times, error = {}, None
-        if any(command.kind != "clock" for command in sane):
-            zero = sane[0].queued  # subtracted as integers: a float cannot hold a date in ns
-            stamps = np.array([[stamp - zero for stamp in c[-4:]] for c in sane]) * NANOSECOND
-            before, after = np.array([(c.before, c.after) for c in sane]).T - self.origin
-            alignment = align(before, stamps[:, 0], after)
-            on_host = alignment.to_host(stamps).clip(0, wall).tolist()
-            times, error = dict(zip(sane, on_host, strict=True)), alignment.error
-        spans = []
-        for c in own:
-            if c.kind != "clock":
-                queued, submit, start, end = times.get(c, [c.after - self.origin] * 4)
-                when = queued, submit, start, end
-                spans.append(
-                    Span(device, c.kind, c.kind, c.name, *when, c.bytes, c.chunk, c in times)
-                )
-        return spans, error
-
-    def _compile_pauses(self, spans: list[Span], label: str) -> list[Span]:
-        pauses = []
-        free = 0.0
-        uploaded = {span.chunk: span.end for span in spans if span.kind == "upload"}
-        for span in sorted((s for s in spans if s.kind == "kernel"), key=lambda s: s.start):
-            ready = max(span.submit, free, uploaded.get(span.chunk, 0.0))
-            if span.chunk in self.first_launches and span.start - ready > COMPILE_PAUSE_SECONDS:
-                name = f"{span.name}, at its first launch on {label}"
-                pauses.append(host_span("driver", "build", name, ready, span.start, 0, span.chunk))
-            free = span.end
-        return pauses
+        stamps = np.array([command[-4:] for command in own], np.uint64).reshape(-1, 4)
+        brackets = np.array([(c.before, c.after) for c in own]).reshape(-1, 2) - self.origin
+        times, valid, error = on_host_clock(stamps, brackets, perf_counter() - self.origin)
+        spans = span_table(
+            Span._make((device, c.kind, c.kind, c.name, *when, c.bytes, c.chunk, sane))
+            for c, when, sane in zip(
+                own, times.clip(0, self.ended - self.origin), valid, strict=True
+            )
+            if c.kind != "clock"
+        )
+        return spans, error if len(spans) else None
 
 
-def _machine() -> dict[str, Any]:
+def machine() -> dict[str, Any]:
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cores": os.cpu_count(),

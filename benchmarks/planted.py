@@ -1,0 +1,148 @@
+"""Each cause, planted: is it ranked first, and does its fix save what was predicted?"""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from statistics import median
+from time import sleep, time_ns
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+import lab
+from benchmarks.report import Report
+from lab.experiments.warmup import warm_run
+
+_TRIES = 7
+_SPIN = """kernel void spin(global uint *x, uint steps) {
+    uint value = x[get_global_id(0)];
+    for (uint k = 0; k < steps; k++) value = (value ^ (value >> 7)) * 2654435761u + k;
+    x[get_global_id(0)] = value;
+}"""
+# The two devices' counters are neighbours, so they fight over one cache line.
+_FIGHT = """kernel void fight(global int *x) {
+    for (int k = 0; k < 1000000; k++) atomic_inc(&x[get_global_id(0)]);
+}"""
+
+Measured = lab.Timeline | lab.Comparison
+Plant = tuple[Callable[[], Measured], Callable[[dict[str, Any]], float]]  # slow; seconds once fixed
+
+
+def planted(report: Report) -> None:
+    for name, (slow, fixed) in _plants():
+        fix = next(iter(slow().explain()), lab.Finding("", 0, "")).fix
+        firsts, predicted, saved = 0, [], []
+        for _ in range(_TRIES):
+            result = slow()
+            findings = result.explain()
+            firsts += bool(findings) and findings[0].cause == name.split(",")[0]
+            predicted.append(findings[0].seconds if findings else 0.0)
+            saved.append(getattr(result, "run", result).wall - fixed(fix))
+        guess, truth = median(predicted), median(saved)
+        report.say(
+            f"{name}: predicted {lab.format_seconds(guess)}, saved {lab.format_seconds(truth)}"
+        )
+        if firsts < _TRIES:
+            report.say(repr(findings))
+        report.target(f"{name}: ranked first, of {_TRIES}", firsts, "≥", _TRIES)
+        report.target(f"{name}: error of the prediction, %", 100 * abs(guess / truth - 1), "≤", 20)
+
+
+def _plants() -> Iterator[tuple[str, Plant]]:
+    cores = lab.devices("cpu")[0].compute_units
+    spin, add = _spin(2**17 * cores, 1000), lab.workload("vector_add", 2**23 * min(cores, 4))
+    halves = {"devices": "cpu/2", "share": 0.5}
+    yield "build", _build(halves)
+    yield "transfer", _planned(add, **halves, transfer="copy")
+    yield "imbalance", _planned(spin, devices="cpu/2", share=0.9)
+    yield "launch", _planned(lab.workload("vector_add", "1Mi"), devices="cpu/2", chunks=1024)
+    yield "hook", _planned(spin, **halves, chunks=8, depth=1, on_read=lambda chunk: sleep(0.02))
+    yield "host", _planned(spin, devices="cpu/2", depth=1, policy=_slow_policy)
+    plain = lab.Job(add.kernel, add.global_size, [arg.array for arg in add.args])
+    yield "merge", (_planned(plain, **halves)[0], _planned(add, **halves)[1])
+    fight = lab.Job(lab.Kernel(_FIGHT), 2, [lab.InOut(np.zeros(16, np.int32), rows=1)], 1)
+    yield (
+        "contention",
+        (lambda: lab.compare(fight, repeats=3, **halves), _planned(fight, **halves)[1]),
+    )
+    yield from _captured(cores)
+    if any(device.kind == "gpu" for device in lab.devices()):
+        lab.probe("gpu")
+        yield "transfer, gpu", _planned(add, devices="gpu", transfer="copy", chunks=16)
+        yield "no-overlap", _planned(lab.workload("triad", "64Mi"), devices="gpu", chunks=1)
+        yield "no-gain", _planned(lab.workload("nbody", "16Ki"), devices="cpu+gpu", share=0.5)
+
+
+def _spin(n: int, steps: int) -> lab.Job:
+    return lab.Job(lab.Kernel(_SPIN), n, [lab.InOut(np.ones(n, np.uint32), rows=1), steps])
+
+
+def _slow_policy(state: Any) -> float:
+    sleep(0.02)
+    return state.total / 8
+
+
+def _planned(job: lab.Job, **plan: Any) -> Plant:
+    def warm(keywords: dict[str, Any]) -> lab.Run:
+        warm_run(job, lab.Plan.from_keywords(keywords), lambda: None)
+        return lab.run(job, **keywords)
+
+    return lambda: warm(plan), lambda fix: warm(plan | fix).wall
+
+
+def _build(plan: dict[str, Any]) -> Plant:
+    jobs, unseen = [], count(time_ns() % 10**9)  # a new source each time, for the driver's cache
+
+    def first() -> lab.Run:
+        kernel = lab.Kernel(_SPIN.replace("+ k", f"+ k + {next(unseen)}"))
+        jobs.append(lab.Job(kernel, 4096, _spin(4096, 10).args))
+        return lab.run(jobs[-1], **plan)
+
+    return first, lambda fix: lab.run(jobs[-1], **plan | fix).wall
+
+
+def _captured(cores: int) -> Iterator[tuple[str, Plant]]:
+    """Plain pyopencl programs, each beside the version that follows the finding's advice."""
+    host = np.ones(2**24, np.uint32)
+    queues, kernels, memories = [], [], []
+    for device in lab.devices("cpu/2"):
+        context = cl.Context([device.handle])
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        queues.append(cl.CommandQueue(context, device.handle, profiling))
+        kernels.append(cl.Program(context, _SPIN).build().spin)
+        memories.append(cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host))
+
+    def launch(on: int, items: int, steps: int, memory: Any = None) -> cl.Event:
+        return kernels[on](queues[on], (items,), (256,), memory or memories[on], np.uint32(steps))
+
+    def setup(slow: bool) -> None:
+        flags = cl.mem_flags.COPY_HOST_PTR
+        launch(
+            0, 2**16, 10, cl.Buffer(queues[0].context, flags, hostbuf=host) if slow else None
+        ).wait()
+
+    def roundtrip(slow: bool) -> None:
+        for step in range(4):
+            if slow and step:
+                cl.enqueue_copy(queues[0], host, memories[0])
+                cl.enqueue_copy(queues[0], memories[0], host)
+            launch(0, 2**20, 10)
+        queues[0].finish()
+
+    def serialized(slow: bool) -> None:
+        for on in (0, 1):
+            launch(on, 2**16 * cores, 2000)
+            queues[on].finish() if slow else queues[on].flush()
+        for queue in queues:
+            queue.finish()
+
+    def timeline(program: Callable[[bool], None], slow: bool) -> lab.Timeline:
+        with lab.capture() as captured:
+            program(slow)
+        return captured.timeline
+
+    for each in (setup, roundtrip, serialized):
+        yield (
+            each.__name__,
+            (lambda p=each: timeline(p, True), lambda _, p=each: timeline(p, False).wall),
+        )

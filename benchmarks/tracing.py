@@ -1,0 +1,83 @@
+"""What capturing costs, and how reading a trace grows with its length."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pyopencl as cl
+
+import lab
+from benchmarks import memory
+from benchmarks.race import Contestant, race
+from benchmarks.report import Report
+from lab.runtime.devices import Device
+
+_MILLION = 10**6
+
+
+def tracing(report: Report) -> None:
+    for device in lab.devices("all"):
+        plain, watched = _empty_kernels(device), _empty_kernels(device)
+        runners = {
+            "plain": Contestant(partial(plain, 20_000), None),
+            "captured": Contestant(partial(_captured, watched, 20_000), None),
+        }
+        timings = race(runners, rounds=9, patience=5)
+        report.times(f"20,000 empty kernels, {device.kind}", timings)
+        ratio = timings["captured"].median / timings["plain"].median
+        report.target(f"empty kernels, {device.kind}: captured ÷ plain", ratio, "≤", 2)
+
+
+def million(report: Report) -> None:
+    if memory.STATUS.exists():
+        report.target("a million commands: MB", memory.peak_megabytes(_a_million), "<", 300)
+    with TemporaryDirectory() as folder:
+        runners = {}
+        for count in (_MILLION // 10, _MILLION):
+            path = Path(folder, f"{count}.json")
+            path.write_text(_intercept_trace(count))
+            runners[f"{count:,} spans"] = Contestant(partial(_read, path, count), None)
+        few, many = (timings := race(runners, rounds=3)).values()
+    report.times("load, break down, explain, plot", timings)
+    report.target("10× the spans: time ×", many.median / few.median, "≤", 11)
+
+
+def _empty_kernels(device: Device) -> Callable[[int], None]:
+    context = cl.Context([device.handle])
+    kernel = cl.Program(context, "kernel void nothing() {}").build().nothing
+
+    def loop(count: int) -> None:
+        queue = cl.CommandQueue(context)
+        for launched in range(count):
+            cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
+            if launched % 10_000 == 0:
+                queue.finish()  # or the driver's own backlog would be most of the memory
+        queue.finish()
+
+    loop(100)
+    return loop
+
+
+def _captured(loop: Callable[[int], None], count: int, check: bool = False) -> None:
+    with lab.capture() as captured:
+        loop(count)
+    if check:
+        assert (captured.timeline.trace.spans.kind == "kernel").sum() == count
+
+
+def _a_million() -> Callable[[], object]:
+    return partial(_captured, _empty_kernels(lab.devices("cpu")[0]), _MILLION, check=True)
+
+
+def _intercept_trace(count: int) -> str:
+    head = '{"ph":"M","name":"thread_name","pid":1,"tid":1.1,"args":{"name":"IOQ 0x1000.0.0 GPU"}}'
+    event = '{{"ph":"X","pid":1,"tid":1.1,"name":"k","ts":{0}0.5,"dur":4.0,"args":{{"id":{0}}}}}'
+    return ",\n".join([f"[{head}", *map(event.format, range(1, count + 1))]) + "]"
+
+
+def _read(path: Path, count: int) -> None:
+    timeline = lab.load(path)
+    assert abs(timeline.breakdown().kernel[0] / (4e-6 * count) - 1) < 1e-3
+    assert timeline.explain()[0].cause == "launch"
+    timeline._repr_png_()

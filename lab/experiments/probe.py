@@ -1,0 +1,61 @@
+"""Each device's limits, measured."""
+
+from typing import Any
+
+import pandas as pd
+
+from lab.results.display import Shown
+from lab.runtime import limits, selectors
+from lab.runtime.devices import Devices
+
+_COLUMNS = {
+    "launch": ("launch and wait (µs)", 1e6),
+    "launch ahead": ("launch ahead (µs)", 1e6),
+    "link": ("link (GB/s)", 1e-9),
+    "memory": ("memory (GB/s)", 1e-9),
+    "flops": ("float (GFLOP/s)", 1e-9),
+}
+
+
+class Probe(Shown):
+    """table: a row for each device. transfers: GB/s by device, path, direction and bytes."""
+
+    def __init__(self, devices: Devices) -> None:
+        rows = [
+            (label, *rate[:-1], rate.rate / 1e9)
+            for label, device in zip(devices.labels, devices, strict=True)
+            for rate in limits.measure(device)
+        ]
+        self.transfers = pd.DataFrame(
+            rows, columns=["device", "path", "direction", "bytes", "GB/s"]
+        )
+        self.table = pd.DataFrame(
+            [
+                {name: d.limits[key] * scale for key, (name, scale) in _COLUMNS.items()}
+                for d in devices
+            ],
+            index=devices.labels,
+        )
+
+    def plot(self) -> Any:
+        """Transfer rates against size, a panel for each device. Returns the figure."""
+        return self._draw(managed=True)
+
+    def figure(self) -> Any:
+        return self._draw(managed=False)
+
+    def _draw(self, managed: bool) -> Any:
+        from lab.charts.rates import draw_rates
+
+        return draw_rates(self.transfers, managed)
+
+    def __repr__(self) -> str:
+        return str(self.table.round(1).to_string())
+
+
+def probe(devices: object = "all") -> Probe:
+    """Measure launch latency, transfer rates, memory bandwidth and peak FLOP/s, in a few seconds.
+
+    Later timelines of these devices carry the limits, and their findings quote them.
+    """
+    return Probe(selectors.devices("all" if devices is None else devices))

@@ -1,0 +1,149 @@
+"""The Chrome traces of the OpenCL Intercept Layer, which watches C, C++ and SYCL programs."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from lab.records.trace import HOST, NO_CHUNK, DeviceRecord, Trace, distinct_labels, tidy_spans
+
+_SECONDS = 1e-6
+_QUEUE = re.compile(r"[IO]OQ\W*(?:0x)?[0-9a-fA-F]{4,}((?:\.\d+)*)\W*|[IO]OQ\W*")
+_DEVICE_TYPE = re.compile(r"\(?\s*CL_DEVICE_TYPE_(\w+).*")
+_STAGE = re.compile(r"(.*) \((Queued|Submitted|Execution)\)")
+_BYTES = re.compile(r"(\d+) bytes")
+_COMMANDS = {
+    "upload": r"Write|Memcpy.*\b(H|M)toD",
+    "download": r"Read|Memcpy.*\bDto(H|M)",
+    "fill": r"Fill|Memset",
+    "map": r"Map|Unmap|Migrate",
+    "copy": r"Copy|Memcpy",
+}
+_CALLS = {
+    "build": r"cl(Build|Compile|Link)Program",
+    "setup": r"cl(GetPlatformIDs|GetDeviceIDs|CreateContext|CreateCommandQueue|CreateSubDevices)",
+    "alloc": r"cl(CreateBuffer|CreateImage|SVMAlloc|\w+MemAlloc)",
+    "wait": r"cl(Finish|WaitForEvents|Enqueue(Read|Write|Map))",
+}
+
+
+class _Event(NamedTuple):
+    thread: str
+    name: str
+    start: float
+    end: float
+    id: object  # joins a host call to its command
+
+
+def read_intercept(events: Iterable[Any]) -> Trace:
+    """Raises KeyError, TypeError or ValueError if the events are something else."""
+    program, threads, timed = "", {}, []
+    for event in events:
+        phase, name, args = event["ph"], str(event.get("name")), event.get("args") or {}
+        if phase == "X":
+            start = float(event["ts"]) * _SECONDS
+            end = start + float(event["dur"]) * _SECONDS
+            timed.append(_Event(str(event["tid"]), name, start, end, args.get("id")))
+        elif phase == "M" and name == "thread_name":
+            threads[str(event["tid"])] = str(args["name"])
+        elif phase == "M" and name == "process_name":
+            program = str(args["name"])
+
+    queues = {thread: name for thread, name in threads.items() if _QUEUE.match(name)}
+    devices = dict.fromkeys(map(_device_of, queues.values()))
+    on_host = {t for t in {e.thread for e in timed} if t.isdecimal() and t not in queues}
+    calls = [event for event in timed if event.thread in on_host]
+    commands = [event for event in timed if event.thread not in on_host]
+    if not commands or not (queues or any(event.name.startswith("cl") for event in timed)):
+        raise ValueError(
+            "it has no OpenCL device commands. The Intercept Layer writes them with "
+            "CLI_ChromePerformanceTiming=1"
+        )
+    rows, identities = _command_rows(commands, calls, queues, list(devices))
+    rows += [
+        (HOST, f"thread {e.thread}", kind, e.name, e.start, e.start, e.start, e.end, 0)
+        for e in calls
+        if (kind := _call_kind(e.name))
+    ]
+    return _trace(rows, identities, program, min(event.start for event in timed))
+
+
+def _command_rows(
+    commands: list[_Event],
+    calls: list[_Event],
+    queues: dict[str, str],
+    known: list[tuple[str, ...]],
+) -> tuple[list[tuple[Any, ...]], list[tuple[str, ...]]]:
+    queued = {call.id: call.start for call in calls if call.id is not None}
+    submitted: dict[object, float] = {}
+    only_device = known[0] if len(known) == 1 else ("", "unnamed device", "")
+    places: dict[str, tuple[int, str]] = {}
+    identities: dict[tuple[str, ...], int] = {}
+    rows = []
+    for thread, full_name, start, end, joined in commands:
+        name, stage, kind, size = _command(full_name)
+        if stage in ("Queued", "Submitted"):
+            (queued if stage == "Queued" else submitted)[joined] = start
+            continue
+        if not kind:
+            continue
+        if stage and re.fullmatch(r"\d+\.\d+", thread):  # in stages, a thread is count.queue
+            number = thread.split(".")[1]
+            thread = f"-{number}" if f"-{number}" in queues else f"{number}.1"
+        if thread not in places:
+            identity = _device_of(queues[thread]) if thread in queues else only_device
+            is_numbered = re.fullmatch(r"-?(\d+)(\.\d+)?", thread)
+            lane = f"queue {thread.strip('-').removesuffix('.1')}" if is_numbered else "commands"
+            places[thread] = identities.setdefault(identity, len(identities)), lane
+        first = min(queued.get(joined, start), start)
+        submit = min(max(submitted.get(joined, first), first), start)
+        rows.append((*places[thread], kind, name, first, submit, start, end, size))
+    return rows, list(identities)
+
+
+def _trace(
+    rows: list[tuple[Any, ...]], identities: list[tuple[str, ...]], program: str, origin: float
+) -> Trace:
+    times = ["queued", "submit", "start", "end"]
+    spans = pd.DataFrame(rows, columns=["device", "lane", "kind", "name", *times, "bytes"])
+    # Stamps that wrapped round leave a duration of centuries.
+    valid = (spans.end - spans.start).between(0, 1e7)
+    spans["end"] = spans.end.where(valid, spans.start)
+    spans[times] -= origin
+    wall = float(spans.end.max())
+    if not (identities and 0 < wall < 1e9 and spans[times].notna().all(axis=None)):
+        raise ValueError("its commands have no usable times")
+    labels = distinct_labels([kind or "device" for _, _, kind in identities])
+    devices = tuple(
+        DeviceRecord(label, name, kind)
+        for label, (_, name, kind) in zip(labels, identities, strict=True)
+    )
+    spans = tidy_spans(spans.assign(chunk=NO_CHUNK, valid=valid))
+    return Trace(wall, spans, devices, title=program, recorded=True)
+
+
+@lru_cache(maxsize=256)
+def _device_of(queue: str) -> tuple[str, ...]:
+    """(index, name, kind) from "IOQ 0x55d0.0.1 Some GPU (CL_DEVICE_TYPE_GPU)"."""
+    head, kind = _QUEUE.match(queue), _DEVICE_TYPE.search(queue)
+    assert head
+    name = _DEVICE_TYPE.sub("", queue[head.end() :]).strip(" ,")
+    return head[1] or "", name or "unnamed device", kind[1].lower() if kind else ""
+
+
+@lru_cache(maxsize=4096)
+def _command(full_name: str) -> tuple[str, str, str | None, int]:
+    """Its name, stage, kind and bytes. A marker or a barrier has no kind."""
+    staged, size = _STAGE.fullmatch(full_name), _BYTES.search(full_name)
+    name, stage = staged.groups() if staged else (full_name, "")
+    if not name.startswith("clEnqueue") or re.search("NDRange|Task|Kernel|CommandBuffer", name):
+        return name, stage, "kernel", 0
+    kind = next((kind for kind, words in _COMMANDS.items() if re.search(words, name)), None)
+    return name, stage, kind, int(size[1]) if size else 0
+
+
+@lru_cache(maxsize=4096)
+def _call_kind(name: str) -> str | None:
+    return next((kind for kind, words in _CALLS.items() if re.match(words, name)), None)

@@ -1,0 +1,67 @@
+"""Two timelines side by side."""
+
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+
+from lab.analysis.headlines import diff_headline
+from lab.records.errors import LabError
+from lab.results.display import Shown
+from lab.results.text import seconds_table
+from lab.results.timeline import Timeline, load
+
+
+class Diff(Shown):
+    def __init__(self, before: Timeline, after: Timeline) -> None:
+        self.before, self.after = before, after
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Seconds by cause, averaged over the devices that worked. Each column sums to its wall."""
+        table = pd.DataFrame({"before": _by_cause(self.before), "after": _by_cause(self.after)})
+        table = table.fillna(0.0).loc[lambda rows: rows.any(axis="columns")]
+        table["change"] = table.after - table.before
+        return table.sort_values("change").rename_axis("cause")
+
+    @property
+    def headline(self) -> str:
+        return diff_headline(self.before.wall, self.after.wall, self.table.change)
+
+    def plot(self) -> Any:
+        """Both Gantt charts on one time axis, over the change per cause. Returns the figure."""
+        return self._draw(managed=True)
+
+    def figure(self) -> Any:
+        return self._draw(managed=False)
+
+    def _draw(self, managed: bool) -> Any:
+        from lab.charts.diff import draw_diff
+
+        return draw_diff(
+            self.before.trace, self.after.trace, self.table.change, self.headline, managed
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.headline}\n\n{seconds_table(self.table)}"
+
+
+def diff(before: Timeline | str | PathLike[str], after: Timeline | str | PathLike[str]) -> Diff:
+    """What changed between two runs, timelines or trace files."""
+    return Diff(_timeline(before), _timeline(after))
+
+
+def _timeline(source: object) -> Timeline:
+    if isinstance(source, str | PathLike):
+        source = load(source)
+    source = source if isinstance(source, Timeline) else getattr(source, "timeline", source)
+    if not isinstance(source, Timeline):
+        raise LabError(f"diff takes runs, timelines or trace files, not a {type(source).__name__}.")
+    return source
+
+
+def _by_cause(timeline: Timeline) -> pd.Series:
+    table = timeline.breakdown()
+    working = table[table.unused == 0]
+    return working.mean() if len(working) else pd.Series({"host": timeline.wall})
