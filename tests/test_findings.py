@@ -136,6 +136,15 @@ def test_other_data_going_up_is_no_roundtrip():
     assert "roundtrip" not in [each.cause for each in explain(trace(8, trips("y"), [GPU]))]
 
 
+def test_a_long_build_does_not_hide_what_is_paid_every_time():
+    later = [
+        each._replace(queued=each.start + 99, start=each.start + 99, end=each.end + 99)
+        for each in trips()
+    ]
+    timeline = trace(107, [span(-1, "build", 0, 99, chunk=-1), *later], [GPU])
+    assert [each.cause for each in explain(timeline)] == ["build", "roundtrip"]
+
+
 def test_a_probed_link_is_quoted():
     timeline = trace(10, stages(5, 2, 3, 8 * GB), via("copy", link=55 * GB))
     assert "8 of a possible 55 GB/s" in explain(timeline)[0].text

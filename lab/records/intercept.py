@@ -45,9 +45,9 @@ def read_intercept(events: Iterable[Any]) -> Trace:
         if phase == "X":
             start = float(event["ts"]) * _SECONDS
             end = start + float(event["dur"]) * _SECONDS
-            timed.append(_Event(str(event["tid"]), name, start, end, args.get("id")))
+            timed.append(_Event(_thread(event), name, start, end, args.get("id")))
         elif phase == "M" and name == "thread_name":
-            threads[str(event["tid"])] = str(args["name"])
+            threads[_thread(event)] = str(args["name"])
         elif phase == "M" and name == "process_name":
             program = str(args["name"])
 
@@ -68,6 +68,10 @@ def read_intercept(events: Iterable[Any]) -> Trace:
         if (kind := _call_kind(e.name))
     ]
     return _trace(rows, identities, program, min(event.start for event in timed))
+
+
+def _thread(event: Any) -> str:
+    return str(event["tid"]).removesuffix(".0")
 
 
 def _command_rows(

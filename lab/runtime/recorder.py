@@ -28,7 +28,9 @@ from lab.records.trace import (
 )
 from lab.runtime.devices import Devices
 
-_INFO = cl.profiling_info
+_QUEUED, _SUBMIT, _START, _END = (
+    getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END")
+)
 NANOSECOND = 1e-9
 _CLOCK_GOAL = 15e-6
 _CLOCK_READINGS = 4
@@ -101,8 +103,8 @@ class Log:
 def read_stamps(event: cl.Event) -> tuple[int, int, int, int]:
     read = event.get_profiling_info
     try:
-        return read(_INFO.QUEUED), read(_INFO.SUBMIT), read(_INFO.START), read(_INFO.END)
-    except cl.Error:  # a failed command has none
+        return read(_QUEUED), read(_SUBMIT), read(_START), read(_END)
+    except cl.Error:  # it failed, or has not ended
         return 0, 0, 0, 0
 
 

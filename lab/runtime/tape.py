@@ -39,11 +39,20 @@ class Lane:
 
     def harvest(self, regardless: bool = False) -> None:
         with self._lock:
-            pending = self.pending
-            while pending and (regardless or pending[0][0].command_execution_status <= 0):
-                event, before, after, label, size = pending.popleft()
-                self.rows.extend((*read_stamps(event), label, size))
-                self.brackets.extend((before, after))
+            pending, rows, brackets = self.pending, list[int](), list[float]()
+            while pending:
+                event, before, after, label, size = pending[0]
+                stamps = read_stamps(event)
+                if not stamps[3]:  # only then is it worth asking whether it has ended
+                    if not regardless and event.command_execution_status > 0:
+                        break
+                    stamps = read_stamps(event)
+                pending.popleft()
+                rows += stamps
+                rows += label, size
+                brackets += before, after
+            self.rows.fromlist(rows)
+            self.brackets.fromlist(brackets)
             self.harvest_at = len(pending) + _BATCH
 
     def finish(self) -> None:

@@ -9,6 +9,7 @@ from lab.records.trace import Trace
 
 _LEAST_FRACTION = 0.1
 _LEAST_SECONDS = 0.5e-3  # less is the noise of a thread waking
+_PAID_ONCE = ("setup", "build")
 
 # Specific causes come before the general ones that would otherwise take their time.
 _RULES = (
@@ -20,7 +21,11 @@ _RULES = (
 def explain(trace: Trace) -> Findings:
     evidence = Evidence(trace)
     found = [finding for rule in _RULES if evidence.devices for finding in rule(evidence)]
-    return _ranked(each for each in found if _matters(each, trace))
+    # What is paid once must not hide what is paid every time.
+    warm = trace.wall - sum(each.seconds for each in found if each.cause in _PAID_ONCE)
+    return _ranked(
+        each for each in found if _matters(each, trace.wall if each.cause in _PAID_ONCE else warm)
+    )
 
 
 def explain_comparison(alone: Sequence[Trace], together: Trace) -> Findings:
@@ -30,12 +35,12 @@ def explain_comparison(alone: Sequence[Trace], together: Trace) -> Findings:
         verdicts = list(teamwork.compared(alone, together, is_explained=bool(found)))
         if any(each.cause == "no-gain" for each in verdicts):
             found = [each for each in found if each.cause != "imbalance"]
-        found += [each for each in verdicts if each.fix or _matters(each, together)]
+        found += [each for each in verdicts if each.fix or _matters(each, together.wall)]
     return _ranked(found)
 
 
-def _matters(finding: Finding, trace: Trace) -> bool:
-    return finding.seconds >= max(_LEAST_FRACTION * trace.wall, _LEAST_SECONDS)
+def _matters(finding: Finding, wall: float) -> bool:
+    return finding.seconds >= max(_LEAST_FRACTION * wall, _LEAST_SECONDS)
 
 
 def _ranked(findings: Iterable[Finding]) -> Findings:
