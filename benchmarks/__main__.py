@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lab
-from benchmarks import main_job, overhead, planted, tracing, workloads
+from benchmarks import chains, main_job, overhead, planted, tracing, workloads
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
 
@@ -34,6 +34,7 @@ def main(
         "scaling": lambda: overhead.scaling(report),
         "findings": lambda: planted.planted(report),
         "capture": lambda: tracing.tracing(report),
+        "chains": lambda: chains.chains(report),
         "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):

@@ -13,6 +13,7 @@ from lab.records.errors import BuildError, LabError, RunError, RunTimeout, Split
 from lab.records.finding import Finding
 from lab.records.plan import Plan
 from lab.records.units import format_seconds, format_size, parse_size
+from lab.results.buffer import Buffer
 from lab.results.capture import capture, span
 from lab.results.diff import diff
 from lab.results.run import Run, run
@@ -20,12 +21,16 @@ from lab.results.timeline import Timeline, load, recording
 from lab.runtime.job import In, InOut, Job, Out
 from lab.runtime.kernel import Kernel
 from lab.runtime.selectors import devices
+from lab.runtime.work import STEP, Chain, Step, Work
 
 if TYPE_CHECKING:
     from lab.widgets import Explorer, Grid
 
 __all__ = [
+    "STEP",
+    "Buffer",
     "BuildError",
+    "Chain",
     "Comparison",
     "Finding",
     "In",
@@ -39,6 +44,7 @@ __all__ = [
     "RunError",
     "RunTimeout",
     "SplitError",
+    "Step",
     "Timeline",
     "WrongResult",
     "capture",
@@ -63,7 +69,7 @@ if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
     load_ipython_extension(_shell)
 
 
-def explore(job: Job | Callable[..., Job], grid: "Grid | None" = None, **plan: Any) -> "Explorer":
+def explore(job: Work | Callable[..., Work], grid: "Grid | None" = None, **plan: Any) -> "Explorer":
     """A job under sliders, in a notebook. Moving one re-runs the job and redraws its Gantt chart.
 
     `grid` adds sliders: it maps names to lists, or to dicts of labelled values. A plan keyword

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 import typer
 
 import lab
-from lab.experiments.warmup import warm_run_in_place
-from lab.experiments.workloads import WORKLOADS
+from lab.experiments.scratch import Scratch
+from lab.experiments.warmup import warm_run
+from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.records.plan import CHOICES
 from lab.runtime.devices import NO_DEVICE
+from lab.runtime.execute import plan_for
+from lab.runtime.work import Work
 
 app = typer.Typer(
     help="Run an OpenCL kernel across this machine's devices, and see where the time goes.",
@@ -43,7 +46,8 @@ def list_devices(
 @app.command("run")
 def run_job(
     workload: Annotated[
-        str, typer.Argument(help=f"A Python file that defines `job`, or: {', '.join(WORKLOADS)}.")
+        str,
+        typer.Argument(help=f"A .py file with a `job`, or: {', '.join([*WORKLOADS, *CHAINS])}."),
     ] = "vector_add",
     n: Annotated[str | None, typer.Option("--n", help="Size: 1000000, 1e6, 4M, 4Mi.")] = None,
     devices: Annotated[str, typer.Option(help="Such as cpu, cpu+gpu, cpu/2 or all.")] = "pair",
@@ -55,6 +59,8 @@ def run_job(
     drive: Annotated[str | None, _choice("drive")] = None,
     context: Annotated[str | None, _choice("context")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds.")] = None,
+    how: Annotated[str | None, _choice("how")] = None,
+    batch: Annotated[int | None, typer.Option(help="For --how device.")] = None,
     cold: Annotated[
         bool, typer.Option("--cold", help="Show the first run, not a warm one.")
     ] = False,
@@ -66,14 +72,20 @@ def run_job(
     plan: dict[str, Any] = {
         "devices": devices, "policy": policy, "share": _share(share), "chunks": chunks,
         "transfer": transfer, "depth": depth, "drive": drive, "context": context,
-        "timeout": timeout,
+        "timeout": timeout, "how": how, "batch": batch,
     }  # fmt: skip
-    checked = lab.Plan.from_keywords(plan)
-    checked.shares(len(lab.devices(devices)))  # before making gigabytes of data
+    lab.Plan.from_keywords(plan).shares(
+        len(lab.devices(devices))
+    )  # before making gigabytes of data
     _check_folders(trace, plot)
     job = _job(workload, n)
 
-    result = lab.run(job, **plan) if cold else warm_run_in_place(job, checked)
+    if cold:
+        result = lab.run(job, **plan)
+    else:
+        scratch = Scratch(job)
+        result = warm_run(scratch.work, plan_for(job, plan), scratch.restore)
+        del scratch
     _report(result, trace, plot)
     if not cold:
         print("That was a warm run. --cold shows the first, with its set-up and build.")
@@ -139,9 +151,10 @@ def _make_importable(script: Path) -> None:
     sys.path.insert(0, str(script.parent))
 
 
-def _job(workload: str, n: str | None) -> lab.Job:
+def _job(workload: str, n: str | None) -> Work:
     if not workload.lower().endswith(".py"):
-        return lab.workload(workload, n)
+        ready: Work = lab.workload(workload, n)
+        return ready
     path = Path(workload)
     _make_importable(path)
     job = runpy.run_path(workload).get("job")
@@ -149,8 +162,10 @@ def _job(workload: str, n: str | None) -> lab.Job:
         job = job(lab.parse_size(n)) if n else job()
     elif n:
         raise lab.LabError(f"--n needs {path} to define a function, `def job(n=...)`.")
-    if not isinstance(job, lab.Job):
-        raise lab.LabError(f"{path} must define `job`: a lab.Job, or a function that makes one.")
+    if not isinstance(job, lab.Job | lab.Chain | list):
+        raise lab.LabError(
+            f"{path} must define `job`: a job, chain or list, or a function for one."
+        )
     return job
 
 

@@ -14,8 +14,9 @@ from lab.records.errors import LabError
 from lab.records.plan import Plan
 from lab.results.run import Run
 from lab.runtime import selectors
-from lab.runtime.execute import prepare
+from lab.runtime.execute import plan_for
 from lab.runtime.job import Job
+from lab.runtime.work import Chain, Work
 
 Grid = Mapping[str, Sequence[Any] | Mapping[str, Any]]
 
@@ -28,13 +29,16 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     run: Run
 
     def __init__(
-        self, job: Job | Callable[..., Job], grid: Grid | None, plan: dict[str, Any]
+        self, job: Work | Callable[..., Work], grid: Grid | None, plan: dict[str, Any]
     ) -> None:
         self._make, self._plan = job, plan
-        self._scratch: Scratch | None = None
-        self._made_with: dict[str, Any] = {}
-        grid = {**_default_grid(plan), **(grid or {})}
-        if isinstance(job, Job) and (strangers := sorted(set(grid) - _PLAN_KEYWORDS)):
+        grid = dict(grid or {})
+        self._scratch: Scratch | None
+        first = {name: _slider(name, values, None).value for name, values in grid.items()}
+        self._made_with = {name: first[name] for name in first.keys() - _PLAN_KEYWORDS}
+        self._scratch = Scratch(job(**self._made_with) if callable(job) else job)
+        grid = {**_default_grid(self._scratch.work, plan, grid), **grid}
+        if not callable(job) and (strangers := sorted(set(grid) - _PLAN_KEYWORDS)):
             raise LabError(
                 f"{strangers[0]!r} is not a plan keyword, so it goes to the job. "
                 "Pass a function that takes it and makes the job."
@@ -65,13 +69,13 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _redraw(self) -> None:
         values = {name: control.value for name, control in self.controls.items()}
         moved = {name: values.pop(name) for name in _PLAN_KEYWORDS & set(values)}
-        plan = Plan.from_keywords(self._plan | moved)
         if self._scratch is None or values != self._made_with:
             self._scratch = None  # or two sizes would be in memory at once
-            job = self._make if isinstance(self._make, Job) else self._make(**values)
-            self._scratch = Scratch(job, prepare(job, plan))
+            job = self._make(**values) if callable(self._make) else self._make
+            self._scratch = Scratch(job)
             self._made_with = values
-        self.run = warm_run(self._scratch.job, plan, self._scratch.restore)
+        plan = plan_for(self._scratch.work, self._plan | moved)
+        self.run = warm_run(self._scratch.work, plan, self._scratch.restore)
         self._chart.value, self._picture_size = self.run._repr_png_()
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
@@ -81,12 +85,18 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         return bundle, {"image/png": self._picture_size}
 
 
-def _default_grid(plan: Mapping[str, Any]) -> Grid:
+def _default_grid(work: Work, plan: Mapping[str, Any], given: Grid) -> Grid:
     grid: dict[str, Sequence[Any]] = {}
-    checked = Plan.from_keywords(plan)
-    if len(selectors.devices(checked.devices)) > 1 and plan.get("policy", "static") == "static":
+    checked = plan_for(work, plan)
+    is_split = isinstance(work, Job) and not work.kernel.runs_whole
+    has_a_cut = (is_split or isinstance(work, Chain)) and not {"devices", "policy"} & set(given)
+    if (
+        has_a_cut
+        and len(selectors.devices(checked.devices)) > 1
+        and plan.get("policy", "static") == "static"
+    ):
         grid["share"] = [step / 20 for step in range(21)]
-    if not callable(checked.policy):
+    if is_split and not callable(checked.policy):
         grid["chunks"] = [2, 4, 8, 16, 32, 64, 128]
     return grid
 

@@ -55,6 +55,19 @@ def overlap(trace: Trace) -> float:
     return float(np.diff(edges)[busy >= 2].sum())
 
 
+def concurrency(trace: Trace) -> float:
+    """How many kernels ran at once, on average, while any did."""
+    kernels = trace.spans[trace.spans.kind == "kernel"]
+    union = busy_seconds(kernels)
+    return float((kernels.end - kernels.start).sum() / union) if union else 0.0
+
+
+def busy_seconds(spans: pd.DataFrame) -> float:
+    """The length of their union. They are in order of start."""
+    reached = spans.end.cummax().shift(fill_value=-np.inf)
+    return float((spans.end - spans.start.clip(lower=reached)).clip(lower=0).sum())
+
+
 def covered(instants: NDArray[np.float64], starts: ArrayLike, ends: ArrayLike) -> NDArray[np.bool]:
     begun = np.searchsorted(np.sort(np.ravel(starts)), instants, side="right")
     ended = np.searchsorted(np.sort(np.ravel(ends)), instants, side="right")

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from lab.analysis.breakdown import breakdown, overlap
+from lab.analysis.breakdown import breakdown, concurrency, overlap
 from lab.records.trace import Trace
 from lab.records.units import format_seconds
 
@@ -48,7 +48,9 @@ def run_headline(trace: Trace) -> str:
         sentence += f": {share:.0%} of {label}'s time went to {meaning(cause)}"
     else:
         sentence += f": {shares.kernel.mean():.0%} of it was the kernel"
-    if len(working) > 1:
+    if len(working) > 2:
+        sentence += f"; {concurrency(trace):.1f} of {len(working)} ran at once"
+    elif len(working) > 1:
         sentence += f"; devices overlapped for {overlap(trace) / trace.wall:.0%}"
     return sentence
 

@@ -19,9 +19,9 @@ from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.text import seconds_table
 from lab.runtime import selectors
-from lab.runtime.execute import execute, prepare
-from lab.runtime.job import Job
+from lab.runtime.execute import execute, plan_for
 from lab.runtime.recorder import Recorder
+from lab.runtime.work import Work, with_arguments
 from lab.runtime.workers import PROCESS_POOL, WorkerPool
 
 
@@ -121,31 +121,33 @@ class Comparison(Shown):
         )
 
 
-def compare(job: Job, cold: bool = False, repeats: int | None = None, **plan: Any) -> Comparison:
+def compare(job: Work, cold: bool = False, repeats: int | None = None, **plan: Any) -> Comparison:
     """Run a job on each device alone, then on all together, under one plan.
 
     cold: every run pays for new contexts, programs and memory, as in a new process.
     repeats: timed runs of each, interleaved. By default 5, or 3 if cold.
     """
-    together = Plan.from_keywords(plan)
+    together = plan_for(job, {"devices": "all"} | plan)
     if repeats is None:
         repeats = 3 if cold else 5
     repeats = whole_number(repeats, "repeats", least=1)
     devices = selectors.devices(together.devices)
     together.shares(len(devices))
     plans = [*(replace(together, devices=(device,), share=None) for device in devices), together]
-    scratch = Scratch(job, prepare(job, together))
+    scratch = Scratch(job)
 
     def measure(plan: Plan) -> Run:
         scratch.restore()
         subject, pool = (
-            (replace(scratch.job), WorkerPool()) if cold else (scratch.job, PROCESS_POOL)
+            (with_arguments(scratch.work, lambda arg: arg), WorkerPool())
+            if cold
+            else (scratch.work, PROCESS_POOL)
         )
         recorder = Recorder()
         execute(subject, plan, recorder, pool)
         return Run(recorder, plan)
 
     for each in () if cold else plans:
-        warm_run(scratch.job, each, scratch.restore)
+        warm_run(scratch.work, each, scratch.restore)
     rounds = [[measure(each) for each in plans] for _ in range(repeats)]
     return Comparison(list(zip(*rounds, strict=True)), cold)

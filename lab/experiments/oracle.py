@@ -1,20 +1,26 @@
 """What a job ought to give: by its numpy reference, else by the plain unsplit launch."""
 
 import inspect
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lab.experiments.poison import poison
-from lab.experiments.scratch import Scratch
 from lab.records.errors import WrongResult
 from lab.runtime.binding import Binding
 from lab.runtime.devices import Device
 from lab.runtime.elements import as_bytes
-from lab.runtime.job import Access, Job
+from lab.runtime.job import Job, data_of
 from lab.runtime.unsplit import Unsplit, plain_values
 from lab.runtime.values import LocalMemory
+from lab.runtime.work import Step, step_value
+
+
+class NothingWritten(WrongResult):
+    """A kernel that changes nothing would agree with itself."""
 
 
 class Expectation(NamedTuple):
@@ -39,7 +45,7 @@ def expect(job: Job, binding: Binding, device: Device) -> Expectation:
             if _changed([spoiled[place]], [repaired[place]]):
                 return Expectation(spoiled, repaired)
     if job.reference is None:
-        raise WrongResult(
+        raise NothingWritten(
             f"{binding.name} changed none of its arrays on {device.name}, even unsplit, so there "
             "is nothing to verify. Check its bounds tests, scalar arguments and -D options."
         )
@@ -53,7 +59,7 @@ def unsplit(job: Job, binding: Binding, arrays: list[NDArray[Any]]) -> Unsplit:
     )
     return Unsplit(
         source=job.kernel.assembled,
-        name=binding.name,
+        name=next(iter(binding.kernels.values())).function_name,  # a binary may have only copies
         global_size=geometry.global_size,
         local_size=geometry.local_size if whole else None,
         arrays={u.positions: as_bytes(a) for u, a in zip(binding.uses, arrays, strict=True)},
@@ -64,21 +70,38 @@ def unsplit(job: Job, binding: Binding, arrays: list[NDArray[Any]]) -> Unsplit:
 def _outcome(
     job: Job, binding: Binding, device: Device, start: list[NDArray[Any]]
 ) -> list[NDArray[Any]]:
-    scratch = Scratch(job, binding, compact=True)
-    for use, copy, values in zip(binding.uses, scratch.arrays, start, strict=True):
-        if values is not use.array:
-            copy[...] = values
+    arrays = compact_copies(start)
     if job.reference is None:
-        unsplit(job, binding, scratch.arrays).launch(device)
-        return scratch.arrays
+        unsplit(job, binding, arrays).launch(device)
+        return arrays
+    args = list(job.args)
+    for use, array in zip(binding.uses, arrays, strict=True):
+        for position in use.positions:
+            args[position] = _shaped_like(data_of(args[position]), array)
+    call_reference(replace(job, args=tuple(args)), 0)
+    return arrays
 
-    args = [arg.array if isinstance(arg, Access) else arg for arg in scratch.job.args]
-    try:
-        inspect.signature(job.reference).bind(*args)
-    except (TypeError, ValueError):  # a reference has no use for local memory, and may omit it
-        args = [arg for arg in args if not isinstance(arg, LocalMemory)]
+
+def compact_copies(arrays: Iterable[NDArray[Any]]) -> list[NDArray[Any]]:
+    return [np.array(array, array.dtype.newbyteorder("="), order="C") for array in arrays]
+
+
+def call_reference(job: Job, repetition: int) -> None:
+    assert job.reference
+    args = [
+        step_value(arg, repetition) if isinstance(arg, Step) else data_of(arg) for arg in job.args
+    ]
+    if any(isinstance(arg, LocalMemory) for arg in args):
+        try:
+            inspect.signature(job.reference).bind(*args)
+        except (TypeError, ValueError):  # a reference has no use for local memory, and may omit it
+            args = [arg for arg in args if not isinstance(arg, LocalMemory)]
     job.reference(*args)
-    return scratch.arrays
+
+
+def _shaped_like(original: NDArray[Any], copy: NDArray[Any]) -> NDArray[Any]:
+    """One array may be passed in several shapes and types."""
+    return as_bytes(copy).view(original.dtype.newbyteorder("=")).reshape(original.shape)
 
 
 def _changed(start: list[NDArray[Any]], end: list[NDArray[Any]]) -> bool:

@@ -1,60 +1,65 @@
-"""A job on copies of its arrays."""
+"""Work on copies of its arrays."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from lab.runtime.binding import Binding
-from lab.runtime.elements import as_bytes
-from lab.runtime.job import Access, Job
+from lab.runtime.buffer import Resident
+from lab.runtime.job import data_of, with_data
+from lab.runtime.regions import Region, regions
+from lab.runtime.work import Work, jobs_of, with_arguments
 
 _WIDEST_ALIGNMENT = 128
 
 
 class Scratch:
-    """`job` is the copy; `arrays` holds its data, one array for each of the binding's uses.
-
-    The copies keep their originals' strides and alignment, so that they take the same routes,
-    unless `compact` asks for plain C-ordered arrays.
+    """`work` is the copy. Its arrays keep their strides, alignment and overlaps, so that they take
+    the same routes. With `as_arrays`, a plain array stands in for each `lab.Buffer`.
     """
 
-    def __init__(self, job: Job, binding: Binding, compact: bool = False) -> None:
-        self.arrays: list[NDArray[Any]] = []
-        args = list(job.args)
-        for use in binding.uses:
-            native = use.array.dtype.newbyteorder("=")
-            copy = np.array(use.array, native, order="C") if compact else _twin(use.array)
-            self.arrays.append(copy)
-            for position in use.positions:
-                args[position] = _standing_in(args[position], copy, keep_flags=not compact)
-        self.job = replace(job, args=tuple(args))
-        self._uses = binding.uses
+    def __init__(self, work: Work, as_arrays: bool = False) -> None:
+        args = [arg for job in jobs_of(work) for arg in job.args]
+        changing = {id(data_of(a)) for a in args if getattr(a, "writes", True)}
+        if len(jobs_of(work)) == 1:  # and so nothing reads what a lab.Out held
+            changing = {
+                id(data_of(a))
+                for a in args
+                if getattr(a, "writes", True) and getattr(a, "reads", True)
+            }
+        self._twins: dict[int, Any] = {}
+        self._restorers: list[Callable[[], object]] = []
+        for region in regions(data for arg in args if isinstance(data := data_of(arg), np.ndarray)):
+            self._copy_region(region, changing)
+        wholes: dict[object, Any] = {}
+        for buffer in (data for arg in args if isinstance(data := data_of(arg), Resident)):
+            store = buffer.place.store
+            if store not in wholes:
+                start = buffer.snapshot()
+                wholes[store] = start.copy() if as_arrays else type(buffer)(start.copy())
+                put: Any = np.copyto if as_arrays else Resident.overwrite
+                self._restorers.append(partial(put, wholes[store], start))
+            self._twins[id(buffer)] = wholes[store][buffer.rows]
+        self.work = with_arguments(
+            work, lambda arg: with_data(arg, self._twins.get(id(data_of(arg)), data_of(arg)))
+        )
 
     def restore(self) -> None:
         """Undo what a run did to its own inputs, so that the next does the same work."""
-        for use, copy in zip(self._uses, self.arrays, strict=True):
-            if use.writes and use.reads:
-                copy[...] = use.array
+        for restorer in self._restorers:
+            restorer()
 
-
-def _twin(array: NDArray[Any]) -> NDArray[Any]:
-    low, high = byte_bounds(array)
-    memory = np.empty(high - low + _WIDEST_ALIGNMENT, np.uint8)
-    offset = (low - memory.ctypes.data) % _WIDEST_ALIGNMENT + array.ctypes.data - low
-    twin: NDArray[Any] = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-    twin[...] = array
-    return twin
-
-
-def _standing_in(arg: Any, copy: NDArray[Any], keep_flags: bool) -> Any:
-    """The argument with `copy` for its array. One array may be passed in several shapes."""
-    original = arg.array if isinstance(arg, Access) else arg
-    view = copy.view()
-    if original.itemsize != copy.itemsize or original.dtype.kind != copy.dtype.kind:
-        view = as_bytes(copy).view(original.dtype)
-    view = view.reshape(original.shape)
-    view.flags.writeable = original.flags.writeable or not keep_flags
-    return replace(arg, array=view) if isinstance(arg, Access) else view
+    def _copy_region(self, region: Region, changing: set[int]) -> None:
+        memory = np.empty(region.high - region.low + _WIDEST_ALIGNMENT, np.uint8)
+        origin = (region.low - memory.ctypes.data) % _WIDEST_ALIGNMENT - region.low
+        for array in (each for each in region.arrays if not each.dtype.hasobject):
+            twin: NDArray[Any] = np.ndarray(
+                array.shape, array.dtype, memory, origin + array.ctypes.data, array.strides
+            )
+            twin[...] = array
+            if id(array) in changing and array.flags.writeable:
+                self._restorers.append(partial(np.copyto, twin, array))
+            self._twins[id(array)] = view = twin.view()
+            view.flags.writeable = array.flags.writeable

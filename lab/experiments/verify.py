@@ -2,25 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lab.experiments.mismatch import Mismatch, Tolerance, find_mismatch
-from lab.experiments.oracle import Expectation, expect, unsplit
+from lab.experiments.oracle import Expectation, compact_copies, expect, unsplit
 from lab.experiments.poison import poison, quiet_poison
 from lab.experiments.scratch import Scratch
+from lab.experiments.sequences import check_sequence
 from lab.records.errors import LabError, SplitError, WrongResult
 from lab.records.plan import Plan
 from lab.runtime import sanitizer, selectors
 from lab.runtime.arguments import Use
 from lab.runtime.binding import Binding
+from lab.runtime.buffer import Resident
 from lab.runtime.elements import as_bytes
-from lab.runtime.execute import execute, prepare
+from lab.runtime.execute import execute, plan_for, prepare
 from lab.runtime.geometry import Geometry
-from lab.runtime.job import Job
+from lab.runtime.job import Job, data_of
 from lab.runtime.recorder import Recorder
+from lab.runtime.work import Chain, Work, jobs_of
 
 _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
 
@@ -42,7 +46,7 @@ class Verified:
 
 
 def verify(
-    job: Job,
+    job: Work,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -57,33 +61,53 @@ def verify(
     rtol, atol: for floats. By default rtol follows the dtype, and atol is rtol × a typical value.
     sanitize: first run it under Oclgrind, to find bad accesses and races. Use a small size.
     """
-    given = Plan.from_keywords(plan)
+    given = plan_for(job, plan)
     if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
         raise LabError("rtol and atol must be 0 or more.")
-    devices = selectors.devices(given.devices)
+    devices, tolerance = selectors.devices(given.devices), Tolerance(rtol, atol)
     given.shares(len(devices))
-    binding = prepare(job, given)
-    if sanitize:  # first, since on a real device the same fault may kill the process
-        launch = unsplit(job, binding, Scratch(job, binding, compact=True).arrays)
-        if faults := sanitizer.sanitize(launch, given.timeout):
-            raise WrongResult("\n".join([f"Oclgrind found faults in {binding.name}:", *faults]))
-
-    against = "its reference" if job.reference else "the unsplit launch"
-    trial = _Trial(job, binding, expect(job, binding, devices[0]), Tolerance(rtol, atol), against)
+    is_split = (
+        not job.kernel.runs_whole
+        if isinstance(job, Job)
+        else isinstance(job, Chain) and len(devices) > 1
+    )
+    # Replicas share one memory, where one's poison would fall on another's rows.
+    wholes = tuple(dict.fromkeys(device.whole or device for device in devices))
+    wholes = wholes if is_split else wholes[:1]
     copied = Plan(
-        devices=given.devices,
+        devices=wholes,
         policy="static",
-        chunks=_CHUNKS_PER_DEVICE * len(devices),
+        chunks=_CHUNKS_PER_DEVICE * len(wholes) if is_split else 1,
         transfer="copy",
         depth=1,
         context=given.context,
         timeout=given.timeout,
+        queue_size=given.queue_size,
     )
+    check_alone = partial(_check_copied, copied=copied, tolerance=tolerance, sanitize=sanitize)
+    if isinstance(job, Job) and not any(isinstance(data_of(arg), Resident) for arg in job.args):
+        trial = check_alone(job)
+        trial.check(given, None)
+        name, against = trial.binding.name, trial.against
+    else:
+        against = check_sequence(job, given, tolerance, check_alone)
+        name = ", ".join(dict.fromkeys(each.kernel.name or "kernel" for each in jobs_of(job)))
+    return Verified(name, against, tuple(devices.labels), sanitize)
+
+
+def _check_copied(job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool) -> "_Trial":
+    binding = prepare(job, copied)
+    if sanitize:  # first, since on a real device the same fault may kill the process
+        launch = unsplit(job, binding, compact_copies(use.array for use in binding.uses))
+        if faults := sanitizer.sanitize(launch, copied.timeout):
+            raise WrongResult("\n".join([f"Oclgrind found faults in {binding.name}:", *faults]))
+    against = "its reference" if job.reference else "the unsplit launch"
+    trial = _Trial(job, binding, expect(job, binding, copied.devices[0]), tolerance, against)
     trial.check(copied, poison)
-    if any(use.rows and use.reads for use in binding.uses):
-        trial.check(replace(copied, chunks=(_CHUNKS_PER_DEVICE + 2) * len(devices)), quiet_poison)
-    trial.check(given, None)
-    return Verified(binding.name, against, tuple(devices.labels), sanitize)
+    if copied.chunks != 1 and any(use.rows and use.reads for use in binding.uses):
+        more = (_CHUNKS_PER_DEVICE + 2) * len(copied.devices)
+        trial.check(replace(copied, chunks=more), quiet_poison)
+    return trial
 
 
 @dataclass(frozen=True)
@@ -101,11 +125,15 @@ class _Trial:
         job = self.job
         if self.binding.whole_groups:  # the answer may depend on their size
             job = replace(job, local_size=geometry.local_size)
-        scratch = Scratch(job, self.binding)
-        arrays = list(zip(self.binding.uses, scratch.arrays, *self.expected, strict=True))
+        scratch = Scratch(job).work
+        copies = [
+            np.atleast_1d(data_of(scratch.args[use.positions[0]])) for use in self.binding.uses
+        ]
+        arrays = list(zip(self.binding.uses, copies, *self.expected, strict=True))
         decoys = {}
         for use, array, start, end in arrays:
-            array[...] = start
+            if start is not use.array:
+                array[...] = start
             if not use.reads:
                 written = slice(*geometry.rows_touched(use, 0, geometry.total))
                 array[written] = poison(end, use.element, is_read=False)[written]
@@ -118,7 +146,7 @@ class _Trial:
 
         recorder = Recorder()
         try:
-            execute(scratch.job, plan, recorder, decoys=decoys if isolated else None)
+            execute(scratch, plan, recorder, decoys=decoys if isolated else None)
         except SplitError as error:
             if decoys and recorder.chunks:
                 error.args = (

@@ -1,7 +1,7 @@
 """Ready jobs for the kernels in kernels/, each with seeded data and a numpy reference."""
 
 from collections.abc import Callable
-from math import isqrt
+from math import isqrt, log2
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,17 @@ from lab.records.units import parse_size
 from lab.runtime.job import In, InOut, Job, Out
 from lab.runtime.kernel import Kernel
 from lab.runtime.values import LocalMemory
+from lab.runtime.work import Chain, Step
 
 Array = NDArray[Any]
 
 
-def workload(name: str, n: int | float | str | None = None) -> Job:
-    """A job of about `n` elements, or by default of a size that suits a laptop."""
-    if name not in WORKLOADS:
-        raise LabError(f"There is no workload {name!r}. Choose {listed(WORKLOADS)}.")
-    make, default = WORKLOADS[name]
+def workload(name: str, n: int | float | str | None = None) -> Any:
+    """A job or chain of about `n` elements, or by default of a size that suits a laptop."""
+    known = {**WORKLOADS, **CHAINS}
+    if name not in known:
+        raise LabError(f"There is no workload {name!r}. Choose {listed(known)}.")
+    make, default = known[name]
     return make(parse_size(default if n is None else n))
 
 
@@ -167,6 +169,45 @@ def _reduce(n: int) -> Job:
     return Job(_kernel("reduce"), items, args, group, reference=reference)
 
 
+def _fft(n: int) -> Chain:
+    """The transform replaces the signal, which is the first job's first array."""
+
+    def reference(source: Array, target: Array, pass_: int, pairs: int) -> None:
+        length = 1 << pass_
+        even, odd = source.reshape(2, -1, length)
+        turned = odd * np.exp(-1j * np.pi * np.arange(length) / length)
+        target.reshape(-1, 2, length)[:] = np.stack([even + turned, even - turned], axis=1)
+
+    repeat = max(round(log2(n) / 2), 1)  # two passes each, there and back
+    pairs, kernel = 4**repeat // 2, _kernel("fft")
+    signal = (_uniform(4 * pairs, 0) - 0.5).view(np.complex64)
+    spare = np.full_like(signal, 0)
+    passes = [
+        [In(signal), Out(spare), Step(lambda i: 2 * i), pairs],
+        [In(spare), Out(signal), Step(lambda i: 2 * i + 1), pairs],
+    ]
+    return Chain([Job(kernel, pairs, args, reference=reference) for args in passes], repeat)
+
+
+def _stencil(n: int) -> Chain:
+    def reference(before: Array, after: Array, side: int) -> None:
+        edged = np.pad(before, 1, mode="edge")
+        after[:] = 0.2 * (
+            before + edged[:-2, 1:-1] + edged[2:, 1:-1] + edged[1:-1, :-2] + edged[1:-1, 2:]
+        )
+
+    side, kernel = isqrt(n), _kernel("stencil")
+    plates = _uniform((side, side), 0), np.full((side, side), 0, np.float32)
+    steps = [[In(a, rows=1, halo=1), Out(b, rows=1), side] for a, b in (plates, plates[::-1])]
+    return Chain(
+        [Job(kernel, (side, side), args, axis=1, reference=reference) for args in steps], 10
+    )
+
+
+CHAINS: dict[str, tuple[Callable[[int], Chain], str]] = {
+    "fft": (_fft, "1Mi"),
+    "stencil": (_stencil, "1Mi"),
+}
 WORKLOADS: dict[str, tuple[Callable[[int], Job], str]] = {
     "vector_add": (_vector_add, "16Mi"),
     "fill": (_fill, "16Mi"),

@@ -12,6 +12,7 @@ CHOICES = {
     "transfer": ("auto", "copy", "staged", "pinned", "zero-copy"),
     "drive": ("threads", "callbacks"),
     "context": ("auto", "separate", "shared"),
+    "how": ("ahead", "wait", "roundtrip", "device"),
 }
 
 
@@ -30,6 +31,9 @@ class Plan:
     on_kernel: Callable[[Any], object] | None = None
     on_read: Callable[[Any], object] | None = None
     timeout: float | None = None
+    how: str | None = None
+    batch: int | None = None
+    queue_size: int | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Plan":
@@ -129,6 +133,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "share": _read_share,
     "chunks": _read_count,
     "depth": _read_count,
+    "batch": _read_count,
+    "queue_size": _read_count,
     "on_kernel": _read_hook,
     "on_read": _read_hook,
     "timeout": _read_seconds,

@@ -6,9 +6,9 @@ from typing import Any
 from lab.records.plan import Plan
 from lab.records.trace import Trace
 from lab.results.timeline import Timeline
-from lab.runtime.execute import execute
-from lab.runtime.job import Job
+from lab.runtime.execute import execute, plan_for
 from lab.runtime.recorder import Recorder
+from lab.runtime.work import Work
 
 
 class Run(Timeline):
@@ -35,8 +35,8 @@ class Run(Timeline):
         return self._plan
 
 
-def run(job: Job, **plan: Any) -> Run:
-    """Run a job across devices, writing its outputs in place.
+def run(job: Work, **plan: Any) -> Run:
+    """Run a job, a chain or a list of jobs, writing its outputs in place.
 
     devices: "all", "pair", "cpu+gpu", "cpu/2", an index, part of a name, or a list.
     policy: "auto", "static", "dynamic", "guided", or f(state) -> items for `state.device`.
@@ -49,8 +49,11 @@ def run(job: Job, **plan: Any) -> Run:
     on_kernel: f(chunk), when its kernel has ended. Its download waits for this.
     on_read: f(chunk), when its `rows` outputs are in the host's arrays.
     timeout: seconds.
+    how: for a chain, "ahead", "wait", "roundtrip" or "device".
+    batch: for how="device", repetitions for each parent kernel.
+    queue_size: bytes of the on-device queue.
     """
     recorder = Recorder()
-    checked = Plan.from_keywords(plan)
+    checked = plan_for(job, plan)
     execute(job, checked, recorder)
     return Run(recorder, checked)

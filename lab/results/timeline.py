@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.breakdown import breakdown, overlap
+from lab.analysis.breakdown import breakdown, concurrency, overlap
 from lab.analysis.findings.explain import explain
 from lab.records.errors import LabError, listed
 from lab.records.finding import Findings
@@ -68,6 +68,11 @@ class Timeline(Shown):
     def overlap(self) -> float:
         """Seconds during which two or more devices were busy at once."""
         return overlap(self.trace)
+
+    @property
+    def concurrency(self) -> float:
+        """How many kernels ran at once, on average, while any did."""
+        return concurrency(self.trace)
 
     def breakdown(self) -> pd.DataFrame:
         """Seconds by cause, a row per device. Each row sums to the wall time."""

@@ -9,10 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.records.errors import LabError, SplitError
+from lab.runtime.buffer import Resident
 from lab.runtime.elements import fields_of
-from lab.runtime.job import Access
-from lab.runtime.signature import Parameter
-from lab.runtime.values import check_struct_size, kernel_value, refuse_device_object
+from lab.runtime.job import Access, data_of
+from lab.runtime.signature import UNKNOWN, Parameter
+from lab.runtime.store import Place, Store
+from lab.runtime.values import LocalMemory, check_struct_size, kernel_value, refuse_device_object
+
+
+class Overlap(SplitError):
+    """Two plain arrays of one job share memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +34,8 @@ class Use:
     rows: int | Literal["group"] | None = None
     halo: int = 0
     merge: str | None = None
+    store: Store | None = None  # if it outlasts the job; `array` then lies in its host memory
+    offset: int = 0  # of the array in that store, in bytes
 
     @property
     def name(self) -> str:
@@ -53,7 +61,9 @@ def match_arguments(
     values: dict[int, Any] = {}
     for position, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
         refuse_device_object(parameter, arg)
-        if parameter.space in ("global", "constant") and isinstance(arg, Access | np.ndarray):
+        parameter = _guessed(parameter, arg) if parameter.space == UNKNOWN else parameter
+        is_array = isinstance(data_of(arg), np.ndarray | Resident | Place)
+        if parameter.space in ("global", "constant") and is_array:
             use = _use(parameter, position, arg)
             if use.array.size == 0:
                 values[position] = None  # OpenCL has no empty buffers
@@ -62,8 +72,20 @@ def match_arguments(
             uses[identity] = _combined(uses[identity], use) if identity in uses else use
         else:
             values[position] = kernel_value(parameter, arg)
-    _refuse_overlaps(list(uses.values()))
+    _refuse_overlaps([use for use in uses.values() if not use.store])
     return list(uses.values()), values
+
+
+def _guessed(parameter: Parameter, arg: object) -> Parameter:
+    data = data_of(arg)
+    if isinstance(data, np.ndarray | Resident | Place | None):
+        return replace(parameter, space="global")
+    return replace(parameter, space="local" if isinstance(data, LocalMemory) else "private")
+
+
+def place_of(arg: object) -> Place | None:
+    data = data_of(arg)
+    return data.place if isinstance(data, Resident) else data if isinstance(data, Place) else None
 
 
 def _identity(array: NDArray[Any]) -> object:
@@ -73,17 +95,27 @@ def _identity(array: NDArray[Any]) -> object:
     return array.ctypes.data, array.shape, array.strides, array.itemsize
 
 
-def _use(parameter: Parameter, position: int, arg: Access | NDArray[Any]) -> Use:
-    array = np.atleast_1d(np.asarray(arg.array if isinstance(arg, Access) else arg))
-    _check_order(parameter, array)
+def _use(parameter: Parameter, position: int, arg: object) -> Use:
+    place = place_of(arg)
+    array = given = np.atleast_1d(np.asarray(place.array if place else data_of(arg)))
+    if place and (place.original is not None or place.store.is_resident):
+        given = place.store.array
+    _check_order(parameter, given)
     use = Use((parameter.name,), (position,), array, _element(parameter, array))
+    if place:
+        use = replace(use, store=place.store, offset=place.offset)
+        if use.offset % (parameter.size or 1):
+            raise LabError(
+                f"Argument {parameter.name!r} starts {use.offset} bytes into its buffer, which is "
+                f"inside a {parameter.type_name}. Start the view at a whole one."
+            )
     if not isinstance(arg, Access):
         # `const` alone proves nothing, since it can be cast away.
         only_read = parameter.space == "constant" or (
-            parameter.is_const and not array.flags.writeable
+            parameter.is_const and not given.flags.writeable
         )
         return replace(use, writes=not only_read)
-    if arg.writes and not array.flags.writeable:
+    if arg.writes and not given.flags.writeable:
         raise LabError(
             f"Argument {parameter.name!r} is an output, but its array is read-only. Pass a copy."
         )
@@ -163,7 +195,8 @@ def _combined(first: Use, second: Use) -> Use:
 def _refuse_overlaps(uses: list[Use]) -> None:
     for one, other in combinations(uses, 2):
         if (one.writes or other.writes) and np.shares_memory(one.array, other.array):
-            raise SplitError(
+            raise Overlap(
                 f"Arguments {one.name!r} and {other.name!r} overlap in memory, and one may be "
-                "written. Pass a copy of one, or mark both lab.In if they are only read."
+                "written. Pass a copy of one, or views of one lab.Buffer, or mark both lab.In if "
+                "they are only read."
             )

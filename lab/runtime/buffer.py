@@ -1,137 +1,172 @@
-"""The one mechanism through which an array's data reaches a device and comes back."""
+"""Arrays that stay on the devices from one run to the next."""
 
-import threading
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from lab.records.errors import LabError
-from lab.records.units import format_bytes
-from lab.runtime import quirks
-from lab.runtime.elements import Bytes, as_bytes
-from lab.runtime.pinning import Pin
-from lab.runtime.ranges import Ranges
-from lab.runtime.recorder import Recorder
-from lab.runtime.workers import Worker
+from lab.records.errors import LabError, RunError
+from lab.records.trace import NO_CHUNK, Trace
+from lab.runtime import transfer
+from lab.runtime.devices import Device, Devices
+from lab.runtime.recorder import Command, Recorder
+from lab.runtime.store import Place, Store
+
+_TRANSFERS_KEPT = 100_000
 
 
-@dataclass(eq=False)
-class DeviceCopy:
-    """An array as one worker holds it."""
+class Resident:
+    """A buffer's state and rules. `lab.Buffer` is its front, and adds the timeline.
 
-    memory: cl.Buffer
-    route: str  # "copy", "staged", "pinned" or "zero-copy"
-    current: Ranges = field(default_factory=Ranges)
-    pin: Pin | None = None
-
-
-class Move(NamedTuple):
-    """Bytes to carry between the host and a device, in either direction."""
-
-    name: str
-    host: Bytes
-    memory: cl.Buffer
-    offset: int
-    route: str
-
-
-class Buffer:
-    """Owns an array's device memory and pins, and knows which of its bytes are current where.
-
-    It decides what has to move; `transfer` does the moving.
+    Its store has host memory of its own, through which data passes between devices, so the user's
+    array changes only when asked to.
     """
 
-    def __init__(self, array: NDArray[Any], name: str, writes: bool) -> None:
-        self.array, self.name = array, name
-        # A device needs contiguous, native and (if it writes) writable memory, or else a proxy.
-        self.is_proxied = not (
-            array.flags.c_contiguous
-            and array.dtype.isnative
-            and (array.flags.writeable or not writes)
-        )
-        self.host = (
-            np.empty(array.shape, array.dtype.newbyteorder("=")) if self.is_proxied else array
-        )
-        self.raw = as_bytes(self.host)
-        self.address = self.host.ctypes.data
-        self.can_be_pinned = self.raw.flags.writeable  # mapping may write, and would fault
-        self.row_bytes = self.raw.size // len(array)
-        self._on_host = Ranges(self.raw.size)
-        self._copies: dict[tuple[Worker, bool], DeviceCopy] = {}
-        self._lock = threading.Lock()
-
-    def trust_host_only(self, recorder: Recorder) -> None:
-        """The user may have changed the array since the last run."""
-        if self.is_proxied:
-            with recorder.phase("stage", f"gather {self.name}", self.raw.size):
-                self.host[...] = self.array
-        self._on_host = Ranges(self.raw.size)
-        for copy in self._copies.values():
-            copy.current = Ranges()
-
-    def is_copied_to(self, worker: Worker) -> bool:
-        return (worker, False) in self._copies
-
-    def copy_on(self, worker: Worker, route: str, recorder: Recorder) -> DeviceCopy:
-        """The worker's memory for this array, made on first use and ready for `route`."""
-        key = worker, route == "zero-copy"
-        copy = self._copies.get(key)
-        if copy is None:
-            with recorder.phase("alloc", self.name, self.raw.size):
-                copy = self._copies[key] = DeviceCopy(self._allocate(*key), route)
-        if route == "pinned" and copy.pin is None:
-            copy.pin = worker.pin(self.raw, self.name, recorder)
-        elif route != "pinned":
-            copy.pin = None  # or a pageable copy would run at a pinned one's speed
-        copy.route = route
-        return copy
-
-    def to_device(self, copy: DeviceCopy, start: int, end: int) -> list[Move]:
-        """The uploads that make a range current on a device. The caller must carry them out."""
-        with self._lock:
-            return self._missing(copy, copy.current, start, end)
-
-    def written(self, copy: DeviceCopy, start: int, end: int) -> None:
-        """A kernel has changed a range, which leaves every other holder of it stale."""
-        with self._lock:
-            self._on_host.remove(start, end)
-            for other in self._copies.values():
-                other.current.remove(start, end)
-            copy.current.add(start, end)
-
-    def to_host(self, copy: DeviceCopy, start: int, end: int) -> list[Move]:
-        """The downloads that make a range current on the host. The caller must carry them out."""
-        with self._lock:
-            return self._missing(copy, self._on_host, start, end)
-
-    def publish(self, first_row: int, end_row: int) -> None:
-        """Pass finished rows on from the proxy to the user's array."""
-        if self.array.flags.writeable:
-            self.array[first_row:end_row] = self.host[first_row:end_row]
-        elif not np.array_equal(
-            self.raw, as_bytes(np.array(self.array, self.host.dtype, order="C"))
-        ):
-            raise LabError(f"The kernel wrote to {self.name!r}, which is read-only. Pass a copy.")
-
-    def _missing(self, copy: DeviceCopy, held: Ranges, start: int, end: int) -> list[Move]:
-        gaps = held.gaps(start, end)
-        held.add(start, end)
-        return [Move(self.name, self.raw[a:b], copy.memory, a, copy.route) for a, b in gaps]
-
-    def _allocate(self, worker: Worker, in_place: bool) -> cl.Buffer:
-        flags, size, device = cl.mem_flags, self.raw.size, worker.device
-        if size > device.max_allocation:
+    def __init__(self, x: NDArray[Any], wipe: bool = False) -> None:
+        if not isinstance(x, np.ndarray) or not x.size or not x.ndim or x.dtype.hasobject:
+            raise LabError("lab.Buffer takes a numeric numpy array with at least one row.")
+        if x.flags.f_contiguous and not x.flags.c_contiguous:
             raise LabError(
-                f"Argument {self.name!r} takes {format_bytes(size)}, but {device.name} allows "
-                f"{format_bytes(device.max_allocation)} in one array. Use a smaller size."
+                "lab.Buffer takes a C-ordered array: pass np.ascontiguousarray(x) or x.T."
             )
-        if in_place:
-            access = flags.READ_WRITE if self.raw.flags.writeable else flags.READ_ONLY
-            return cl.Buffer(worker.context.handle, access | flags.USE_HOST_PTR, hostbuf=self.raw)
-        memory = cl.Buffer(worker.context.handle, flags.READ_WRITE, size)
-        if not worker.in_host_memory:
-            quirks.commit_allocation(worker.uploads, memory)
-        return memory
+        self._store = store = Store(x, "", writes=True, is_resident=True)
+        store.host[...] = x
+        self.rows = slice(0, len(x))
+        self._whole: Resident | None = None  # which a view keeps alive
+        self._transfers = transfers = deque[tuple[Device, Command]](maxlen=_TRANSFERS_KEPT)
+        self._origin = perf_counter()
+        store.witness = lambda device, command: transfers.append((device, command))
+        self._release = weakref.finalize(self, _release, store, wipe)
+        self._release.atexit = wipe
+
+    def __len__(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+    def __getitem__(self, rows: slice) -> Self:
+        """A view: a kernel gets a pointer to its first row."""
+        chosen = range(self.rows.start, self.rows.stop)[rows] if isinstance(rows, slice) else None
+        if not chosen or chosen.step != 1:
+            raise LabError(f"A view of a Buffer is buf[start:end], with 1 to {len(self)} rows.")
+        self._store.check_usable()
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), rows=slice(chosen.start, chosen.stop), _whole=self)
+        return view
+
+    @property
+    def place(self) -> Place:
+        self._store.check_usable()
+        return Place(self._store, self._store.host[self.rows])
+
+    @property
+    def holders(self) -> pd.DataFrame:
+        """Who has the current data, a row for each range of the array's rows."""
+        store, row = self._store, self._store.row_bytes
+        store.check_open()
+        held = {"array": store.published, "host": store.on_host}
+        held |= dict(
+            zip(store.devices.labels, (copy.current for copy in store.copies), strict=True)
+        )
+        first, last = self.rows.start * row, self.rows.stop * row
+        edges = sorted(
+            {first, last, *(e for r in held.values() for g in r.gaps(first, last) for e in g)}
+        )
+        table = pd.DataFrame({"start": edges[:-1], "end": edges[1:]})
+        table["current on"] = [
+            ", ".join(name for name, ranges in held.items() if not ranges.gaps(start, end))
+            for start, end in table.values
+        ]
+        table[["start", "end"]] = (table[["start", "end"]] - first) // row
+        return table
+
+    def get(self) -> NDArray[Any]:
+        """Bring the data back into the array, and return that."""
+        self._store.check_open()
+        if not self._store.open_views:  # or it would undo what the user is writing
+            _publish(self._store, self.rows)
+        return self._store.array if self._whole is None else self._store.array[self.rows]
+
+    @contextmanager
+    def host(self) -> Iterator[NDArray[Any]]:
+        """The array, current, to read or change. The devices get it anew afterwards."""
+        store, view = self._store, self.get()
+        store.open_views += 1
+        try:
+            yield view
+        finally:
+            store.open_views -= 1
+            store.host[self.rows] = view
+            span = self.rows.start * store.row_bytes, self.rows.stop * store.row_bytes
+            store.written(None, *span)
+            store.published.add(*span)
+
+    def snapshot(self) -> NDArray[Any]:
+        """A copy of the whole buffer's current data. The array stays as it is."""
+        transfer.bring_home(self._store, 0, self._store.raw.size, Recorder())
+        return self._store.host.copy()
+
+    def overwrite(self, values: NDArray[Any]) -> None:
+        """Replace the whole buffer's data, wherever it is current, so that it stays there."""
+        store = self._store
+        store.host[...] = values
+        for copy in store.copies:
+            for start, end in copy.current.within(0, store.raw.size):
+                cl.enqueue_copy(
+                    copy.worker.uploads, copy.memory, store.raw[start:end], dst_offset=start
+                )
+
+    def close(self) -> None:
+        """Bring the data back, and release the devices' memory."""
+        if self._store.open_views:
+            raise LabError("A Buffer cannot be closed inside its own `with buf.host():`.")
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        x = self._store.array[self.rows]
+        title = f"Buffer of {x.dtype}{list(x.shape)}"
+        if self._store.is_closed:
+            return f"{title}, closed"
+        lines = (
+            f"  [{start}:{end}] is current on: {who}" for start, end, who in self.holders.values
+        )
+        return "\n".join([title, *lines])
+
+    def _trace(self) -> Trace:
+        recorder, transfers = Recorder(), list(self._transfers)
+        recorder.origin, recorder.title = self._origin, "The buffer's life so far"
+        recorder.prepared = recorder.origin
+        recorder.devices = Devices(dict.fromkeys(device for device, _ in transfers))
+        recorder.commands = [
+            command._replace(device=recorder.devices.index(device), chunk=NO_CHUNK)
+            for device, command in transfers
+        ]
+        return recorder.trace(None)
+
+
+def _publish(store: Store, rows: slice) -> None:
+    span = rows.start * store.row_bytes, rows.stop * store.row_bytes
+    try:
+        transfer.bring_home(store, *span, Recorder())
+    except cl.Error as error:
+        raise RunError(f"Reading a Buffer back failed: {error}") from error
+    store.publish(rows.start, rows.stop)
+    store.published.add(*span)
+
+
+def _release(store: Store, wipe: bool) -> None:
+    try:
+        _publish(store, slice(0, len(store.array)))
+    finally:
+        store.release(wipe)

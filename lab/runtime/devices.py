@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import pandas as pd
@@ -14,7 +14,9 @@ from lab.records.units import format_bytes
 from lab.runtime import quirks
 
 quirks.keep_pocl_threads_on_their_cores()
+quirks.let_nvidia_queues_overlap()
 
+MOST_REPLICAS = 256
 _SPARE_CORES = 1
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}
 
@@ -36,7 +38,12 @@ class Device:
     max_parts: int = field(repr=False)  # how many sub-devices it can be cut into
     shares_host_memory: bool = field(repr=False)
     has_double: bool = field(repr=False)
+    max_device_events: int = field(repr=False)  # 0: it has no device-side enqueue
+    max_device_queue: int = field(repr=False)
     handle: cl.Device = field(repr=False)
+    whole: "Device | None" = field(repr=False, default=None)  # for a replica, what it runs on
+    replica: int = field(repr=False, default=0)
+    replicas: int = field(repr=False, default=0)
     limits: dict[str, float] = field(repr=False, default_factory=dict)  # once it has been probed
 
 
@@ -111,6 +118,7 @@ def discover() -> Devices:
 def describe(handle: cl.Device) -> Device:
     platform = handle.platform.name
     driver = next((name for key, name in _DRIVERS.items() if key in platform.lower()), platform)
+    enqueues = quirks.has_device_enqueue(handle)
     return Device(
         name=handle.name.strip(),
         kind=_kind(handle),
@@ -125,6 +133,8 @@ def describe(handle: cl.Device) -> Device:
         max_parts=_max_parts(handle),
         shares_host_memory=bool(handle.host_unified_memory),
         has_double="cl_khr_fp64" in handle.extensions,
+        max_device_events=handle.max_on_device_events if enqueues else 0,
+        max_device_queue=handle.queue_on_device_max_size if enqueues else 0,
         handle=handle,
     )
 
@@ -140,6 +150,14 @@ def partition(device: Device, parts: int) -> tuple[Device, ...]:
             "Ask for fewer, or use it whole."
         )
     return _sub_devices(device, device.compute_units // parts)[:parts]
+
+
+@cache
+def replicate(device: Device, count: int) -> tuple[Device, ...]:
+    """Places for copies of a kernel, with a queue each and one memory."""
+    if not 1 <= count <= MOST_REPLICAS:
+        raise LabError(f"A device takes 1 to {MOST_REPLICAS} replicas, not {count}.")
+    return tuple(replace(device, whole=device, replica=i, replicas=count) for i in range(count))
 
 
 def leaving_cores_for(team: Sequence[Device], device: Device) -> Device:
@@ -180,9 +198,11 @@ def _max_parts(handle: cl.Device) -> int:
 
 
 def _abilities(device: Device) -> list[str]:
+    events, queue = device.max_device_events, format_bytes(device.max_device_queue)
     abilities = {
         "zero-copy": device.shares_host_memory,
         "sub-devices": device.max_parts > 1,
         "double": device.has_double,
+        f"device enqueue ({events} events, {queue} queue)": device.max_device_events > 0,
     }
     return [ability for ability, present in abilities.items() if present]

@@ -1,15 +1,16 @@
 """A job, and the declarations of how its kernel uses each array."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lab.records.errors import LabError, listed
 from lab.records.units import whole_number
+from lab.runtime.buffer import Resident
 from lab.runtime.kernel import Kernel
+from lab.runtime.store import Place
 
 MERGES = ("sum", "min", "max", "and", "or", "xor")
 
@@ -24,7 +25,7 @@ class Access:
     merge: how the devices' copies combine, for atomics: "sum", "min", "max", "and", "or" or "xor".
     """
 
-    array: NDArray[Any]
+    array: Any  # a numpy array or a lab.Buffer
     rows: int | Literal["group"] | None = None
     halo: int = 0
     merge: str | None = None
@@ -38,9 +39,11 @@ class Access:
                 self, "rows", whole_number(self.rows, "rows (if not 'group')", least=1)
             )
         object.__setattr__(self, "halo", whole_number(self.halo, "halo", least=0))
-        if not isinstance(self.array, np.ndarray):
+        if not isinstance(self.array, np.ndarray | Resident | Place):
             given = type(self.array).__name__
-            raise LabError(f"lab.{type(self).__name__} takes a numpy array, not a {given}.")
+            raise LabError(
+                f"lab.{type(self).__name__} takes a numpy array or a Buffer, not a {given}."
+            )
         if self.halo and (self.writes or self.rows is None):
             raise LabError("halo= is for inputs with rows: lab.In(x, rows=1, halo=1).")
         if self.merge is not None and self.merge not in MERGES:
@@ -133,8 +136,22 @@ class Job:
         return f"<Job {self.kernel.name or 'kernel'}({args}) over {self.global_size}>"
 
 
+def data_of(arg: object) -> Any:
+    """An argument without its declaration."""
+    return arg.array if isinstance(arg, Access) else arg
+
+
+def with_data(arg: Any, data: object) -> Any:
+    """The same declaration for other data."""
+    return replace(arg, array=data) if isinstance(arg, Access) else data
+
+
 def _brief(arg: object) -> str:
-    return f"{arg.dtype}{list(arg.shape)}" if isinstance(arg, np.ndarray) else repr(arg)
+    return (
+        f"{arg.dtype}{list(arg.shape)}"
+        if isinstance(arg, np.ndarray)
+        else repr(arg).partition("\n")[0]
+    )
 
 
 def _sizes(value: Any, name: str) -> tuple[int, ...]:

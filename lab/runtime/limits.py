@@ -11,11 +11,11 @@ import pyopencl as cl
 
 from lab.records.errors import RunError
 from lab.runtime import transfer
-from lab.runtime.buffer import Buffer, Move
 from lab.runtime.devices import Device
 from lab.runtime.program import internal_source
 from lab.runtime.recorder import NANOSECOND, Log, Recorder, read_stamps
 from lab.runtime.source import Source
+from lab.runtime.store import Move, Store
 from lab.runtime.workers import PROCESS_POOL
 
 _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
@@ -49,7 +49,7 @@ def measure(device: Device) -> list[Rate]:
 class _Bench:
     def __init__(self, device: Device) -> None:
         self._recorder = Recorder()
-        self._worker = PROCESS_POOL.worker(device, (device,), self._recorder)
+        self._worker = PROCESS_POOL.worker(device, (device.whole or device,), self._recorder)
         source = Source.assemble(internal_source("probe"), "", None)
         self._program = self._worker.context.program(source.text, source, self._recorder, "probe")
         self._queue, self._room = self._worker.kernels, device.max_allocation // 2
@@ -69,12 +69,12 @@ class _Bench:
 
     def transfers(self) -> list[Rate]:
         sizes = [size for size in _SIZES if size <= self._room]
-        buffer, rates = Buffer(np.ones(sizes[-1], np.uint8), "probe", writes=True), []
+        store, rates = Store(np.ones(sizes[-1], np.uint8), "probe", writes=True), []
         for path in ("copy", "staged", "pinned"):
-            memory = buffer.copy_on(self._worker, path, self._recorder).memory
+            memory = store.copy_on(self._worker, path, self._recorder).memory
             for direction in ("upload", "download"):
                 for size in sizes:
-                    move = Move("probe", buffer.raw[:size], memory, 0, path)
+                    move = Move("probe", store.raw[:size], memory, 0, path)
                     seconds = _median(
                         partial(self._carry, direction, move), 3 if size > 2**20 else 9
                     )

@@ -14,45 +14,50 @@ from numpy.typing import NDArray
 
 from lab.records.errors import SplitError
 from lab.runtime import transfer
-from lab.runtime.buffer import Move
 from lab.runtime.elements import Bytes, Field, as_bits, fields_of
 from lab.runtime.pinning import BLOCK_BYTES
-from lab.runtime.pipeline import Pipeline
 from lab.runtime.recorder import Log, Recorder
 from lab.runtime.refusals import way_out
+from lab.runtime.station import Station
+from lab.runtime.store import Move
 from lab.runtime.threads import in_parallel
 from lab.runtime.traits import Traits
 
 _STEP_BYTES = 2 * 2**20
 
 
-def merge_outputs(pipelines: Sequence[Pipeline], traits: Traits, recorder: Recorder) -> None:
-    """`pipelines` are those of the devices that did some of the work."""
-    places = [place for place, held in enumerate(pipelines[0].arrays) if held.use.is_merged]
-    merges = [_Merge(pipelines, place, traits, recorder) for place in places]
+def merge_outputs(stations: Sequence[Station], traits: Traits, recorder: Recorder) -> None:
+    """`stations` are those of the devices that did some of the work."""
+    stations = list({station.worker.owner: station for station in stations}.values())
+    places = [place for place, held in enumerate(stations[0].arrays) if held.use.is_merged]
+    merges = [_Merge(stations, place, traits, recorder) for place in places]
     for merge in merges:
-        with recorder.phase("merge", f"compare {merge.use.name}", merge.buffer.raw.size):
+        merge.store.written(None, *merge.extent)  # whatever comes of it, no device's copy is right
+    for merge in merges:
+        with recorder.phase("merge", f"compare {merge.use.name}", merge.raw.size):
             merge.find_changes()
     for merge in merges:
-        with recorder.phase("merge", f"combine {merge.use.name}", merge.buffer.raw.size):
+        with recorder.phase("merge", f"combine {merge.use.name}", merge.raw.size):
             merge.apply_changes()
 
 
 class _Merge:
     def __init__(
-        self, pipelines: Sequence[Pipeline], place: int, traits: Traits, recorder: Recorder
+        self, stations: Sequence[Station], place: int, traits: Traits, recorder: Recorder
     ) -> None:
-        self.use, self.buffer, _ = pipelines[0].arrays[place]
+        held = stations[0].arrays[place]
+        self.use, self.store, self.extent = held.use, held.store, held.whole
+        self.raw = self.store.raw[slice(*self.extent)]
         self._place, self._traits, self._recorder = place, traits, recorder
         self._uses_atomics = bool(traits.atomics_on(self.use.parameters))
         self._element_size = self.use.element.itemsize
         self._step = max(_STEP_BYTES // self._element_size, 1) * self._element_size
-        starts = range(0, self.buffer.raw.size, self._step)
-        self._changed_by = dict.fromkeys(starts, pipelines)  # who may have changed each block
-        self._can_conflict = self.use.merge is None and len(pipelines) > 1
-        if self.buffer.raw.size >= transfer.SMALL_BYTES:
-            for pipeline in pipelines:
-                pipeline.worker.staging(recorder)  # made here, before threads race to make it
+        starts = range(0, self.raw.size, self._step)
+        self._changed_by = dict.fromkeys(starts, stations)  # who may have changed each block
+        self._can_conflict = self.use.merge is None and len(stations) > 1
+        if self.raw.size >= transfer.SMALL_BYTES:
+            for station in stations:
+                station.worker.staging(recorder)  # made here, before threads race to make it
 
     def find_changes(self) -> None:
         if self._can_conflict:
@@ -62,7 +67,7 @@ class _Merge:
         in_parallel(self._combine, [start for start, who in self._changed_by.items() if who])
 
     def _compare(self, start: int) -> None:
-        original = self.buffer.raw[start : start + self._step]
+        original = self.raw[start : start + self._step]
         with self._versions(start) as versions:
             changed = {p: raw for p, raw in versions.items() if not np.array_equal(raw, original)}
             for field in fields_of(self.use.element) if len(changed) > 1 else ():
@@ -71,11 +76,11 @@ class _Merge:
         self._changed_by[start] = list(changed)
 
     def _refuse_conflicts(
-        self, start: int, field: Field, original: Bytes, changed: dict[Pipeline, Bytes]
+        self, start: int, field: Field, original: Bytes, changed: dict[Station, Bytes]
     ) -> None:
         before = as_bits(field.view(original, self._element_size))
-        earlier: list[tuple[Pipeline, NDArray[Any], NDArray[np.bool]]] = []
-        for pipeline, raw in changed.items():
+        earlier: list[tuple[Station, NDArray[Any], NDArray[np.bool]]] = []
+        for station, raw in changed.items():
             values = field.view(raw, self._element_size)
             wrote = as_bits(values) != before
             for other, other_values, other_wrote in earlier:
@@ -84,12 +89,12 @@ class _Merge:
                     clash &= as_bits(values) != as_bits(other_values)
                 if clash.any():
                     row, column = np.argwhere(clash)[0]
-                    sides = {other: other_values[row, column], pipeline: values[row, column]}
+                    sides = {other: other_values[row, column], station: values[row, column]}
                     raise self._conflict(start + int(row) * self._element_size, sides)
-            earlier.append((pipeline, values, wrote))
+            earlier.append((station, values, wrote))
 
-    def _conflict(self, byte: int, sides: dict[Pipeline, Any]) -> SplitError:
-        name, host, labels = self.use.name, self.buffer.host, self._recorder.devices.labels
+    def _conflict(self, byte: int, sides: dict[Station, Any]) -> SplitError:
+        name, host, labels = self.use.name, self.use.array, self._recorder.devices.labels
         index = ", ".join(map(str, np.unravel_index(byte // host.itemsize, host.shape)))
         wrote = " and ".join(f"to {value} on {labels[p.index]}" for p, value in sides.items())
         return SplitError(
@@ -98,7 +103,7 @@ class _Merge:
         )
 
     def _combine(self, start: int) -> None:
-        target = self.buffer.raw[start : start + self._step]
+        target = self.raw[start : start + self._step]
         with self._versions(start) as versions:
             first, *others = versions.values()
             for raw in others:
@@ -108,24 +113,24 @@ class _Merge:
             target[:] = first
 
     @contextmanager
-    def _versions(self, start: int) -> Iterator[dict[Pipeline, Bytes]]:
+    def _versions(self, start: int) -> Iterator[dict[Station, Bytes]]:
         """One block, as each device that may have changed it has it."""
-        size = min(self._step, self.buffer.raw.size - start)
+        size = min(self._step, self.raw.size - start)
         with ExitStack() as stack:
             versions = {}
-            for pipeline in self._changed_by[start]:
-                worker, memory = pipeline.worker, pipeline.arrays[self._place].copy.memory
+            for station in self._changed_by[start]:
+                worker, memory = station.worker, station.arrays[self._place].copy.memory
                 if transfer.SMALL_BYTES <= size <= BLOCK_BYTES:
                     staging = worker.staging(self._recorder)
                     block = staging.take()
                     stack.callback(staging.give_back, block)
                 else:
                     block = np.empty(size, np.uint8)
-                move = Move(self.use.name, block[:size], memory, start, "copy")
-                log = Log(self._recorder, pipeline.index)
+                move = Move(self.use.name, block[:size], memory, self.use.offset + start, "copy")
+                log = Log(self._recorder, station.index)
                 transfer.fetch(move, worker, log)
                 log.settle()
-                versions[pipeline] = move.host
+                versions[station] = move.host
             yield versions
 
 

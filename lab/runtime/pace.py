@@ -33,7 +33,7 @@ class Pace:
         busy, ready = 0, None
         stages = {"upload": 0, "kernel": 0, "download": 0, "once": 0}
         for command in sorted(commands, key=_BY_START):
-            if not command.is_sane:
+            if not command.is_sane or command.kind == "marker":
                 continue
             kind, start, end = command.kind, command.start, command.end
             if kind != "kernel" and command.name in self._whole_arrays:

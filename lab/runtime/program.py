@@ -21,24 +21,37 @@ def internal_source(name: str) -> str:
     return (KERNELS / "internal" / f"{name}.cl").read_text(encoding="utf-8")
 
 
-def splittable(source: Source, global_size: tuple[int, ...]) -> str:
+def splittable(text: str, global_size: tuple[int, ...]) -> str:
     """The source behind the prelude that makes a chunk look like the whole launch."""
-    sizes = (*global_size, 1, 1)[:3] if asks_about_range(source.text) else ()
+    sizes = (*global_size, 1, 1)[:3] if asks_about_range(text) else ()
     defines = "".join(f"#define LAB_SIZE_{d} {size}UL\n" for d, size in enumerate(sizes))
-    return defines + internal_source("prelude") + source.text
+    return defines + internal_source("prelude") + text
 
 
 def build(context: cl.Context, text: str, source: Source) -> cl.Program:
     """Build `text`, which is `source` with whatever the lab adds around it."""
     options = [*source.options, "-cl-kernel-arg-info"]
+    names = " and ".join(dict.fromkeys(device.name.strip() for device in context.devices))
     try:
         with quirks.quiet_compiler():
+            if source.binary:
+                return cl.Program(
+                    context, context.devices, [source.binary] * context.num_devices
+                ).build()
             return cl.Program(context, text).build(options, cache_dir=quirks.NO_BINARY_CACHE)
     except cl.Error as error:
-        names = " and ".join(dict.fromkeys(device.name.strip() for device in context.devices))
+        if source.binary:
+            raise BuildError(
+                f"{source.files[0][0]} is not a program for {names} and its driver: {error}. "
+                "Choose the device that it was built for."
+            ) from None
         raise BuildError(
             f"The kernel does not compile on {names}:\n{_log(error, text, source)}"
         ) from None
+
+
+def build_binary(device: cl.Device, text: str, source: Source) -> bytes:
+    return bytes(build(cl.Context([device]), text, source).binaries[0])
 
 
 def _log(error: cl.Error, built: str, source: Source) -> str:

@@ -23,6 +23,19 @@ def keep_pocl_threads_on_their_cores() -> None:
         os.environ.setdefault("POCL_AFFINITY", "1")
 
 
+def let_nvidia_queues_overlap() -> None:
+    """By default its queues share 8 channels, and ten replicas overlap only five times."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+
+def has_device_enqueue(device: cl.Device) -> bool:
+    """Asked of the compiler's features: NVIDIA answers the device's own query with garbage."""
+    major = int(device.version.split()[1].partition(".")[0])
+    if major < 3:
+        return major == 2 and bool(device.max_on_device_queues)
+    return any(each.name == "__opencl_c_device_enqueue" for each in device.opencl_c_features)
+
+
 def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     """Build options for a run's worker number `place`.
 
@@ -55,9 +68,14 @@ def commit_allocation(queue: cl.CommandQueue, memory: cl.Buffer) -> None:
 
 
 def set_argument(kernel: cl.Kernel, position: int, value: object) -> None:
-    """pyopencl's `set_arg` is documented to take None for a null pointer, but refuses it."""
+    """pyopencl's `set_arg` is documented to take None for a null pointer, but refuses it.
+
+    It also finds out that bytes are bytes only by ruling everything else out, which is slow.
+    """
     if value is None:
         kernel._set_arg_null(position)
+    elif isinstance(value, bytes):
+        kernel._set_arg_buf(position, value)
     else:
         kernel.set_arg(position, value)
 

@@ -25,6 +25,13 @@ class Ranges:
         edges = [start, *self._edges[first:last], end][first % 2 :]
         return list(zip(edges[::2], edges[1::2], strict=False))
 
+    def within(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The parts of a range that are in the set."""
+        outside = Ranges()
+        for gap in self.gaps(start, end):
+            outside.add(*gap)
+        return outside.gaps(start, end)
+
     def _paint(self, start: int, end: int, inside: bool) -> None:
         if start < end:
             first, last = bisect_left(self._edges, start), bisect_right(self._edges, end)

@@ -28,10 +28,11 @@ from lab.records.trace import (
 )
 from lab.runtime.devices import Devices
 
-_QUEUED, _SUBMIT, _START, _END = (
-    getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END")
+_QUEUED, _SUBMIT, _START, _END, _COMPLETE = (
+    getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END", "COMPLETE")
 )
 NANOSECOND = 1e-9
+_MOST_EVENTS = 2**16
 _CLOCK_GOAL = 15e-6
 _CLOCK_READINGS = 4
 _NO_DEVICES = Devices([])
@@ -61,10 +62,11 @@ class Call(NamedTuple):
     """How to enqueue a command, and what to call it."""
 
     enqueue: Callable[..., cl.Event]  # takes wait_for=
-    kind: str
+    kind: str  # a span's; or "marker", which makes none; or "parent", a kernel that has children
     name: str
     bytes: int = 0
     waits: bool = False  # for the command before it in its log, which is on another queue
+    witness: Callable[[Command], None] | None = None
 
 
 class Log:
@@ -83,16 +85,25 @@ class Log:
         self.pending.append((event, call, before, perf_counter()))
         return event
 
-    def settle(self) -> list[Command]:
-        """Read the stamps of the commands, which have finished, and let go of their events."""
+    def settle_oldest(self, keep: int) -> None:
+        """Stamps are best read after a run, but an event takes half a kilobyte until then."""
+        if len(self.pending) > _MOST_EVENTS + keep:
+            self.settle(len(self.pending) - max(keep, _MOST_EVENTS // 2) * bool(keep))
+
+    def settle(self, count: int | None = None) -> list[Command]:
+        """Read the stamps of the first commands, which have ended, and let go of their events."""
         now, commands = perf_counter(), []
-        for event, call, before, after in self.pending:
-            queued, submit, start, end = stamps = read_stamps(event)
+        for event, call, before, after in self.pending[:count]:
+            is_parent = call.kind == "parent"
+            queued, submit, start, end = stamps = read_stamps(event, is_parent)
             longest = 2 * (now - before) / NANOSECOND
             if not (0 < queued <= submit <= start <= end and end - queued < longest):
                 stamps = 0, 0, 0, 0
-            commands.append(Command(self.device, self.chunk, *call[1:4], before, after, *stamps))
-        self.pending.clear()
+            what = "kernel" if is_parent else call.kind, call.name, call.bytes
+            commands.append(Command(self.device, self.chunk, *what, before, after, *stamps))
+            if call.witness:
+                call.witness(commands[-1])
+        del self.pending[:count]
         self.recorder.commands += commands
         return commands
 
@@ -100,10 +111,15 @@ class Log:
         return any(event.command_execution_status > 0 for event, *_ in self.pending)
 
 
-def read_stamps(event: cl.Event) -> tuple[int, int, int, int]:
+def read_stamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
     read = event.get_profiling_info
     try:
-        return read(_QUEUED), read(_SUBMIT), read(_START), read(_END)
+        return (
+            read(_QUEUED),
+            read(_SUBMIT),
+            read(_START),
+            read(_COMPLETE if with_children else _END),
+        )
     except cl.Error:  # it failed, or has not ended
         return 0, 0, 0, 0
 
@@ -122,7 +138,7 @@ class Recorder:
         self.routes: dict[int, dict[str, str]] = {}  # by device and argument
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
         self.is_tuning = False  # auto has yet to settle on its devices
-        self._markers: list[Log] = []
+        self._unread: list[Log] = []
         self._phases: list[tuple[str, str, str, float, float, int, int]] = []
 
     @contextmanager
@@ -140,22 +156,32 @@ class Recorder:
         paid_once = any(phase[1] in ("build", "alloc") for phase in self._phases)
         return not (paid_once or self.first_launches or self.is_tuning)
 
+    def read_later(self, *logs: Log) -> None:
+        """Their kernels' stamps, when the trace is asked for. A transfer would hold its array."""
+        for log in logs:
+            kernels = Log(self, log.device, log.chunk)
+            kernels.pending = [each for each in log.pending if not each[1].bytes]
+            log.pending = [each for each in log.pending if each[1].bytes]
+            log.settle()
+            self._unread.append(kernels)
+
     def read_clock(self, device: int, queue: cl.CommandQueue) -> None:
         """Enqueue markers until one is quick enough to place the device's clock closely."""
         log = Log(self, device)
-        self._markers.append(log)
+        self._unread.append(log)
         for _ in range(_CLOCK_READINGS):
-            log.enqueue(Call(partial(cl.enqueue_marker, queue), "clock", ""))
+            log.enqueue(Call(partial(cl.enqueue_marker, queue), "marker", ""))
             *_, before, after = log.pending[-1]
             if after - before < 2 * _CLOCK_GOAL:
                 break
         queue.flush()
 
-    def trace(self, plan: Plan) -> Trace:
-        for log in self._markers:
-            cl.wait_for_events([event for event, *_ in log.pending])
+    def trace(self, plan: Plan | None) -> Trace:
+        for log in self._unread:
+            for event, *_ in log.pending[-1:]:
+                event.wait()
             log.settle()
-        self._markers.clear()
+        self._unread.clear()
         spans = [span_table(self._host_spans())]
         records = []
         notes = [self.devices.note, *self.notes]
@@ -169,7 +195,7 @@ class Recorder:
             notes += [
                 f"{name} could not go {plan.transfer} to {label}, and went {route}"
                 for name, route in routes.items()
-                if plan.transfer not in ("auto", route)
+                if plan and plan.transfer not in ("auto", route)
             ]
             about = label, device.name, device.kind, driver, error, routes, dict(device.limits)
             records.append(DeviceRecord(*about))
@@ -180,7 +206,7 @@ class Recorder:
             chunks=tuple(sorted(self.chunks, key=lambda chunk: chunk.number)),
             title=self.title,
             machine=machine(),
-            plan={name: _plain(value) for name, value in vars(plan).items()},
+            plan={name: _plain(value) for name, value in vars(plan).items()} if plan else {},
             notes=tuple(filter(None, notes)),
         )
 
@@ -208,7 +234,7 @@ class Recorder:
             for c, when, sane in zip(
                 own, times.clip(0, self.ended - self.origin), valid, strict=True
             )
-            if c.kind != "clock"
+            if c.kind != "marker"
         )
         return spans, error if len(spans) else None
 

@@ -1,5 +1,7 @@
 """Jobs whose text shows that several devices would give a wrong answer."""
 
+from itertools import combinations
+
 from lab.records.errors import SplitError
 from lab.runtime.arguments import Use
 from lab.runtime.binding import Binding
@@ -8,6 +10,17 @@ from lab.runtime.traits import Traits
 
 def refuse_unsplittable(binding: Binding) -> None:
     name, traits = binding.name, binding.traits
+    if binding.is_whole:
+        raise SplitError(f"{name} is a binary or enqueues kernels, so it runs on one device only.")
+    for one, other in combinations([use for use in binding.uses if use.store], 2):
+        (a, b), (c, d) = (binding.bytes_touched(u, 0, binding.geometry.total) for u in (one, other))
+        if one.store is other.store and (one.writes or other.writes) and a < d and c < b:
+            raise SplitError(
+                f"Arguments {one.name!r} and {other.name!r} overlap in one buffer, and one may be "
+                "written. End each view where its part ends, or run on one device."
+            )
+    if binding.has_one_memory:
+        return
     if traits.program_variables:
         raise SplitError(
             f"{name} uses the program-scope variable {traits.program_variables[0]!r}, of which "

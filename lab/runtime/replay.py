@@ -25,7 +25,7 @@ class Replay:
         """Whether a run would consist of driver calls alone."""
         is_watched = plan.timeout or plan.on_kernel or plan.on_read or plan.drive != "threads"
         return not (is_watched or plan.depth) and not any(
-            held.buffer.is_proxied or held.copy.route == "staged" for held in pipeline.arrays
+            held.store.is_proxied or held.copy.route == "staged" for held in pipeline.arrays
         )
 
     @classmethod

@@ -24,21 +24,22 @@ from lab.records.units import is_number
 from lab.runtime import drives
 from lab.runtime.drives import Notice
 from lab.runtime.geometry import Geometry
-from lab.runtime.pipeline import Pipeline, Task
+from lab.runtime.pipeline import Lane, Task
 from lab.runtime.policies import Policy, State
 from lab.runtime.recorder import Log, Recorder
 from lab.runtime.threads import Helper, helper
 
-_GRACE_SECONDS = 1.0  # after a timeout, for the chunks in flight to end
+GRACE_SECONDS = 1.0  # after a timeout, for the chunks in flight to end
+STILL_RUNNING = "A kernel is still running, and may yet write to them."
 
 # Dropping an unfinished copy's event waits for it, and its memory must outlive it.
-_never_finished: list[object] = []
+never_finished: list[object] = []
 
 
 class Scheduler:
     def __init__(
         self,
-        pipelines: Mapping[int, Pipeline],
+        pipelines: Mapping[int, Lane],
         geometry: Geometry,
         policy: Policy,
         plan: Plan,
@@ -165,7 +166,9 @@ class Scheduler:
         if role is None or self._is_direct:
             attempt()
         else:
-            thread = helper(task.worker.device, role)
+            thread = helper(
+                task.worker.owner.device if role == "upload" else task.worker.device, role
+            )
             self._helpers.add(thread)
             thread.submit(attempt)
 
@@ -217,14 +220,14 @@ class Scheduler:
         for thread, flag in zip(self._helpers, idle, strict=True):
             thread.submit(flag.set)
         logs = [task.log for task in self._in_flight.values()]
-        give_up = perf_counter() + (_GRACE_SECONDS if isinstance(error, RunTimeout) else math.inf)
-        _never_finished.append(self)
+        give_up = perf_counter() + (GRACE_SECONDS if isinstance(error, RunTimeout) else math.inf)
+        never_finished.append(self)
         while not all(flag.is_set() for flag in idle) or any(log.is_running() for log in logs):
             if perf_counter() > give_up:
-                error.args = (f"{error} A kernel is still running, and may yet write to them.",)
+                error.args = (f"{error} {STILL_RUNNING}",)
                 return
             sleep(0.001)
-        _never_finished.remove(self)
+        never_finished.remove(self)
         for log in logs:
             log.settle()
 

@@ -7,7 +7,7 @@ from numbers import Integral
 import pyopencl as cl
 
 from lab.records.errors import LabError
-from lab.runtime.devices import NO_DEVICE, Device, Devices, describe, discover, partition
+from lab.runtime.devices import NO_DEVICE, Device, Devices, describe, discover, partition, replicate
 
 _KINDS = ("cpu", "gpu", "accelerator")
 
@@ -16,7 +16,7 @@ def devices(selector: object = None) -> Devices:
     """The devices that a selector names; with none, each device of each platform once.
 
     Selectors: "all", "pair", "cpu", "gpu", "accelerator", an index, part of a name, "cpu+gpu",
-    "cpu/2", or a list of these or of devices, pyopencl's included.
+    "cpu/2", "gpu*10", or a list of these or of devices, pyopencl's included.
     """
     if selector is None:
         return discover()
@@ -42,9 +42,16 @@ def _select(text: str) -> Devices:
     return _distinct([device for term in text.split("+") for device in _term(term.strip())], text)
 
 
+def best_one(enqueues: bool) -> Device:
+    """The device for work that is not split: a GPU if there is one, and able if one is."""
+    present: list[Device] = [*_select("all"), *discover()]
+    return max(present, key=lambda d: (enqueues and d.max_device_events > 0, d.kind == "gpu"))
+
+
 def _term(term: str) -> tuple[Device, ...]:
-    if "*" in term:
-        raise _refusal(f"{term!r} asks for replicas of the kernel, which are not supported.")
+    name, star, count = term.rpartition("*")
+    if star and "*" not in name and count.strip().isdecimal():
+        return tuple(each for part in _term(name.strip()) for each in replicate(part, int(count)))
     name, slash, parts = term.rpartition("/")
     if slash and parts.strip().isdecimal():
         return partition(_one(name.strip()), int(parts))
@@ -85,8 +92,8 @@ def _pair() -> Devices:
         return Devices(_select("cpu+gpu"), "pair is cpu+gpu here")
     if "cpu" in first and first["cpu"].max_parts >= 2:
         return Devices(_select("cpu/2"), "pair is cpu/2 here: no GPU, so two halves of the CPU")
-    physical = _physical()
-    return Devices(physical[:2], f"pair is {'+'.join(physical.labels[:2])} here: there is no more")
+    only = best_one(enqueues=False)
+    return Devices(replicate(only, 2), f"pair is {only.kind}*2 here: two replicas on one device")
 
 
 def _distinct(chosen: list[Device], selector: object) -> Devices:
@@ -107,5 +114,5 @@ def _refusal(problem: str) -> LabError:
     return LabError(
         f"{problem} This machine has:\n{present}\n"
         "Choose by kind ('cpu'), index (0) or part of a name; join with '+'; "
-        "halve with 'cpu/2'; or use 'pair' or 'all'."
+        "halve with 'cpu/2'; replicate with 'gpu*4'; or use 'pair' or 'all'."
     )

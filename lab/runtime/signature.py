@@ -18,10 +18,10 @@ _SCALARS = {
     "long": "i8", "ulong": "u8", "float": "f4", "double": "f8", "half": "f2",
 }  # fmt: skip
 _BUILT_IN = re.compile(rf"({'|'.join(_SCALARS)})(2|3|4|8|16)?")
+UNKNOWN = "unknown"  # the space of each parameter of a binary that does not describe them
 _UNSPLITTABLE = {
     r"image\w*_t": "an image",
     "sampler_t": "an image sampler",
-    "queue_t": "a device queue",
 }
 
 
@@ -43,9 +43,14 @@ class Parameter:
 def read_signature(
     kernel: cl.Kernel, source: Source, queue: cl.CommandQueue, recorder: Recorder
 ) -> list[Parameter]:
-    parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
-    unknown = sorted({p.type_name for p in parameters if p.size is None} - {"void"})
-    if not unknown:
+    try:
+        parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
+    except cl.Error:
+        if not source.binary:
+            raise
+        return [Parameter(f"argument {i}", "void", UNKNOWN, False) for i in range(kernel.num_args)]
+    unknown = sorted({p.type_name for p in parameters if p.size is None} - {"void", "queue_t"})
+    if not unknown or source.binary:
         return parameters
     with recorder.phase("build", "resolve typedefs"):
         resolved = _resolve_typedefs(unknown, source, queue)

@@ -7,7 +7,8 @@ trip over spaces in paths and byte-order marks in headers, and cache a build by 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from lab.records.errors import LabError
@@ -17,6 +18,7 @@ _COMMENT_OR_LITERAL = re.compile(
 )
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
+_ENQUEUE = re.compile(r"\benqueue_kernel\s*\(")
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
 
 
@@ -25,6 +27,18 @@ class Source:
     text: str  # with #line directives, so that the compiler reports the user's own lines
     options: tuple[str, ...]
     files: tuple[tuple[str, str], ...]  # the name and text of each file in it
+    binary: bytes = b""  # a built program, which then has no text
+
+    @cached_property
+    def enqueues(self) -> bool:
+        """Whether its kernels launch others from the device."""
+        return "enqueue_kernel" in self.text and bool(_ENQUEUE.search(without_comments(self.text)))
+
+    def with_device_enqueue(self) -> "Source":
+        """Drivers compile as OpenCL C 1.2 unless told otherwise."""
+        others = tuple(option for option in self.options if not option.startswith("-cl-std=CL1"))
+        has_version = any(option.startswith("-cl-std") for option in others)
+        return replace(self, options=others + ("-cl-std=CL2.0",) * (not has_version))
 
     @classmethod
     def assemble(cls, text: str, options: str | Sequence[str], path: Path | None) -> "Source":
@@ -32,7 +46,8 @@ class Source:
         files: dict[str, str] = {}
         lines = _expand(text, path, folders, files, ())
         text = "\n".join([*defines, *lines]) + "\n"
-        return cls(text, others, tuple(files.items()))
+        source = cls(text, others, tuple(files.items()))
+        return source.with_device_enqueue() if source.enqueues else source
 
     def line(self, file: str, number: int) -> str | None:
         lines = dict(self.files).get(file, "").split("\n")

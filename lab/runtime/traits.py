@@ -37,6 +37,9 @@ class Traits:
         return [atomic for atomic in self.atomics if atomic.parameter in (None, *parameters)]
 
 
+UNREADABLE = Traits(True, (), (), 128)  # the worst that a binary might need
+
+
 def asks_about_range(text: str) -> bool:
     code = code_of(text)
     return bool(_RANGE.search(code) or _OPAQUE.search(code))

@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import pyopencl as cl
 
 from lab.runtime import quirks
-from lab.runtime.buffer import Buffer, Move
 from lab.runtime.elements import Bytes
 from lab.runtime.pinning import BLOCK_BYTES, Staging
-from lab.runtime.recorder import Call, Log
+from lab.runtime.recorder import Call, Log, Recorder
+from lab.runtime.store import DeviceCopy, Move, Store
 from lab.runtime.threads import COPY_THREADS, in_parallel
 from lab.runtime.workers import Worker
 
@@ -18,19 +19,24 @@ SMALL_BYTES = 256 * 2**10  # a pageable copy of less is over before a cleverer o
 _SMALLEST_BLOCK = 2 * 2**20  # less is not worth waking a thread for
 
 
-def choose_route(wanted: str, worker: Worker, buffer: Buffer, may_share: bool) -> str:
+def choose_route(wanted: str, worker: Worker, store: Store, may_share: bool) -> str:
     """The route asked for if it is possible, else the best that is.
 
     Staging costs little to start and pinning little to repeat, so an array is staged on its first
     trip to a device and pinned from its second.
     """
-    if wanted in ("copy", "staged") or (wanted == "pinned" and buffer.can_be_pinned):
+    if wanted in ("copy", "staged") or (wanted == "pinned" and store.can_be_pinned):
         return wanted
     if worker.in_host_memory and wanted != "pinned":
         return "zero-copy" if may_share else "copy"
-    if buffer.raw.size < SMALL_BYTES:
+    if store.raw.size < SMALL_BYTES:
         return "copy"
-    return "pinned" if buffer.can_be_pinned and buffer.is_copied_to(worker) else "staged"
+    return "pinned" if store.can_be_pinned and store.is_copied_to(worker) else "staged"
+
+
+def is_final(wanted: str, store: Store, copy: DeviceCopy) -> bool:
+    """Whether the next run would choose the same route."""
+    return wanted == "staged" or copy.route != "staged" or not store.can_be_pinned
 
 
 def blocks_caller(route: str, worker: Worker) -> bool:
@@ -63,6 +69,36 @@ def carry(
     return event
 
 
+def bring_home(store: Store, start: int, end: int, recorder: Recorder) -> None:
+    """Make a range current on the host, from whichever devices hold it. No kernel is writing it."""
+    with store.lock:
+        for copy in store.copies if store.on_host.gaps(start, end) else ():
+            moves = [
+                m for part in copy.current.within(start, end) for m in store.to_host(copy, *part)
+            ]
+            if moves:
+                _download_now(moves, copy.worker, recorder)
+
+
+def gather_for(store: Store, copy: DeviceCopy, start: int, end: int, recorder: Recorder) -> None:
+    """Bring home what a device lacks of a range, so that it can be uploaded."""
+    with store.lock:
+        for gap in copy.current.gaps(start, end):
+            bring_home(store, *gap, recorder)
+
+
+def _download_now(moves: Sequence[Move], worker: Worker, recorder: Recorder) -> None:
+    owners = [device.whole or device for device in recorder.devices]
+    is_in_run = worker.device in owners
+    index = owners.index(worker.device) if is_in_run else 0
+    log = Log(recorder if is_in_run else Recorder(), index)
+    name = f"{moves[0].name} from {worker.device.name}"
+    with nullcontext() if is_in_run else recorder.phase("stage", name):
+        if event := carry("download", moves, worker, worker.uploads, log):
+            event.wait()
+    log.settle()
+
+
 def fetch(move: Move, worker: Worker, log: Log) -> None:
     """Download now, straight into the move's host memory."""
     _enqueue("download", move, move.host, worker.downloads, log, False, blocking=True)
@@ -82,7 +118,7 @@ def _enqueue(
     else:
         copy = partial(cl.enqueue_copy, queue, host, move.memory, src_offset=move.offset)
     event = log.enqueue(
-        Call(partial(copy, is_blocking=blocking), kind, move.name, host.size, waits)
+        Call(partial(copy, is_blocking=blocking), kind, move.name, host.size, waits, move.witness)
     )
     if blocking:
         quirks.see_through(event)

@@ -11,6 +11,9 @@ from lab.runtime.devices import Device
 from lab.runtime.elements import Bytes
 from lab.runtime.program import build
 from lab.runtime.source import Source
+from lab.runtime.workers import new_device_queue
+
+_TYPE_NAME = cl.kernel_arg_info.TYPE_NAME
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,13 @@ class Unsplit:
     def launch(self, device: Device) -> None:
         """Run it, and read every array back in place."""
         try:
-            self._launch(cl.CommandQueue(cl.Context([device.handle])))
+            context = cl.Context([device.handle])
+            self._launch(cl.CommandQueue(context))
         except cl.Error as error:
             raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
 
     def _launch(self, queue: cl.CommandQueue) -> None:
+        device_queue = self.source.enqueues and new_device_queue(queue.context, queue.device)
         kernel = cl.Kernel(build(queue.context, self.source.text, self.source), self.name)
         memories = {}
         for positions, raw in self.arrays.items():
@@ -40,6 +45,8 @@ class Unsplit:
                 kernel.set_arg(position, memories[positions])
         for position, value in self.values.items():
             argument = cl.LocalMemory(value) if isinstance(value, int) else value
+            if device_queue and kernel.get_arg_info(position, _TYPE_NAME) == "queue_t":
+                argument = device_queue
             quirks.set_argument(kernel, position, argument)
         cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
         for positions, raw in self.arrays.items():

@@ -1,5 +1,7 @@
 """Arguments that are not arrays: numbers, vectors, structs and local memory."""
 
+import struct
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,6 +12,8 @@ import pyopencl.array
 from lab.records.errors import LabError, SplitError
 from lab.runtime.job import Access
 from lab.runtime.signature import Parameter
+from lab.runtime.store import Place
+from lab.runtime.work import Step, step_value
 
 LocalMemory = cl.LocalMemory
 
@@ -44,6 +48,13 @@ def kernel_value(parameter: Parameter, value: Any) -> Any:
             raise _mismatch(parameter, value, "a numpy array")
         return None
 
+    if isinstance(value, Step):
+        raise LabError(f"Argument {parameter.name!r} is a lab.Step, which needs a lab.Chain.")
+    if parameter.type_name == "queue_t":
+        if value is not None:
+            raise _mismatch(parameter, value, "None, for which the lab passes the device's queue")
+        return None
+    value = value.array if isinstance(value, Place) else value
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.reshape(())[()]
     if parameter.scalar is None:
@@ -51,6 +62,26 @@ def kernel_value(parameter: Parameter, value: Any) -> Any:
     if parameter.size == parameter.scalar.itemsize:
         return _number(parameter, parameter.scalar, value).tobytes()
     return _vector(parameter, parameter.scalar, value)
+
+
+def step_setter(
+    kernel: cl.Kernel, position: int, parameter: Parameter, step: Step
+) -> Callable[[int], None]:
+    """What sets the argument for a repetition. A plain number is packed directly, for speed."""
+    is_number = parameter.scalar is not None and parameter.size == parameter.scalar.itemsize
+    pack = struct.Struct(
+        parameter.scalar.char if parameter.scalar is not None and is_number else ""
+    ).pack
+    function, set_bytes = step.function, kernel._set_arg_buf
+
+    def set_argument(index: int) -> None:
+        try:
+            packed = pack(function(index))
+        except Exception:  # the careful way says what is wrong, if anything is
+            packed = kernel_value(parameter, step_value(step, index))
+        set_bytes(position, packed)
+
+    return set_argument
 
 
 def _number(parameter: Parameter, dtype: np.dtype[Any], value: Any) -> Any:
@@ -91,7 +122,7 @@ def _vector(parameter: Parameter, dtype: np.dtype[Any], value: Any) -> bytes:
 
 def _struct(parameter: Parameter, value: Any) -> bytes:
     if not isinstance(value, np.generic | np.ndarray | bytes):
-        raise _mismatch(parameter, value, "a numpy scalar of a matching dtype")
+        raise _mismatch(parameter, value, "a numpy scalar of a matching dtype, such as np.int32(1)")
     packed = value if isinstance(value, bytes) else value.tobytes()
     check_struct_size(parameter, len(packed))
     return packed
@@ -107,5 +138,9 @@ def check_struct_size(parameter: Parameter, size: int) -> None:
 
 
 def _mismatch(parameter: Parameter, value: object, wanted: str) -> LabError:
-    given = "an array" if isinstance(value, Access | np.ndarray) else f"a {type(value).__name__}"
+    given = (
+        "an array"
+        if isinstance(value, Access | Place | np.ndarray)
+        else f"a {type(value).__name__}"
+    )
     return LabError(f"Argument {parameter.name!r} is {given}, but `{parameter}` takes {wanted}.")

@@ -75,9 +75,3 @@ class Evidence:
             device: float(np.diff(edges)[causes == imbalance].sum())
             for device, (edges, causes) in self._stretches.items()
         }
-
-
-def busy_seconds(spans: pd.DataFrame) -> float:
-    """The length of their union. They are in order of start."""
-    reached = spans.end.cummax().shift(fill_value=-np.inf)
-    return float((spans.end - spans.start.clip(lower=reached)).clip(lower=0).sum())

@@ -88,7 +88,7 @@ def launch(evidence: Evidence) -> Iterator[Finding]:
         return
     removed = evidence.claim_all("launch", "host")
     advice, fix = "Launch fewer, larger kernels, and do not wait after each.", _AUTO
-    if evidence.plan.get("how") == "wait":
+    if evidence.plan.get("how") == "wait" and len(evidence.devices) == 1:
         fix = {"how": "ahead"}
     elif evidence.plan.get("how") or evidence.plan.get("policy") == "auto":
         advice, fix = "Give each launch more to do.", {}

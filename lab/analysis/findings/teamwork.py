@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.findings.evidence import Evidence, busy_seconds
+from lab.analysis.breakdown import busy_seconds
+from lab.analysis.findings.evidence import Evidence
 from lab.analysis.losses import ideal_seconds, losses
 from lab.records.finding import Finding
 from lab.records.trace import NO_CHUNK, Trace

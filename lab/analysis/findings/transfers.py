@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from lab.analysis.findings.evidence import Evidence, busy_seconds
+from lab.analysis.breakdown import busy_seconds
+from lab.analysis.findings.evidence import Evidence
 from lab.records.finding import Finding
 from lab.records.trace import NO_CHUNK
 from lab.records.units import format_bytes, format_seconds

@@ -1,0 +1,123 @@
+"""Chains against a hand-written loop and against round trips; and how far replicas overlap."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pyopencl as cl
+
+import lab
+from benchmarks import memory
+from benchmarks.race import Contestant, race
+from benchmarks.report import Report
+from lab.experiments.warmup import warm_run
+from lab.runtime.devices import Device
+from lab.runtime.quirks import quiet_compiler
+
+_STEPS, _ITEMS = 5000, 256
+_ADD_STEP = "kernel void add_step(global uint *x, uint step) { x[get_global_id(0)] += step; }"
+_TASK = """kernel void task(global uint *x, uint steps) {
+    uint value = 1;
+    for (uint k = 0; k < steps; k++) value = (value ^ (value >> 7)) * 2654435761u + k;
+    *x = value;
+}"""
+
+
+class _Checked:
+    """Stands in for a track, where the right answer is known without a launch."""
+
+    def __init__(self, array: np.ndarray, start: object, end: object, atol: float = 0) -> None:
+        self.job, self._array, self._start, self._end, self._atol = (
+            "a chain",
+            array,
+            start,
+            end,
+            atol,
+        )
+
+    def reset(self) -> None:
+        self._array[...] = self._start
+
+    def is_right(self) -> bool:
+        return np.allclose(self._array, self._end, 0, self._atol)
+
+
+def chains(report: Report) -> None:
+    for device in lab.devices():
+        _steps(report, device)
+    _fft(report, lab.devices("all")[-1])
+    _replicas(report, lab.devices("all")[-1])
+    if memory.STATUS.exists() and any(device.max_device_events for device in lab.devices()):
+        few, many = (memory.peak_megabytes(partial(_on_device, n)) for n in (10_000, 100_000))
+        report.target("how='device': MB more for 10× the steps", many - few, "<", 16)
+
+
+def _counting(x: np.ndarray, steps: int) -> lab.Chain:
+    return lab.Chain([lab.Job(lab.Kernel(_ADD_STEP), _ITEMS, [x, lab.STEP], _ITEMS)], steps)
+
+
+def _warm(work: object, track: _Checked, **plan: object) -> Contestant:
+    warm_run(work, lab.Plan.from_keywords(plan), track.reset)
+    return Contestant(lambda: lab.run(work, **plan).wall, track)
+
+
+def _steps(report: Report, device: Device) -> None:
+    x = np.zeros(_ITEMS, np.uint32)
+    track = _Checked(x, 0, sum(range(_STEPS)))
+    context = cl.Context([device.handle])
+    queue, held = cl.CommandQueue(context), cl.Buffer(context, 0, x.nbytes)
+    with quiet_compiler():
+        kernel = cl.Program(context, _ADD_STEP).build(cache_dir=False).add_step
+    kernel.set_scalar_arg_dtypes([None, np.uint32])  # pyopencl's fast path
+
+    def by_hand() -> None:
+        cl.enqueue_copy(queue, held, x)
+        for step in range(_STEPS):
+            kernel(queue, (_ITEMS,), (_ITEMS,), held, step)
+        cl.enqueue_copy(queue, x, held)
+
+    by_hand()
+    hows = ["ahead", "wait", *["device"] * bool(device.max_device_events)]
+    runners = {how: _warm(_counting(x, _STEPS), track, devices=device, how=how) for how in hows}
+    timings = race({"by hand": Contestant(by_hand, track), **runners}, rounds=15, patience=1)
+    title = f"{_STEPS} steps, {device.driver} {device.kind}"
+    report.times(title, timings)
+    report.target(
+        f"{title}: ahead ÷ by hand", timings["ahead"].median / timings["by hand"].median, "≤", 1.2
+    )
+
+
+def _fft(report: Report, device: Device) -> None:
+    chain = lab.workload("fft", 2**22)
+    signal = chain.jobs[0].args[0].array
+    track = _Checked(signal, signal.copy(), np.fft.fft(signal), atol=0.05)
+    runners = {
+        how: _warm(lab.Chain(chain.jobs, chain.repeat), track, devices=device, how=how)
+        for how in ("ahead", "roundtrip")
+    }
+    timings = race(runners, rounds=9)
+    report.times(f"FFT of 2^22 points, {device.kind}", timings)
+    if device.kind == "gpu":
+        report.target(
+            "FFT: roundtrip ÷ ahead", timings["roundtrip"].median / timings["ahead"].median, "≥", 5
+        )
+
+
+def _replicas(report: Report, device: Device) -> None:
+    kernel, results = lab.Kernel(_TASK), np.zeros((20, 1), np.uint32)
+    jobs = [lab.Job(kernel, 1, [lab.Out(row), 2 * 10**6]) for row in results]
+    lab.run(jobs, devices=device)
+    track = _Checked(results, 0, results[0, 0])
+    runners = {
+        f"{device.kind}*{n}": _warm(jobs, track, devices=f"{device.kind}*{n}") for n in (1, 2, 10)
+    }
+    report.times("20 single-item tasks", race(runners, rounds=5))
+    report.say(
+        f"On ten replicas {lab.run(jobs, devices=f'{device.kind}*10').concurrency:.1f} ran at once."
+    )
+
+
+def _on_device(steps: int) -> Callable[[], object]:
+    x = np.zeros(_ITEMS, np.uint32)
+    lab.run(_counting(x, 1000), how="device")
+    return lambda: lab.run(_counting(x, steps), how="device")

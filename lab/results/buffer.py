@@ -1,0 +1,22 @@
+"""Arrays that stay on the devices."""
+
+from lab.results.timeline import Timeline
+from lab.runtime.buffer import Resident
+
+
+class Buffer(Resident):
+    """Keeps an array on the devices across runs, and goes wherever an array goes.
+
+    It takes a copy of `x`. After that `x` changes only at `get()`, in `with buf.host()`, and at
+    `close()`, the end of a `with`, or collection. `wipe` zeroes the devices' copies on release.
+    """
+
+    @property
+    def timeline(self) -> Timeline:
+        """Its own transfers so far."""
+        return Timeline(self._trace())
+
+    def _repr_html_(self) -> str:
+        title = repr(self).partition("\n")[0]
+        table = "" if title.endswith("closed") else self.holders.to_html(index=False)
+        return f"<p>{title.replace('<', '&lt;')}</p>{table}"
