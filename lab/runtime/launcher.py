@@ -78,7 +78,7 @@ class Launcher:
             event = log.enqueue(call)
             queue.flush()
             pacer.window_ends(event)
-            log.settle_oldest(keep=2)
+            log.settle(len(log.pending) - 1)  # an event may keep its children alive
         pacer.wait(event)
         cl.enqueue_copy(queue, failure, self._failure)
         code, step, job = failure.tolist()
@@ -102,10 +102,9 @@ class Launcher:
                 )
                 passed.append(f"({parameter.space} void *)({name} + {held.use.offset}UL)")
             elif position in steps:
-                values = (step_value(steps[position], index) for index in range(self._repeat))
-                table = np.frombuffer(
-                    b"".join(kernel_value(parameter, v) for v in values), np.uint8
-                )
+                table = bytearray()
+                for index in range(self._repeat):
+                    table += kernel_value(parameter, step_value(steps[position], index))
                 name = self._argument(
                     own, f"global const {parameter.type_name} *", self._memory(table)
                 )
