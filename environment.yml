@@ -16,4 +16,7 @@ dependencies:
   - jupyterlab
   - ipywidgets
   - papermill
+  - scrapbook
+  - cloudpickle
+  - tqdm
   - pip

@@ -17,7 +17,9 @@ def main(
         list[str] | None, typer.Argument(help="As listed in docs/benchmarks.md.")
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
-    device: Annotated[str | None, typer.Option(help="Only this device, alone.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="For workloads, chains and capture: only this.")
+    ] = None,
     record: Annotated[
         Path | None, typer.Option(help="Instead, record the notebooks' timelines in this folder.")
     ] = None,
@@ -26,19 +28,24 @@ def main(
     report, names = Report(), workload or list(WORKLOADS)
     report.say(repr(lab.devices()))
     if record:
-        return main_job.record(report, record)
+        if any(each.kind == "gpu" for each in lab.devices()):
+            main_job.record(report, record)
+        if any(each.max_device_events for each in lab.devices()):
+            chains.record(record)
+        return
     known = {
         "add": lambda: main_job.add(report),
         "workloads": lambda: workloads.every_workload(report, names, device),
         "tiny": lambda: overhead.tiny(report),
         "scaling": lambda: overhead.scaling(report),
-        "findings": lambda: planted.planted(report),
-        "capture": lambda: tracing.tracing(report),
-        "chains": lambda: chains.chains(report),
+        "findings": lambda: planted.planted(report, on_gpu=False),
+        "findings-gpu": lambda: planted.planted(report, on_gpu=True),
+        "capture": lambda: tracing.tracing(report, device or "all"),
+        "chains": lambda: chains.chains(report, device),
         "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):
-        del known["add"]
+        del known["add"], known["findings-gpu"]
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:
@@ -48,7 +55,6 @@ def main(
             report.say(f"{section} took {perf_counter() - start:.0f} s.")
     finally:
         report.finish()
-    return None
 
 
 if __name__ == "__main__":

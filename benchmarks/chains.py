@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -42,14 +43,22 @@ class _Checked:
         return np.allclose(self._array, self._end, 0, self._atol)
 
 
-def chains(report: Report) -> None:
-    for device in lab.devices():
+def chains(report: Report, devices: str | None) -> None:
+    for device in lab.devices(devices):
         _steps(report, device)
     _fft(report, lab.devices("all")[-1])
     _replicas(report, lab.devices("all")[-1])
     if memory.STATUS.exists() and any(device.max_device_events for device in lab.devices()):
         few, many = (memory.peak_megabytes(partial(_on_device, n)) for n in (10_000, 100_000))
         report.target("how='device': MB more for 10× the steps", many - few, "<", 16)
+
+
+def record(folder: Path) -> None:
+    """The timeline that the notebook shows where no device has device-side enqueue."""
+    x = np.zeros(_ITEMS, np.uint32)
+    chain = _counting(x, 513)
+    lab.verify(chain, how="device")
+    [lab.run(chain, how="device") for _ in range(5)][-1].save(folder / "device-enqueue.json")
 
 
 def _counting(x: np.ndarray, steps: int) -> lab.Chain:
@@ -70,15 +79,17 @@ def _steps(report: Report, device: Device) -> None:
         kernel = cl.Program(context, _ADD_STEP).build(cache_dir=False).add_step
     kernel.set_scalar_arg_dtypes([None, np.uint32])  # pyopencl's fast path
 
-    def by_hand() -> None:
+    def by_hand(queue: cl.CommandQueue = queue) -> None:
         cl.enqueue_copy(queue, held, x)
         for step in range(_STEPS):
             kernel(queue, (_ITEMS,), (_ITEMS,), held, step)
         cl.enqueue_copy(queue, x, held)
 
     by_hand()
+    profiled = cl.CommandQueue(context, None, cl.command_queue_properties.PROFILING_ENABLE)
     hows = ["ahead", "wait", *["device"] * bool(device.max_device_events)]
     runners = {how: _warm(_counting(x, _STEPS), track, devices=device, how=how) for how in hows}
+    runners["by hand, profiling on"] = Contestant(partial(by_hand, profiled), track)
     timings = race({"by hand": Contestant(by_hand, track), **runners}, rounds=15, patience=1)
     title = f"{_STEPS} steps, {device.driver} {device.kind}"
     report.times(title, timings)

@@ -28,8 +28,8 @@ Measured = lab.Timeline | lab.Comparison
 Plant = tuple[Callable[[], Measured], Callable[[dict[str, Any]], float]]  # slow; seconds once fixed
 
 
-def planted(report: Report) -> None:
-    for name, (slow, fixed) in _plants():
+def planted(report: Report, on_gpu: bool) -> None:
+    for name, (slow, fixed) in _gpu_plants() if on_gpu else _plants():
         fix = next(iter(slow().explain()), lab.Finding("", 0, "")).fix
         firsts, predicted, saved = 0, [], []
         for _ in range(_TRIES):
@@ -50,7 +50,10 @@ def planted(report: Report) -> None:
 
 def _plants() -> Iterator[tuple[str, Plant]]:
     cores = lab.devices("cpu")[0].compute_units
-    spin, add = _spin(2**17 * cores, 1000), lab.workload("vector_add", 2**23 * min(cores, 4))
+    spin, add = (
+        _spin(2**17 * min(cores, 4), 1000),
+        lab.workload("vector_add", 2**23 * min(cores, 4)),
+    )
     halves = {"devices": "cpu/2", "share": 0.5}
     yield "build", _build(halves)
     yield "transfer", _planned(add, **halves, transfer="copy")
@@ -66,11 +69,15 @@ def _plants() -> Iterator[tuple[str, Plant]]:
         (lambda: lab.compare(fight, repeats=3, **halves), _planned(fight, **halves)[1]),
     )
     yield from _captured(cores)
-    if any(device.kind == "gpu" for device in lab.devices()):
-        lab.probe("gpu")
-        yield "transfer, gpu", _planned(add, devices="gpu", transfer="copy", chunks=16)
-        yield "no-overlap", _planned(lab.workload("triad", "64Mi"), devices="gpu", chunks=1)
-        yield "no-gain", _planned(lab.workload("nbody", "16Ki"), devices="cpu+gpu", share=0.5)
+
+
+def _gpu_plants() -> Iterator[tuple[str, Plant]]:
+    """What two halves of a CPU cannot show."""
+    add = lab.workload("vector_add", "64Mi")
+    yield "no-overlap", _planned(add, devices="gpu", chunks=1)
+    yield "no-gain", _planned(lab.workload("nbody", "16Ki"), devices="cpu+gpu", share=0.5)
+    lab.probe("gpu")
+    yield "transfer, pageable", _planned(add, devices="gpu", transfer="copy", chunks=16)
 
 
 def _spin(n: int, steps: int) -> lab.Job:

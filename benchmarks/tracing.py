@@ -14,17 +14,19 @@ from benchmarks.report import Report
 from lab.runtime.devices import Device
 
 _MILLION = 10**6
+_PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 
 
-def tracing(report: Report) -> None:
-    for device in lab.devices("all"):
+def tracing(report: Report, devices: str) -> None:
+    for device in lab.devices(devices):
         plain, watched = _empty_kernels(device), _empty_kernels(device)
         runners = {
-            "plain": Contestant(partial(plain, 20_000), None),
-            "captured": Contestant(partial(_captured, watched, 20_000), None),
+            "plain": Contestant(partial(plain, 50_000), None),
+            "plain, profiling on": Contestant(partial(plain, 50_000, _PROFILING), None),
+            "captured": Contestant(partial(_captured, watched, 50_000), None),
         }
-        timings = race(runners, rounds=9, patience=5)
-        report.times(f"20,000 empty kernels, {device.kind}", timings)
+        timings = race(runners, rounds=9, patience=2)
+        report.times(f"50,000 empty kernels, {device.kind}", timings)
         ratio = timings["captured"].median / timings["plain"].median
         report.target(f"empty kernels, {device.kind}: captured ÷ plain", ratio, "≤", 2)
 
@@ -43,12 +45,12 @@ def million(report: Report) -> None:
     report.target("10× the spans: time ×", many.median / few.median, "≤", 11)
 
 
-def _empty_kernels(device: Device) -> Callable[[int], None]:
+def _empty_kernels(device: Device) -> Callable[..., None]:
     context = cl.Context([device.handle])
     kernel = cl.Program(context, "kernel void nothing() {}").build().nothing
 
-    def loop(count: int) -> None:
-        queue = cl.CommandQueue(context)
+    def loop(count: int, properties: int = 0) -> None:
+        queue = cl.CommandQueue(context, None, properties)
         for launched in range(count):
             cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
             if launched % 10_000 == 0:

@@ -111,14 +111,14 @@ def test_nothing_blocks_that_did_not_and_what_blocked_still_does():
         queue, kernel, memory = kit()
         gate = cl.UserEvent(queue.context)
         cl.enqueue_fill_buffer(queue, memory, np.int32(4), 0, 4096, wait_for=[gate])
-        for _ in range(600):  # past a batch of stamps
+        for _ in range(17_000):  # past a batch of stamps
             kernel(queue, (1,), None, memory)
         other_queue, _, other_memory = kit()
         cl.enqueue_fill_buffer(other_queue, other_memory, np.int32(7), 0, 4096)
         cl.enqueue_copy(other_queue, x, other_memory, is_blocking=False)  # dropped, so awaited
         assert (x == 7).all()
     gate.set_status(cl.command_execution_status.COMPLETE)
-    assert commands(captured.timeline).valid.sum() == 603
+    assert commands(captured.timeline).valid.sum() == 17_003
 
 
 def test_a_compile_hidden_before_a_launch_is_found():

@@ -4,7 +4,7 @@ import pandas as pd
 
 from lab.analysis.breakdown import breakdown, concurrency, overlap
 from lab.records.trace import Trace
-from lab.records.units import format_seconds
+from lab.records.units import format_bytes, format_seconds
 
 _MEANINGS = {
     "setup": "set-up",
@@ -41,6 +41,11 @@ def run_headline(trace: Trace) -> str:
     sentence = f"{trace.title or 'The run'} took {format_seconds(trace.wall)}"
     if working.empty:
         return sentence
+    commands = trace.spans[trace.spans.device >= 0]
+    if commands.kind.isin(["upload", "download"]).all():
+        moves = commands.groupby("kind").bytes.agg(["count", "sum"]).itertuples()
+        told = " and ".join(f"{n} {kind}(s) of {format_bytes(size)}" for kind, n, size in moves)
+        return f"{trace.title or 'The run'}: {told} in {format_seconds(trace.wall)}"
     shares = working / trace.wall
     device, cause = shares.drop(columns="kernel").stack().idxmax()
     if shares.at[device, cause] >= 0.2:

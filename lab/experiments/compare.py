@@ -21,7 +21,7 @@ from lab.results.text import seconds_table
 from lab.runtime import selectors
 from lab.runtime.execute import execute, plan_for
 from lab.runtime.recorder import Recorder
-from lab.runtime.work import Work, with_arguments
+from lab.runtime.work import Work, afresh
 from lab.runtime.workers import PROCESS_POOL, WorkerPool
 
 
@@ -30,11 +30,12 @@ class Comparison(Shown):
 
     alone: each device's run by itself.
     run: the run together.
+    samples: all the runs, for each device and then together, fastest first.
     """
 
     def __init__(self, samples: Sequence[Sequence[Run]], cold: bool) -> None:
-        self._samples = [sorted(runs, key=lambda run: run.wall) for runs in samples]
-        *self.alone, self.run = (runs[(len(runs) - 1) // 2] for runs in self._samples)
+        self.samples = [sorted(runs, key=lambda run: run.wall) for runs in samples]
+        *self.alone, self.run = (runs[(len(runs) - 1) // 2] for runs in self.samples)
         self.cold = cold
         self._labels = [device.label for device in self.run.devices]
         self._traces = [run.trace for run in self.alone]
@@ -69,8 +70,8 @@ class Comparison(Shown):
         return pd.DataFrame(
             {
                 "seconds": [run.wall for run in (*self.alone, self.run)],
-                "fastest": [runs[0].wall for runs in self._samples],
-                "slowest": [runs[-1].wall for runs in self._samples],
+                "fastest": [runs[0].wall for runs in self.samples],
+                "slowest": [runs[-1].wall for runs in self.samples],
                 "share": [*work_fractions(self._traces, self.run.trace), 1.0],
             },
             index=[*self._labels, "together"],
@@ -100,7 +101,7 @@ class Comparison(Shown):
         return draw_waterfall(alone, self.ideal, self.losses, titles, ax, managed)
 
     def _method(self) -> str:
-        runs = f"{'cold' if self.cold else 'warm'}, median of {len(self._samples[0])}"
+        runs = f"{'cold' if self.cold else 'warm'}, median of {len(self.samples[0])}"
         trace = self.run.trace
         return f"{trace.title}, {runs}, efficiency {self.efficiency:.2f} · {provenance(trace)}"
 
@@ -136,18 +137,17 @@ def compare(job: Work, cold: bool = False, repeats: int | None = None, **plan: A
     plans = [*(replace(together, devices=(device,), share=None) for device in devices), together]
     scratch = Scratch(job)
 
-    def measure(plan: Plan) -> Run:
+    # Each plan has work of its own over the same arrays, so none undoes another's set-up.
+    subjects = [afresh(scratch.work) for _ in plans]
+
+    def measure(subject: Work, plan: Plan) -> Run:
         scratch.restore()
-        subject, pool = (
-            (with_arguments(scratch.work, lambda arg: arg), WorkerPool())
-            if cold
-            else (scratch.work, PROCESS_POOL)
-        )
+        subject, pool = (afresh(subject), WorkerPool()) if cold else (subject, PROCESS_POOL)
         recorder = Recorder()
         execute(subject, plan, recorder, pool)
         return Run(recorder, plan)
 
-    for each in () if cold else plans:
-        warm_run(scratch.work, each, scratch.restore)
-    rounds = [[measure(each) for each in plans] for _ in range(repeats)]
+    for subject, each in () if cold else zip(subjects, plans, strict=True):
+        warm_run(subject, each, scratch.restore)
+    rounds = [list(map(measure, subjects, plans)) for _ in range(repeats)]
     return Comparison(list(zip(*rounds, strict=True)), cold)

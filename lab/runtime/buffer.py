@@ -145,7 +145,8 @@ class Resident:
 
     def _trace(self) -> Trace:
         recorder, transfers = Recorder(), list(self._transfers)
-        recorder.origin, recorder.title = self._origin, "The buffer's life so far"
+        recorder.title = "The buffer"
+        recorder.origin = min((command.before for _, command in transfers), default=self._origin)
         recorder.prepared = recorder.origin
         recorder.devices = Devices(dict.fromkeys(device for device, _ in transfers))
         recorder.commands = [

@@ -26,7 +26,7 @@ from lab.records.trace import (
     span_table,
     tidy_spans,
 )
-from lab.runtime.devices import Devices
+from lab.runtime.devices import Device, Devices
 
 _QUEUED, _SUBMIT, _START, _END, _COMPLETE = (
     getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END", "COMPLETE")
@@ -184,12 +184,16 @@ class Recorder:
         self._unread.clear()
         spans = [span_table(self._host_spans())]
         records = []
+        by_hardware: dict[
+            Device, tuple[str, list[pd.DataFrame]]
+        ] = {}  # replicas wait for each other
         notes = [self.devices.note, *self.notes]
         for index, (label, device) in enumerate(
             zip(self.devices.labels, self.devices, strict=True)
         ):
             own, error = self._device_spans(index)
-            spans += [own, compile_pauses(own, own.chunk.isin(self.first_launches), label)]
+            spans.append(own)
+            by_hardware.setdefault(device.whole or device, (label, []))[1].append(own)
             driver = f"{device.driver} {device.driver_version}"
             routes = self.routes.get(index, {})
             notes += [
@@ -199,6 +203,9 @@ class Recorder:
             ]
             about = label, device.name, device.kind, driver, error, routes, dict(device.limits)
             records.append(DeviceRecord(*about))
+        for label, tables in by_hardware.values():
+            own = pd.concat(tables, ignore_index=True).sort_values("start")
+            spans.append(compile_pauses(own, own.chunk.isin(self.first_launches), label))
         return Trace(
             wall=self.ended - self.origin,
             spans=tidy_spans(pd.concat(spans)),

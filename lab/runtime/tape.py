@@ -17,7 +17,7 @@ from lab.records.trace import HOST, NO_CHUNK, DeviceRecord, Trace, tidy_spans
 from lab.runtime.devices import Device, Devices, describe
 from lab.runtime.recorder import machine, read_stamps
 
-_BATCH = 256  # events to hold before reading their stamps and letting them go
+_BATCH = 2**14  # events to hold before reading their stamps and letting them go
 _MOST_ARRAYS = 10_000
 _PATIENCE_SECONDS = 5.0  # for a command that has not even started, as behind a user event
 _UNPROFILED = (

@@ -19,6 +19,9 @@ class Step:
         if not callable(self.function):
             raise LabError("lab.Step takes a function of the repetition's index.")
 
+    def __repr__(self) -> str:
+        return "STEP" if self.function is int else "Step(…)"
+
 
 STEP = Step(int)
 
@@ -62,6 +65,11 @@ def with_arguments(work: Work, change: Callable[[Any], Any]) -> Any:
     if isinstance(work, Chain):
         return Chain(jobs, work.repeat)
     return jobs[0] if isinstance(work, Job) else jobs
+
+
+def afresh(work: Work) -> Any:
+    """The same work on the same arrays, with nothing kept from earlier runs."""
+    return with_arguments(work, lambda arg: arg)
 
 
 def at_step(job: Job, index: int) -> Any:
