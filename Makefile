@@ -6,7 +6,7 @@ export PATH := $(ENV)/bin:$(PATH)
 export CONDA_ALWAYS_YES := true
 export MAMBA_ALWAYS_YES := true
 
-.PHONY: run lab test lint bench clean
+.PHONY: run lab test test-browser lint bench clean
 
 run: .conda/ready
 	$(PYTHON) -m lab run vector_add --check $(ARGS)
@@ -16,6 +16,11 @@ lab: .conda/ready
 
 test: .conda/ready-dev
 	$(PYTHON) -m pytest $(ARGS)
+
+# It uses the system's Chromium, or else fetches Playwright's.
+test-browser: .conda/ready-dev
+	command -v chromium || command -v chromium-browser || $(PYTHON) -m playwright install chromium
+	$(PYTHON) -m pytest -m browser $(ARGS)
 
 lint: .conda/ready-dev
 	$(PYTHON) -m ruff check .

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lab
-from benchmarks import chains, main_job, overhead, planted, tracing, workloads
+from benchmarks import chains, dashboard, main_job, overhead, planted, tracing, workloads
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
 
@@ -42,6 +42,8 @@ def main(
         "findings-gpu": lambda: planted.planted(report, on_gpu=True),
         "capture": lambda: tracing.tracing(report, device or "all"),
         "chains": lambda: chains.chains(report, device),
+        "redraw": lambda: dashboard.redraw(report),
+        "sweep": lambda: dashboard.false_differences(report),
         "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):

@@ -1,11 +1,13 @@
 """Splitlab: run any OpenCL kernel across a machine's devices, and see where the time went."""
 
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lab.experiments.compare import Comparison, compare
+from lab.experiments.keeping import keep
 from lab.experiments.probe import probe
+from lab.experiments.sweeping.grid import Grid, Maker
+from lab.experiments.sweeping.sweep import sweep
 from lab.experiments.verify import verify
 from lab.experiments.workloads import workload
 from lab.magic import register as load_ipython_extension
@@ -16,15 +18,14 @@ from lab.records.units import format_seconds, format_size, parse_size
 from lab.results.buffer import Buffer
 from lab.results.capture import capture, span
 from lab.results.diff import diff
+from lab.results.loading import load
 from lab.results.run import Run, run
-from lab.results.timeline import Timeline, load, recording
+from lab.results.sweep import Sweep
+from lab.results.timeline import Timeline, recording
 from lab.runtime.job import In, InOut, Job, Out
 from lab.runtime.kernel import Kernel
 from lab.runtime.selectors import devices
-from lab.runtime.work import STEP, Chain, Step, Work
-
-if TYPE_CHECKING:
-    from lab.widgets import Explorer, Grid
+from lab.runtime.work import STEP, Chain, Step
 
 __all__ = [
     "STEP",
@@ -45,6 +46,7 @@ __all__ = [
     "RunTimeout",
     "SplitError",
     "Step",
+    "Sweep",
     "Timeline",
     "WrongResult",
     "capture",
@@ -54,6 +56,7 @@ __all__ = [
     "explore",
     "format_seconds",
     "format_size",
+    "keep",
     "load",
     "load_ipython_extension",
     "parse_size",
@@ -61,6 +64,7 @@ __all__ = [
     "recording",
     "run",
     "span",
+    "sweep",
     "verify",
     "workload",
 ]  # fmt: skip
@@ -69,14 +73,17 @@ if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
     load_ipython_extension(_shell)
 
 
-def explore(job: Work | Callable[..., Work], grid: "Grid | None" = None, **plan: Any) -> "Explorer":
-    """A job under sliders, in a notebook. Moving one re-runs the job and redraws its Gantt chart.
+def explore(job: Maker | Sweep | Timeline, grid: Grid | None = None, **plan: Any) -> Any:
+    """The dashboard, in a notebook: a job under controls, with its Gantt chart and findings.
 
-    `grid` adds sliders: it maps names to lists, or to dicts of labelled values. A plan keyword
+    `grid` adds controls: it maps names to lists, or to dicts of labelled values. A plan keyword
     goes to the plan; any other goes to `job`, which is then a function that makes a job.
+    Given a finished sweep or a timeline, it shows that, and runs nothing.
     """
     try:
-        from lab.widgets import Explorer
+        from lab.widgets import explorer, views
     except ModuleNotFoundError as error:
         raise LabError(f"lab.explore needs {error.name}, and a notebook to show in.") from error
-    return Explorer(job, grid, plan)
+    if isinstance(job, Sweep):
+        return views.SweepView(job)
+    return views.GanttView(job) if isinstance(job, Timeline) else explorer.Explorer(job, grid, plan)

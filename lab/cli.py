@@ -1,7 +1,12 @@
 """The `splitlab` command."""
 
+import glob
 import runpy
+import shutil
+import subprocess
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +17,9 @@ import lab
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
 from lab.experiments.workloads import CHAINS, WORKLOADS
+from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
+from lab.results.timeline import load_timeline
 from lab.runtime.devices import NO_DEVICE
 from lab.runtime.execute import plan_for
 from lab.runtime.work import Work
@@ -118,13 +125,79 @@ def explain(
 ) -> None:
     """Show a saved trace's timeline and findings."""
     _check_folders(plot)
-    _report(lab.load(file), None, plot)
+    _report(load_timeline(file), None, plot)
 
 
 @app.command()
 def probe(selector: Annotated[str, typer.Argument(help="Such as gpu or all.")] = "all") -> None:
     """Measure each device's launch latency, link, memory bandwidth and peak FLOP/s."""
     print(lab.probe(selector))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def report(
+    context: typer.Context,
+    notebook: Annotated[Path, typer.Argument(help="A notebook, or the name of one of the lab's.")],
+    out: Annotated[Path, typer.Option(help="The folder for all that it makes.")] = Path("report"),
+    baseline: Annotated[Path | None, typer.Option(help="An earlier report's folder.")] = None,
+    tolerance: Annotated[float, typer.Option(help="The slowdown to let pass.")] = 0.05,
+) -> None:
+    """Run a notebook for each combination of `-p NAME VALUE,VALUE`, and fail on a bad result."""
+    grid, words = {}, context.args
+    if len(words) % 3 or any(flag not in ("-p", "--parameter") for flag in words[::3]):
+        raise lab.LabError(f"Cannot read {' '.join(words)!r}. Write, for instance, -p n 1Mi,16Mi.")
+    for name, values in zip(words[1::3], words[2::3], strict=True):
+        grid[name] = list(dict.fromkeys(_typed(value.strip()) for value in values.split(",")))
+    if not notebook.exists():
+        notebook = next(NOTEBOOKS.glob(f"{glob.escape(notebook.name)}*"), notebook)
+    # Read first, since the baseline may be this very folder.
+    old = baseline and lab.Sweep.from_store(
+        baseline / "results.jsonl" if baseline.is_dir() else baseline
+    )
+    try:
+        from lab import reports
+    except ModuleNotFoundError as error:
+        raise lab.LabError(
+            f"This needs {error.name}: pip install 'splitlab[notebooks]'."
+        ) from error
+
+    results = reports.report(notebook.resolve(), grid, out.resolve())
+    print(repr(results).partition("\n\n")[2], f"Everything is in {out}.", sep="\n\n")
+    if failed := sum(point.status != "ok" for point in results.points):
+        raise lab.LabError(f"{failed} result(s) failed.")
+    if old and len(slower := results.against(old, tolerance)):
+        raise lab.LabError(f"Slower than the baseline:\n{slower.to_string(index=False)}")
+
+
+@app.command("open", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def open_notebooks(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(help="Where the copies go.")] = Path(
+        "splitlab-notebooks"
+    ),
+) -> None:
+    """Copy the notebooks, never over yours, and start JupyterLab with any further flags."""
+    flags = context.args
+    if str(folder).startswith("-"):
+        folder, flags = Path("splitlab-notebooks"), [str(folder), *flags]
+    if not find_spec("jupyterlab"):
+        raise lab.LabError("This needs JupyterLab: pip install 'splitlab[notebooks]'.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
+            if not (folder / notebook.name).exists():
+                shutil.copyfile(notebook, folder / notebook.name)
+    except OSError as error:
+        raise lab.LabError(f"Cannot copy the notebooks to {folder}: {error.strerror}.") from error
+    raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", str(folder), *flags]))
+
+
+def _typed(word: str) -> object:
+    """A number if it is one, as papermill's own -p has it."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(word)
+    return {"True": True, "False": False, "None": None}.get(word, word)
 
 
 def _check_folders(*paths: Path | None) -> None:

@@ -4,6 +4,8 @@ import pytest
 
 papermill = pytest.importorskip("papermill")
 
+from lab.reports import hidden_errors  # noqa: E402
+
 FOLDER = Path(__file__).parent.parent / "notebooks"
 
 
@@ -15,7 +17,8 @@ def test_a_notebook_runs_and_draws(path, n, devices, tmp_path):
         path, tmp_path / path.name, {"n": n, "devices": devices}, progress_bar=False, cwd=tmp_path
     )
     outputs = [output for cell in done.cells for output in cell.get("outputs", [])]
-    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    assert not hidden_errors(done)
+    assert not [output for output in outputs if output.get("name") == "stderr"]
     sliders = [
         o.data for o in outputs if "application/vnd.jupyter.widget-view+json" in o.get("data", {})
     ]

@@ -1,4 +1,3 @@
-import base64
 from dataclasses import replace
 
 import numpy as np
@@ -72,33 +71,3 @@ def test_names_stay_text():
     timeline = lab.Timeline(replace(trace, title=name, devices=devices))
     assert timeline._repr_png_()[0].startswith(PNG)
     assert name in repr(timeline)
-
-
-def test_moving_a_slider_runs_again_and_redraws():
-    pytest.importorskip("ipywidgets")
-    made = []
-
-    def job(n):
-        made.append(add_job(n))
-        return made[-1][0]
-
-    explorer = lab.explore(job, {"n": {"small": 2**14, "large": 2**16}}, devices="cpu/2", share=0.5)
-    first = explorer._repr_mimebundle_()[0]["image/png"]
-    explorer.controls["share"].value = 0.25
-    explorer.controls["chunks"].value = 4
-    assert explorer.run.chunks.groupby("device")["size"].sum().tolist() == [2**14, 3 * 2**14]
-    assert len(explorer.run.chunks) == 4
-    explorer.controls["n"].value = 2**14
-    assert explorer.run.chunks["size"].sum() == 2**14
-    assert len(made) == 2
-    assert all(not np.array_equal(a, summed) for _, a, summed in made)
-    assert base64.b64decode(first).startswith(PNG)
-    assert explorer._repr_mimebundle_()[0]["image/png"] != first
-
-
-def test_an_error_under_a_slider_is_shown_as_text():
-    pytest.importorskip("ipywidgets")
-    explorer = lab.explore(add_job()[0], {"transfer": ["<b>", "copy"]}, devices="cpu/2")
-    with pytest.raises(lab.LabError):
-        explorer.controls["transfer"].value = "<b>"
-    assert "&lt;b&gt;" in explorer.children[1].value

@@ -39,6 +39,7 @@ COLOURS = {
     "contention": "#882255",
 }
 SERIES = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332211")
+DARK = ("map", "build", "upload", "kernel", "merge", "hook", "launch", "contention")
 INK, FAINT = "#222222", "#666666"
 FONT_POINTS = 9
 
@@ -117,16 +118,7 @@ def label_if_it_fits(
     room = (right - left) / ax.get_xlim()[1] * width_points(ax)
     text = next((text for text in texts if len(text) * 5 + 4 < room), None)
     if text:
-        dark = cause in (
-            "map",
-            "build",
-            "upload",
-            "kernel",
-            "merge",
-            "hook",
-            "launch",
-            "contention",
-        )
+        dark = cause in DARK
         style: dict[str, Any] = {"ha": "center", "va": "center_baseline", "fontsize": 8}
         style["parse_math"] = False
         ax.text((left + right) / 2, row, text, color="white" if dark else INK, **style)

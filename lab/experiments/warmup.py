@@ -1,6 +1,7 @@
 """Running a job until it has paid everything that is paid only once."""
 
 from collections.abc import Callable
+from threading import Event
 
 from lab.records.plan import Plan
 from lab.results.run import Run
@@ -11,11 +12,12 @@ from lab.runtime.work import Work
 _MOST_RUNS = 30
 
 
-def warm_run(job: Work, plan: Plan, restore: Callable[[], None]) -> Run:
+def warm_run(job: Work, plan: Plan, restore: Callable[[], None], stop: Event | None = None) -> Run:
     """The first run that had nothing to build, pin or tune. `restore` resets the job's inputs."""
     for _ in range(_MOST_RUNS):
         restore()
-        recorder = Recorder()
+        recorder = Recorder(stop)
+        recorder.check_stop()
         execute(job, plan, recorder)
         if recorder.was_warm:
             break

@@ -27,6 +27,10 @@ class RunTimeout(RunError, TimeoutError):
     """A run outlasted its `timeout`."""
 
 
+class Stopped(RunError):
+    """The user pressed Stop."""
+
+
 def listed(names: Iterable[object]) -> str:
     """The choices, as they appear in a message."""
     return ", ".join(map(repr, names))

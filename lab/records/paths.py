@@ -4,4 +4,5 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 KERNELS = _PACKAGE / "kernels"
-RECORDINGS = _PACKAGE / "notebooks" / "recordings"
+NOTEBOOKS = _PACKAGE / "notebooks"
+RECORDINGS = NOTEBOOKS / "recordings"

@@ -26,8 +26,8 @@ FORMAT_VERSION = 1
 _MICROSECONDS = 1e6
 
 
-def write_trace(trace: Trace, path: Path) -> None:
-    document = {
+def document_of(trace: Trace) -> dict[str, Any]:
+    return {
         "displayTimeUnit": "ms",
         "splitlab": {
             "version": FORMAT_VERSION,
@@ -41,8 +41,11 @@ def write_trace(trace: Trace, path: Path) -> None:
         },
         "traceEvents": list(_events(trace)),
     }
+
+
+def write_trace(trace: Trace, path: Path) -> None:
     try:
-        path.write_text(json.dumps(document) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(document_of(trace)) + "\n", encoding="utf-8")
     except OSError as error:
         raise LabError(f"Cannot write {path}: {error.strerror}.") from error
 
@@ -60,7 +63,7 @@ def read_trace(path: Path) -> Trace:
         if not isinstance(document, dict) or "splitlab" not in document:
             return read_intercept(document["traceEvents"])
         what = "is a damaged timeline"
-        return _trace(document, path)
+        return trace_of(document, path)
     except json.JSONDecodeError as error:
         raise LabError(f"{path} is not a timeline: it is not complete JSON ({error}).") from error
     except KeyError as error:
@@ -103,7 +106,7 @@ def _events(trace: Trace) -> Iterator[dict[str, Any]]:
         }
 
 
-def _trace(document: dict[str, Any], path: Path) -> Trace:
+def trace_of(document: dict[str, Any], path: Path) -> Trace:
     header = document["splitlab"]
     if header["version"] > FORMAT_VERSION:
         raise LabError(

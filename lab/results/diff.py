@@ -8,9 +8,10 @@ import pandas as pd
 
 from lab.analysis.headlines import diff_headline
 from lab.records.errors import LabError
+from lab.results.capture import Capture
 from lab.results.display import Shown
 from lab.results.text import seconds_table
-from lab.results.timeline import Timeline, load
+from lab.results.timeline import Timeline, load_timeline
 
 
 class Diff(Shown):
@@ -54,8 +55,8 @@ def diff(before: Timeline | str | PathLike[str], after: Timeline | str | PathLik
 
 def _timeline(source: object) -> Timeline:
     if isinstance(source, str | PathLike):
-        source = load(source)
-    source = source if isinstance(source, Timeline) else getattr(source, "timeline", source)
+        source = load_timeline(source)
+    source = source.timeline if isinstance(source, Capture) else source
     if not isinstance(source, Timeline):
         raise LabError(f"diff takes runs, timelines or trace files, not a {type(source).__name__}.")
     return source

@@ -107,7 +107,7 @@ class Timeline(Shown):
         return timeline_text(self.trace)
 
 
-def load(path: str | PathLike[str]) -> Timeline:
+def load_timeline(path: str | PathLike[str]) -> Timeline:
     """Read a trace from `save` or from the OpenCL Intercept Layer. It needs no device."""
     return Timeline(read_trace(Path(path).expanduser()))
 
@@ -117,4 +117,4 @@ def recording(name: str) -> Timeline:
     names = sorted(path.stem for path in RECORDINGS.glob("*.json"))
     if name not in names:
         raise LabError(f"There is no recording {name!r}. There are {listed(names)}.")
-    return load(RECORDINGS / f"{name}.json")
+    return load_timeline(RECORDINGS / f"{name}.json")

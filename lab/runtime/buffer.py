@@ -39,7 +39,7 @@ class Resident:
         self._store = store = Store(x, "", writes=True, is_resident=True)
         store.host[...] = x
         self.rows = slice(0, len(x))
-        self._whole: Resident | None = None  # which a view keeps alive
+        self.viewed: Resident | None = None  # which a view keeps alive
         self._transfers = transfers = deque[tuple[Device, Command]](maxlen=_TRANSFERS_KEPT)
         self._origin = perf_counter()
         store.witness = lambda device, command: transfers.append((device, command))
@@ -56,7 +56,7 @@ class Resident:
             raise LabError(f"A view of a Buffer is buf[start:end], with 1 to {len(self)} rows.")
         self._store.check_usable()
         view = object.__new__(type(self))
-        vars(view).update(vars(self), rows=slice(chosen.start, chosen.stop), _whole=self)
+        vars(view).update(vars(self), rows=slice(chosen.start, chosen.stop), viewed=self)
         return view
 
     @property
@@ -90,7 +90,7 @@ class Resident:
         self._store.check_open()
         if not self._store.open_views:  # or it would undo what the user is writing
             _publish(self._store, self.rows)
-        return self._store.array if self._whole is None else self._store.array[self.rows]
+        return self._store.array if self.viewed is None else self._store.array[self.rows]
 
     @contextmanager
     def host(self) -> Iterator[NDArray[Any]]:

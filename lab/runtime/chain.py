@@ -112,7 +112,7 @@ class _Runner:
         for part in (part for step in self._steps for part in step):
             recorder.routes.setdefault(part.chunk.device, {}).update(part.station.routes)
             part.station.binding.give_device_queue(self._plan.queue_size)
-        pacer = Pacer(recorder.origin, self._plan.timeout, known_to_end, self._width)
+        pacer = Pacer(recorder, self._plan.timeout, known_to_end, self._width)
         recorder.prepared = perf_counter()
         try:
             if len(logs) == 1 and self._plan.how != "roundtrip":

@@ -176,6 +176,33 @@ def _sub_devices(device: Device, units: int) -> tuple[Device, ...]:
     return tuple(map(describe, device.handle.create_sub_devices(equally)))
 
 
+def address_of(value: object) -> tuple[int, ...] | None:
+    """For a device, the numbers by which `at_address` finds it in another process."""
+    device = describe(value) if isinstance(value, cl.Device) else value
+    if not isinstance(device, Device):
+        return None
+    part = device.whole or device
+    for index, root in enumerate(discover()):
+        is_cut = part is not root and (root.name, root.platform) == (part.name, part.platform)
+        parts = (
+            _sub_devices(root, part.compute_units) if is_cut and part not in discover() else (root,)
+        )
+        if part in parts:
+            return (
+                index,
+                part.compute_units * is_cut,
+                parts.index(part),
+                device.replicas,
+                device.replica,
+            )
+    return None
+
+
+def at_address(index: int, units: int, part: int, replicas: int, replica: int) -> Device:
+    device = _sub_devices(discover()[index], units)[part] if units else discover()[index]
+    return replicate(device, replicas)[replica] if replicas else device
+
+
 def _driver_rank(device: Device) -> bool:
     """PoCL is the first choice for a CPU; for anything else its maker's driver is."""
     return (device.driver == "PoCL") != (device.kind == "cpu")

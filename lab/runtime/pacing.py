@@ -7,6 +7,7 @@ import pyopencl as cl
 
 from lab.records.errors import RunTimeout
 from lab.runtime.auto.costs import LONGEST_SECONDS
+from lab.runtime.recorder import Recorder
 from lab.runtime.scheduler import GRACE_SECONDS, STILL_RUNNING, never_finished
 
 _WIDEST = 1024
@@ -19,10 +20,10 @@ class Pacer:
     """
 
     def __init__(
-        self, origin: float, timeout: float | None, known_to_end: bool, width: int
+        self, recorder: Recorder, timeout: float | None, known_to_end: bool, width: int
     ) -> None:
-        self.width = width
-        self._timeout, self._deadline = timeout, origin + (timeout or float("inf"))
+        self.width, self._check_stop = width, recorder.check_stop
+        self._timeout, self._deadline = timeout, recorder.origin + (timeout or float("inf"))
         self._may_block = known_to_end and not timeout
         self._previous: cl.Event | None = None
         self._since = perf_counter()
@@ -39,6 +40,7 @@ class Pacer:
         self._since = perf_counter()
 
     def wait(self, event: cl.Event) -> None:
+        self._check_stop()
         if not self._may_block and not _ends_by(event, self._deadline):
             raise RunTimeout(
                 f"The chain passed its timeout of {self._timeout:g} s, so its arrays are "

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import date
 from functools import partial
+from threading import Event
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import pyopencl as cl
 
 from lab.analysis.clocks import on_host_clock
 from lab.analysis.pauses import compile_pauses
+from lab.records.errors import Stopped
 from lab.records.plan import Plan
 from lab.records.trace import (
     NO_CHUNK,
@@ -127,8 +129,9 @@ def read_stamps(event: cl.Event, with_children: bool = False) -> tuple[int, int,
 class Recorder:
     """Collects tuples during a run; `trace` turns them into a table when somebody asks."""
 
-    def __init__(self) -> None:
+    def __init__(self, stop: Event | None = None) -> None:
         self.origin = perf_counter()
+        self._stop = stop
         self.prepared = self.ended = self.origin
         self.title = ""
         self.devices = _NO_DEVICES
@@ -150,6 +153,10 @@ class Recorder:
             yield
         finally:
             self._phases.append((lane, kind, name, start, perf_counter(), size, chunk))
+
+    def check_stop(self) -> None:
+        if self._stop and self._stop.is_set():
+            raise Stopped("Stopped.")
 
     @property
     def was_warm(self) -> bool:

@@ -173,6 +173,7 @@ class Scheduler:
             thread.submit(attempt)
 
     def _next_notice(self) -> Notice:
+        self._recorder.check_stop()
         timeout = self._plan.timeout
         left = None if timeout is None else timeout - (perf_counter() - self._recorder.origin)
         race_is_over = len(self._pipelines) == 1 or self._next_offset == self._total

@@ -1,0 +1,57 @@
+"""How fast the Gantt chart redraws, and whether a sweep invents differences."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+import lab
+from benchmarks.race import Contestant, race
+from benchmarks.report import Report
+from lab.charts.canvas import new_axes, to_png
+from lab.charts.svg import gantt_svg
+from lab.records.trace import DeviceRecord, Trace, tidy_spans
+
+_TRIES = 40
+
+
+def redraw(report: Report) -> None:
+    for count in (100, 10**6):
+        trace = _steady(count)
+        assert "<rect" in gantt_svg(trace, 0, trace.wall)
+        runners = {
+            "empty figure": lambda: to_png(new_axes(1.1, managed=False).figure),
+            "dashboard": partial(gantt_svg, trace, 0, trace.wall),
+            "dashboard, zoomed": partial(gantt_svg, trace, 0, 380e-5),
+            "matplotlib": lab.Timeline(trace)._repr_png_,
+        }
+        timings = race({name: Contestant(call, None) for name, call in runners.items()}, rounds=15)
+        report.times(f"redrawing {count:,} spans", timings)
+        slowest = max(timings[name].median for name in ("dashboard", "dashboard, zoomed"))
+        report.target(
+            f"{count:,} spans: dashboard ÷ empty figure",
+            slowest / timings["empty figure"].median,
+            "≤",
+            2,
+        )
+
+
+def false_differences(report: Report) -> None:
+    job, twins = lab.workload("triad", "1Mi"), {"share": {"one": 0.5, "same": 0.5}}
+    sweeps = [
+        lab.sweep(job, twins, seed=seed, progress=False, devices="pair") for seed in range(_TRIES)
+    ]
+    assert all((each.table.status == "ok").all() for each in sweeps)
+    claimed = sum(len(each.ties) < 2 for each in sweeps)
+    report.target(
+        f"a plan against itself: differences in {_TRIES} sweeps", claimed, "≤", _TRIES / 10
+    )
+
+
+def _steady(count: int) -> Trace:
+    starts = np.arange(count) * 1e-5
+    ends = starts + np.random.default_rng(0).uniform(1e-6, 9e-6, count)
+    times = {"queued": starts, "submit": starts, "start": starts, "end": ends}
+    words = dict.fromkeys(["lane", "kind", "name"], "kernel")
+    spans = pd.DataFrame({"device": 0, **words, **times, "bytes": 0, "chunk": -1, "valid": True})
+    return Trace(count * 1e-5, tidy_spans(spans), (DeviceRecord("gpu"),))

@@ -1,0 +1,106 @@
+"""A timeline laid out in lanes, once, so that drawing any part of it costs the same at any size."""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lab.analysis.breakdown import CAUSES, breakdown, stretches
+from lab.analysis.headlines import provenance, run_headline
+from lab.records.trace import DEVICE_KINDS, HOST, REMARK_KINDS, Trace
+
+Times = NDArray[np.float64]
+
+MOST_BARS = 400  # in view in a lane; more are drawn as the busy fraction of each pixel
+_MOST_QUEUES = 10
+
+
+class Bars:
+    """The spans of one kind in one lane, in order of start."""
+
+    def __init__(self, kind: str, table: pd.DataFrame) -> None:
+        self.kind, self.table = kind, table
+        self.starts, self.ends = table.start.to_numpy(), table.end.to_numpy()
+        self._reached = np.maximum.accumulate(self.ends)
+        self._instants = [
+            (each, np.append(0, each.cumsum())) for each in (self.starts, np.sort(self.ends))
+        ]
+
+    def within(self, left: float, right: float) -> slice:
+        return slice(
+            np.searchsorted(self._reached, left), np.searchsorted(self.starts, right, "right")
+        )
+
+    def busy_fractions(self, edges: Times) -> Times:
+        """Between each pair of edges. Bars thinner than a pixel would show false gaps."""
+        since = []
+        for instants, sums in self._instants:
+            count = np.searchsorted(instants, edges)
+            since.append(count * edges - sums[count])
+        return np.asarray(np.diff(since[0] - since[1]) / np.diff(edges)).clip(0, 1)
+
+
+class Lane(NamedTuple):
+    label: str
+    device: int
+    kinds: list[Bars]
+    has_commands: bool
+
+    def is_dense(self, left: float, right: float) -> bool:
+        shown = (bars.within(left, right) for bars in self.kinds)
+        return bool(sum(each.stop - each.start for each in shown) > MOST_BARS)
+
+
+class Layout(NamedTuple):
+    title: str
+    subtitle: str
+    lanes: list[Lane]
+    breakdown: pd.DataFrame
+
+    @property
+    def kinds(self) -> list[str]:
+        present = {bars.kind for lane in self.lanes for bars in lane.kinds}
+        return [kind for kind in (*CAUSES, *REMARK_KINDS) if kind in present]
+
+
+_layouts: WeakKeyDictionary[Trace, Layout] = WeakKeyDictionary()
+
+
+def layout(trace: Trace) -> Layout:
+    if trace not in _layouts:
+        flagged = int((~trace.spans.valid).sum())
+        warning = [f"{flagged} command(s) with impossible timestamps are not drawn"] * bool(flagged)
+        subtitle = " · ".join([*warning, provenance(trace), *trace.notes])
+        _layouts[trace] = Layout(run_headline(trace), subtitle, _lanes(trace), breakdown(trace))
+    return _layouts[trace]
+
+
+def _lanes(trace: Trace) -> list[Lane]:
+    spans = trace.spans[trace.spans.valid]
+    host = spans[spans.device == HOST]
+    lanes = [_lane("host", HOST, host[~host.kind.isin(REMARK_KINDS)], False)]
+    for kind in REMARK_KINDS:
+        if len(bars := host[host.kind == kind]):
+            lanes.append(_lane(f"host {kind}", HOST, bars, False))
+    for device, record in enumerate(trace.devices):
+        own = spans[spans.device == device]
+        # Captured code has a lane for each of its queues, unless it has one or too many.
+        groups: dict[Any, Any] = dict(
+            iter(own.groupby("lane" if 1 < own.lane.nunique() <= _MOST_QUEUES else "kind"))
+        )
+        for name in sorted(groups, key=lambda name: (*DEVICE_KINDS, name).index(name)):
+            lanes.append(_lane(f"{record.label} {name}", device, groups[name], True))
+        edges, causes = stretches(trace, device)
+        kinds = pd.Categorical.from_codes(causes, CAUSES)
+        idle = pd.DataFrame({"kind": kinds, "name": kinds, "start": edges[:-1], "end": edges[1:]})
+        lanes.append(
+            _lane(f"{record.label} idle", device, idle[~idle.kind.isin(DEVICE_KINDS)], False)
+        )
+    return lanes
+
+
+def _lane(label: str, device: int, spans: pd.DataFrame, has_commands: bool) -> Lane:
+    kinds = [Bars(*each) for each in spans.groupby("kind", sort=False, observed=True)]
+    return Lane(label, device, kinds, has_commands)

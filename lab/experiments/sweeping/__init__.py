@@ -1,0 +1,1 @@
+"""lab.sweep: `grid` lists points, `bench` times them, `rounds` decides how often."""

@@ -1,0 +1,130 @@
+"""A bench in a child process, where an endless or crashing kernel can do no harm."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import IO, Any
+
+from lab.experiments.sweeping.bench import Bench
+from lab.experiments.sweeping.grid import Maker, Setting
+from lab.experiments.sweeping.shipping import shipped
+from lab.records.errors import LabError, RunError, RunTimeout
+
+_CHILD = "from lab.experiments.sweeping.isolated import serve; serve()"
+# The time allowed for a stage, as a multiple of the timeout and seconds on top.
+_ALLOWANCES = {"make": (1, 120), "first run": (1, 2), "verify": (10, 30), "run": (1, 0)}
+
+
+class Crashed(RunError):
+    """The child died."""
+
+
+class IsolatedBench:
+    """Has a bench's methods. After a timeout or a crash, the next call starts a new child."""
+
+    def __init__(self, job: Maker, settings: Sequence[Setting], timeout: float | None) -> None:
+        self._cargo, self._timeout = shipped((job, settings)), timeout
+        self._child: subprocess.Popen[bytes] | None = None
+        self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+        self.identify, self.check, self.sample, self.finish = (
+            partial(self._call, method) for method in ("identify", "check", "sample", "finish")
+        )
+
+    def close(self) -> None:
+        if child := self._child:
+            self._child = None
+            child.kill()
+            child.wait()
+            with suppress(OSError):  # what was not yet sent
+                child.stdin and child.stdin.close()
+
+    def _call(self, method: str, index: int) -> Any:
+        try:
+            what, value = self._ask(method, index)
+        except BaseException:
+            self.close()
+            raise
+        if what == "raised":
+            raise value
+        return value
+
+    def _ask(self, method: str, index: int) -> tuple[str, Any]:
+        messages: list[object] = (
+            [(method, index)] if self._child else [self._cargo, (method, index)]
+        )
+        child = self._child = self._child or self._start()
+        assert child.stdin
+        with suppress(BrokenPipeError):  # its death is noticed below
+            for message in messages:
+                _send(child.stdin, message)
+        what, value = "stage", "make"
+        while what == "stage":
+            times, extra = _ALLOWANCES[value]
+            try:
+                what, value = self._answers.get(
+                    timeout=self._timeout and times * self._timeout + extra
+                )
+            except Empty:
+                raise RunTimeout(
+                    f"It passed the timeout of {self._timeout:g} s ({value})."
+                ) from None
+        if what == "ended":
+            raise Crashed(
+                f"The process died with status {child.wait()}. A kernel's stray write does that; "
+                "lab.verify(job, sanitize=True) finds the line."
+            )
+        return what, value
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        pipe = subprocess.PIPE
+        child = subprocess.Popen(
+            [sys.executable, "-c", _CHILD], stdin=pipe, stdout=pipe, env=environment
+        )
+        self._answers = SimpleQueue()
+        threading.Thread(target=_relay, args=(child.stdout, self._answers), daemon=True).start()
+        return child
+
+
+def serve() -> None:
+    """The child's whole work. It ends with its parent, even inside a kernel that never does."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a kernel's printf must not get among the answers
+    requests: SimpleQueue[Any] = SimpleQueue()
+
+    def listen() -> None:
+        _relay(sys.stdin.buffer, requests)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    bench = Bench(*pickle.loads(requests.get()))
+    bench.begins = lambda stage: _send(answers, ("stage", stage))
+    while True:
+        method, index = requests.get()
+        try:
+            _send(answers, ("returned", getattr(bench, method)(index)))
+        except Exception as error:
+            plain = (
+                error
+                if isinstance(error, LabError)
+                else LabError(f"{type(error).__name__}: {error}")
+            )
+            _send(answers, ("raised", plain))
+
+
+def _send(stream: IO[bytes], message: object) -> None:
+    pickle.dump(message, stream)
+    stream.flush()
+
+
+def _relay(stream: IO[bytes], queue: SimpleQueue[Any]) -> None:
+    with stream, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            queue.put(pickle.load(stream))
+    queue.put(("ended", None))

@@ -1,0 +1,74 @@
+"""Timing points in shuffled rounds, so that a machine's drift falls on all of them alike."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lab.analysis.intervals import median_interval
+from lab.experiments.sweeping.isolated import Crashed
+from lab.records.errors import LabError, RunTimeout, Stopped, WrongResult
+from lab.records.points import Point
+
+_FEWEST, _USUAL, _MOST = 6, 10, 200
+_TIGHT = 0.04  # the interval's width, as a fraction of the median
+_STATUSES = {WrongResult: "wrong", RunTimeout: "timeout", Crashed: "crashed"}
+
+
+class Effort(NamedTuple):
+    repeats: int | None
+    budget: float  # seconds of timed runs for each point
+    seed: int
+
+    def is_enough(self, samples: list[float]) -> bool:
+        count = len(samples)
+        if self.repeats or count < _FEWEST:
+            return count >= (self.repeats or _FEWEST)
+        middle, low, high = median_interval(samples)
+        is_tight = count >= _USUAL and high - low <= _TIGHT * middle
+        return is_tight or count >= _MOST or sum(samples) >= self.budget
+
+
+def measure(
+    bench: Any, points: Mapping[int, Point], known: Mapping[str, Point], effort: Effort
+) -> Iterator[Point]:
+    """Fill in the points, yielding each whenever it has changed. `known` are stored, by key."""
+    shuffle, waiting = random.Random(effort.seed).sample, []
+    for index in shuffle(list(points), len(points)):
+        with _failures_into(point := points[index]):
+            point.key, point.host, point.device = bench.identify(index)
+            if stored := known.get(point.key):
+                vars(point).update(
+                    vars(replace(stored, labels=point.labels, samples=[*stored.samples]))
+                )
+                point.done &= len(point.samples) >= (effort.repeats or 0)
+            else:
+                bench.check(index)
+        waiting += [index] * (not point.done)
+        yield point
+    while waiting:
+        for index in shuffle(waiting, len(waiting)):
+            with _failures_into(point := points[index]):
+                if not effort.is_enough(point.samples):
+                    point.samples.append(bench.sample(index))
+                if effort.is_enough(point.samples):
+                    point.trace, point.done = bench.finish(index), True
+            yield point
+        waiting = [index for index in waiting if not points[index].done]
+
+
+@contextmanager
+def _failures_into(point: Point) -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        raise
+    except Exception as error:
+        point.status = next(
+            (s for kind, s in _STATUSES.items() if isinstance(error, kind)), "error"
+        )
+        point.message = (
+            str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
+        )
+        point.samples, point.done = [], True

@@ -1,0 +1,45 @@
+"""Sending jobs and plans to another process, even those defined in a notebook's cell."""
+
+from io import BytesIO
+from typing import Any
+
+import cloudpickle
+
+from lab.records.errors import LabError
+from lab.results.buffer import Buffer
+from lab.runtime import devices
+from lab.runtime.buffer import Resident
+from lab.runtime.values import LocalMemory
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, LocalMemory):
+            return _local_memory, (value.size,)
+        if isinstance(value, Resident):
+            whole = value.viewed
+            return (
+                (_view, (whole, value.rows)) if whole is not None else (Buffer, (value.snapshot(),))
+            )
+        if address := devices.address_of(value):
+            return devices.at_address, address
+        return super().reducer_override(value)
+
+
+def shipped(value: object) -> bytes:
+    try:
+        _Pickler(stream := BytesIO()).dump(value)
+    except (TypeError, ValueError) as error:
+        raise LabError(
+            f"With timeout= or executor=, the job and the plan go to another process, but: "
+            f"{error}. Pass a function that makes the job there."
+        ) from error
+    return stream.getvalue()
+
+
+def _local_memory(size: int) -> object:
+    return LocalMemory(size)
+
+
+def _view(whole: Resident, rows: slice) -> Resident:
+    return whole[rows]

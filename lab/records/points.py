@@ -1,0 +1,94 @@
+"""A sweep's points as plain data, and the store that they are saved in. See docs/sweeps.md."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lab.records.errors import LabError
+from lab.records.jsonfile import read_text
+from lab.records.trace import Trace
+from lab.records.tracefile import document_of, trace_of
+
+STORE_VERSION = 1
+_MARK = "splitlab_sweep"
+STATUSES = ("ok", "wrong", "error", "timeout", "crashed")
+
+
+@dataclass
+class Point:
+    labels: dict[str, Any]  # its place in the grid
+    key: str = ""  # stands for everything that its time depends on
+    status: str = "ok"
+    message: str = ""
+    host: str = ""
+    device: str = ""
+    samples: list[float] = field(default_factory=list)
+    done: bool = False
+    trace: Trace | None = None  # of its median run
+
+
+def store_file(path: Path) -> Path:
+    return path / "sweep.jsonl" if path.is_dir() else path
+
+
+def is_store(path: Path) -> bool:
+    try:
+        with store_file(path).open("rb") as file:
+            return _MARK.encode() in file.read(256).replace(b"\0", b"")
+    except OSError:
+        return False
+
+
+def read_points(path: Path) -> list[Point]:
+    """Every record in the order written. A last line that a kill tore is left out."""
+    path = store_file(path)
+    if not is_store(path):
+        raise LabError(f"{path} is not a sweep store. Choose another path; this one is untouched.")
+    header, *lines = read_text(path).splitlines()
+    points, number = [], 1
+    try:
+        if (version := json.loads(header)[_MARK]) > STORE_VERSION:
+            raise LabError(
+                f"{path} has format version {version}, and this Splitlab reads up to "
+                f"{STORE_VERSION}. Upgrade Splitlab."
+            )
+        for number, line in enumerate(lines, 2):  # noqa: B007
+            if line.rstrip().endswith('"end": true}'):
+                points.append(_point(json.loads(line), path))
+            elif line.strip() and not '{"labels"'.startswith(line[:9]):
+                raise ValueError("it is no point")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise LabError(f"{path} is a damaged sweep store, at line {number}: {error}.") from error
+    return points
+
+
+def append_points(path: Path, points: Iterable[Point]) -> None:
+    """Each write starts a new line, so that one which was torn harms no other."""
+    path = store_file(path)
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            if file.tell() == 0:
+                file.write(json.dumps({_MARK: STORE_VERSION}))
+            for point in points:
+                trace = point.trace and document_of(point.trace)
+                file.write("\n" + json.dumps({**vars(point), "trace": trace, "end": True}))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _point(record: dict[str, Any], path: Path) -> Point:
+    if record["status"] not in STATUSES:
+        raise ValueError(f"{record['status']!r} is no status")
+    words = {name: str(record[name]) for name in ("key", "status", "message", "host", "device")}
+    return Point(
+        labels=dict(record["labels"]),
+        samples=[float(seconds) for seconds in record["samples"]],
+        done=bool(record["done"]),
+        trace=record["trace"] and trace_of(record["trace"], path),
+        **words,
+    )

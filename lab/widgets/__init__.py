@@ -1,0 +1,1 @@
+"""The dashboard. It interacts, and computes nothing itself."""

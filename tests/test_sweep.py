@@ -1,0 +1,232 @@
+import socket
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from jobs import add_job, job_of, spin_job
+
+import lab
+from lab.analysis.intervals import median_interval
+from lab.experiments.sweeping.bench import Bench
+from lab.experiments.sweeping.fingerprint import fingerprint
+from lab.experiments.sweeping.rounds import Effort
+from lab.records.points import Point
+
+SHARES = {"share": [0.25, 0.5]}
+BODIES = {
+    "fine": "x[get_global_id(0)] = 1;",
+    "wrong": "x[get_global_id(0)] = 2;",
+    "error": "nonsense",
+    "timeout": "while (*(volatile global int *)x != 7) x[get_global_id(0)] = 1;",
+    "crashed": "x[get_global_id(0) + ((ulong)1 << 44)] = 1;",
+}
+
+
+def made_of(body):
+    source = f"kernel void k(global int *x) {{ {body} }}"
+    return job_of(source, 64, [np.zeros(64, np.int32)], reference=lambda x: x.fill(1))
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The index of each point as it is timed."""
+    order, real = [], Bench.sample
+    monkeypatch.setattr(
+        Bench, "sample", lambda self, index: order.append(index) or real(self, index)
+    )
+    return order
+
+
+def of_samples(**samples):
+    return lab.Sweep([Point({"way": way}, samples=list(each)) for way, each in samples.items()])
+
+
+def test_the_interval_holds_the_median_95_times_in_100():
+    draws = np.random.default_rng(0).lognormal(size=(4000, 17))
+    held = np.mean([low <= 1 <= high for _, low, high in map(median_interval, draws.tolist())])
+    assert 0.94 < held < 0.97
+
+
+def test_sampling_ends_when_tight_or_out_of_budget():
+    effort = Effort(None, budget=100, seed=0)
+    assert [
+        effort.is_enough(each) for each in ([1] * 9, [1] * 10, [1, 2] * 10, [50] * 5, [10, 30] * 3)
+    ] == [False, True, False, False, True]
+
+
+def test_best_ties_and_slowdowns():
+    noise = np.linspace(0, 1, 20)
+    old = of_samples(a=10 + noise, b=10.2 + noise, c=20 + noise, d=30 + 0 * noise)
+    assert (old.best.way, old.ties.way.tolist()) == ("a", ["a", "b"])
+    assert "way=b cannot be told" in repr(old)
+    new = of_samples(a=12 + noise, b=5 + 14 * noise, c=10 + noise, d=31 + 0 * noise, e=noise)
+    assert new.against(old).way.tolist() == ["a"]
+    assert new.against(old, tolerance=0.01).way.tolist() == ["a", "d"]
+    with pytest.raises(lab.LabError, match="same grid"):
+        of_samples(z=noise).against(old)
+
+
+def test_a_grid_over_the_plan_and_the_job(pair, timed):
+    made = {}
+
+    def job(n):
+        made[n] = add_job(n)
+        return made[n][0]
+
+    result = lab.sweep(job, {"n": {"small": 2**12, "large": 2**14}, **SHARES}, 3, devices=pair)
+    table = result.table
+    assert table[["n", "share"]].values.tolist() == [
+        [n, s] for n in ("small", "large") for s in (0.25, 0.5)
+    ]
+    assert (
+        (table.status == "ok") & (table.low <= table["median"]) & (table["median"] <= table.high)
+    ).all()
+    assert len(result.samples) == 12
+    assert [sorted(timed[start : start + 4]) for start in (0, 4, 8)] == [[0, 1, 2, 3]] * 3
+    assert len({tuple(timed[start : start + 4]) for start in (0, 4, 8)}) > 1
+    assert result.timeline(n="large", share=0.25).chunks["size"].tolist() == [2**12, 3 * 2**12]
+    assert all(not np.array_equal(a, summed) for _, a, summed in made.values())
+    assert len(result.figure().axes[0].lines) == 2
+    assert result.heatmap().images[0].get_array().shape == (2, 2)
+
+
+def test_every_failure_is_a_row_and_the_rest_goes_on():
+    result = lab.sweep(
+        lambda body: made_of(body), {"body": BODIES}, 2, timeout=1, devices=lab.devices("cpu/2")[1]
+    )
+    assert result.table.status.tolist() == ["ok", *list(BODIES)[1:]]
+    assert "nonsense" in result.table.message[2]
+    assert result.table["median"].isna().tolist() == [False, True, True, True, True]
+    assert result.figure()
+
+
+def test_chains_buffers_and_local_memory_go_to_the_child():
+    buffer = lab.Buffer(np.arange(8, dtype=np.int32))
+    works = {
+        "reduce": lab.workload("reduce", 512),
+        "fft": lab.workload("fft", 64),
+        "views": lab.Job(add_job()[0].kernel, 4, [buffer[:4], buffer[4:]]),
+    }
+    result = lab.sweep(lambda name: works[name], {"name": works.keys()}, 1, timeout=30)
+    assert result.table.message.tolist() == [""] * 3
+
+
+def test_a_point_is_reused_only_if_nothing_has_changed(tmp_path, timed):
+    def measured(job=None, **plan):
+        timed.clear()
+        lab.sweep(
+            job or spin_job(256, 5),
+            {"depth": [1]},
+            2,
+            store=tmp_path / "s",
+            **{"devices": "cpu"} | plan,
+        )
+        return bool(timed)
+
+    def of(size):
+        return lambda state: size
+
+    other_data, plain = spin_job(256, 5), spin_job(256, 5)
+    other_data.args[0].array[0] = 1
+    rebuilt = lab.Job(lab.Kernel(plain.kernel.source, options="-DA"), 256, plain.args)
+    changes = [
+        {},
+        {"job": spin_job(256, 6)},
+        {"job": other_data},
+        {"job": rebuilt},
+        {"devices": "cpu/2"},
+        {"policy": of(64)},
+        {"policy": of(32)},
+        {"policy": lambda state: 64 + 1},
+    ]
+    assert [measured(**change) for change in changes] == [True] * len(changes)
+    assert [measured(**change) for change in changes] == [False] * len(changes)
+
+
+def test_a_function_s_fingerprint_is_of_its_code_and_what_it_sees():
+    def defined(text, file):
+        exec(compile(text, file, "exec"), space := {})
+        return fingerprint(space["f"])
+
+    text = "K = 2\ndef g(): return K\ndef f(state): return g() * f.__name__"
+    assert (
+        defined(text, "cell 1")
+        == defined("\n" + text, "cell 2")
+        != defined(text.replace("2", "3"), "cell 1")
+    )
+
+
+def test_a_killed_sweep_resumes(tmp_path, timed):
+    script = """
+import os, sys, lab
+from lab.experiments.sweeping.bench import Bench
+finish, ended = Bench.finish, []
+Bench.finish = lambda *args: os._exit(9) if len(ended) == 2 else ended.append(0) or finish(*args)
+lab.sweep(lab.workload("fill", 999), {"chunks": [1, 2, 3]}, 2, store=sys.argv[1], devices="cpu")
+"""
+    store = tmp_path / "store.jsonl"
+    assert subprocess.run([sys.executable, "-c", script, store]).returncode == 9
+    with store.open("a") as file:
+        file.write('\n{"labels": {"chu')
+    assert len(lab.load(store).table) == 2
+    result = lab.sweep(
+        lab.workload("fill", 999), {"chunks": [1, 2, 3]}, 2, store=store, devices="cpu"
+    )
+    assert len(set(timed)) == 1
+    loaded = lab.load(store)
+    pd.testing.assert_frame_equal(
+        loaded.table.sort_values("chunks", ignore_index=True), result.table
+    )
+    assert loaded.timeline(chunks=3).spans.equals(result.timeline(chunks=3).spans)
+
+
+def test_a_file_that_is_no_store_is_left_alone(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(lab.LabError, match="not a sweep store"):
+        lab.sweep(spin_job(), SHARES, store=path)
+    assert path.read_text() == "mine"
+    path.write_text('{"splitlab_sweep": 2}')
+    with pytest.raises(lab.LabError, match="Upgrade"):
+        lab.load(path)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [({}, "0 points"), ({"share": []}, "one or more"), ({"share": 0.5}, "a list"),
+     ({"n": [1]}, "function"), ({"chunks": range(1, 200), "depth": range(1, 200)}, "1 to 10000")],
+)  # fmt: skip
+def test_a_bad_grid(grid, message):
+    with pytest.raises(lab.LabError, match=message):
+        lab.sweep(spin_job(), grid)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("kind", ["threads", "processes", "dask"])
+def test_an_executor_measures_and_says_where(kind, tmp_path):
+    if kind == "dask":
+        distributed = pytest.importorskip("distributed")
+        executor = distributed.Client(
+            n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        )
+    else:
+        executor = (ThreadPoolExecutor if kind == "threads" else ProcessPoolExecutor)(1)
+    with executor:
+        first, second = (
+            lab.sweep(
+                lambda: lab.workload("fill", 999),
+                SHARES,
+                2,
+                store=tmp_path,
+                executor=executor,
+                devices="cpu/2",
+            )
+            for _ in range(2)
+        )
+    assert first.table.status.tolist() == ["ok", "ok"]
+    assert set(first.table.host) == {socket.gethostname()}
+    assert set(first.table.device) == {lab.devices("cpu")[0].name}
+    assert second.samples.equals(first.samples)
+    assert second.timeline(share=0.5).wall
