@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lab
-from benchmarks import chains, dashboard, main_job, overhead, planted, tracing, workloads
+from benchmarks import chains, dashboard, main_job, overhead, planted, soak, tracing, workloads
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
 
@@ -44,6 +44,8 @@ def main(
         "chains": lambda: chains.chains(report, device),
         "redraw": lambda: dashboard.redraw(report),
         "sweep": lambda: dashboard.false_differences(report),
+        "soak": lambda: soak.soak(report, 10_000),
+        "soak-short": lambda: soak.soak(report, 1000),
         "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):
@@ -51,7 +53,7 @@ def main(
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:
-        for section in sections or known:
+        for section in sections or [name for name in known if name != "soak-short"]:
             start = perf_counter()
             known[section]()
             report.say(f"{section} took {perf_counter() - start:.0f} s.")

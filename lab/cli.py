@@ -20,6 +20,7 @@ from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
 from lab.results.timeline import load_timeline
+from lab.runtime import health
 from lab.runtime.devices import NO_DEVICE
 from lab.runtime.execute import plan_for
 from lab.runtime.work import Work
@@ -43,11 +44,18 @@ def _choice(keyword: str) -> Any:
 def list_devices(
     selector: Annotated[str | None, typer.Argument(help="Such as pair or cpu/2.")] = None,
 ) -> None:
-    """List the OpenCL devices, or those that a selector names."""
+    """List the OpenCL devices, try a tiny kernel on each, and say what is amiss."""
     found = lab.devices(selector)
     if not found:
-        raise lab.LabError(NO_DEVICE)
-    print(found)
+        raise lab.LabError("\n".join([NO_DEVICE, *health.hints()]))
+    print(found, end="\n\n")
+    faults = {each: health.fault_of(each) for each in dict.fromkeys(d.whole or d for d in found)}
+    for index, device in enumerate(found):
+        fault = faults[device.whole or device]
+        print(f"{index}: fails: {fault}" if fault else f"{index}: works")
+    print(*health.hints(), sep="\n")
+    if all(faults.values()):
+        raise lab.LabError("No device works. Update its driver, or install another.")
 
 
 @app.command("run")

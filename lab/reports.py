@@ -11,6 +11,7 @@ import nbformat
 import papermill
 import scrapbook
 from nbconvert import HTMLExporter
+from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from papermill.exceptions import PapermillExecutionError
 from tqdm import tqdm
 
@@ -101,9 +102,16 @@ def _write_html(notebook: Any, path: Path) -> None:
     """Widgets are dead in a file, so their pictures stand in."""
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(_WIDGET_VIEW, None)
-    path.write_text(HTMLExporter().from_notebook_node(notebook)[0], encoding="utf-8")
+        if "outputs" in cell:
+            cell.outputs = [
+                each for each in cell.outputs if "scrapbook" not in each.get("metadata", {})
+            ]
+            for output in cell.outputs:
+                output.get("data", {}).pop(_WIDGET_VIEW, None)
+    exporter = HTMLExporter(
+        preprocessors=[CoalesceStreamsPreprocessor]
+    )  # which drops old progress bars
+    path.write_text(exporter.from_notebook_node(notebook)[0], encoding="utf-8")
 
 
 def _as_text(cell: Any) -> Any:

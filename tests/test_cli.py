@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,9 @@ def splitlab(*args, cwd=None):
 
 
 def test_devices():
-    assert lab.devices()[0].name in splitlab("devices").stdout
+    assert {lab.devices()[0].name, "0: works"} <= set(
+        re.split(r"\n|  +", splitlab("devices").stdout)
+    )
 
 
 def test_the_main_job(tmp_path):

@@ -74,3 +74,13 @@ repr(lab.run(lab.workload("fill", 10)))
 assert not {"matplotlib", "IPython", "ipywidgets"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_command_names_a_driver_that_does_not_load(tmp_path):
+    (tmp_path / "gone.icd").write_text("libgone.so.1\n")
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}
+    child = subprocess.run(
+        [sys.executable, "-m", "lab", "devices"], env=environment, capture_output=True
+    )
+    assert child.returncode == 1
+    assert b"gone.icd names a driver that does not load" in child.stderr

@@ -25,3 +25,12 @@ def test_a_notebook_runs_and_draws(path, n, devices, tmp_path):
     assert sliders
     assert all("image/png" in data for data in sliders)
     assert "text/markdown" in outputs[-1].data  # the computed conclusion
+
+
+def test_with_no_device_the_first_notebook_still_shows_its_recordings(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    with pytest.raises(papermill.PapermillExecutionError, match="No OpenCL device"):
+        papermill.execute_notebook(
+            min(FOLDER.glob("*.ipynb")), tmp_path / "out.ipynb", progress_bar=False
+        )
+    assert (tmp_path / "out.ipynb").read_text("utf-8").count('"Recorded 20') == 2

@@ -1,6 +1,7 @@
 """Every way in which the lab says no."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class LabError(Exception):
@@ -20,7 +21,16 @@ class WrongResult(LabError):
 
 
 class RunError(LabError):
-    """A run ended early: a hook, the policy or a device failed."""
+    """A run ended early: a hook, the policy or a device failed.
+
+    timeline: the run as far as it got.
+    written: the ranges of work-items, as (start, end), whose `rows` outputs are complete.
+    partly_written: those that were in flight. No other range was touched.
+    """
+
+    timeline: Any = None
+    written: Sequence[tuple[int, int]] = ()
+    partly_written: Sequence[tuple[int, int]] = ()
 
 
 class RunTimeout(RunError, TimeoutError):

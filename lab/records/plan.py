@@ -7,6 +7,7 @@ from typing import Any
 from lab.records.errors import LabError, listed
 from lab.records.units import is_number, whole_number
 
+MOST_CHUNKS = 10**6
 CHOICES = {
     "policy": ("auto", "static", "dynamic", "guided"),
     "transfer": ("auto", "copy", "staged", "pinned", "zero-copy"),
@@ -113,7 +114,10 @@ def _read_share(_name: str, value: Any) -> float | tuple[float, ...]:
 
 
 def _read_count(name: str, value: Any) -> int:
-    return whole_number(value, name, least=1)
+    count = whole_number(value, name, least=1)
+    if name == "chunks" and count > MOST_CHUNKS:
+        raise LabError(f"chunks={value!r} is over the limit of {MOST_CHUNKS:,}.")
+    return count
 
 
 def _read_hook(name: str, value: Any) -> Any:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -113,11 +113,7 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
             f"{path} has format version {header['version']}, and this Splitlab reads up to "
             f"{FORMAT_VERSION}. Upgrade Splitlab."
         )
-    known = {field.name for field in fields(DeviceRecord)}
-    devices = tuple(
-        DeviceRecord(**{key: device[key] for key in known & set(device)})
-        for device in header["devices"]
-    )
+    devices = tuple(map(_device, header["devices"]))
     spans = span_table(
         Span(kind=event["cat"], name=event["name"], **event["args"])
         for event in document["traceEvents"]
@@ -128,18 +124,34 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         raise ValueError(f"its wall time is {wall}")
     if not spans.device.between(HOST, len(devices) - 1).all():
         raise ValueError("a span is on a device that it does not list")
-    if not (spans.start <= spans.end).all():
-        raise ValueError("a span ends before it starts")
+    if not ((spans.start <= spans.end) & (spans.end < math.inf) & spans.queued.notna()).all():
+        raise ValueError("a span ends before it starts, or has no time")
+    if spans[["lane", "kind", "name"]].isna().any(axis=None):
+        raise ValueError("a span has no lane, kind or name")
     if unknown := set(spans.kind.unique()) - {*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS}:
         raise ValueError(f"a span is of the unknown kind {min(unknown)!r}")
+    chunks = tuple(
+        Chunk(**{key: kind(chunk[key]) for key, kind in Chunk.__annotations__.items()})
+        for chunk in header["chunks"]
+    )
+    if not all(0 <= chunk.device < len(devices) and 0 < chunk.size < 2**63 for chunk in chunks):
+        raise ValueError("a chunk is empty, or on a device that it does not list")
     return Trace(
         wall=wall,
         spans=spans,
         devices=devices,
-        chunks=tuple(Chunk(**chunk) for chunk in header["chunks"]),
-        title=header["title"],
+        chunks=chunks,
+        title=str(header["title"]),
         machine=dict(header["machine"]),
         plan=dict(header["plan"]),
-        notes=tuple(header["notes"]),
+        notes=tuple(map(str, header["notes"])),
         recorded=True,
     )
+
+
+def _device(record: dict[str, Any]) -> DeviceRecord:
+    label, name, kind, driver = (str(record[key]) for key in ("label", "name", "kind", "driver"))
+    error = None if record["clock_error"] is None else float(record["clock_error"])
+    routes = {array: str(route) for array, route in record["routes"].items()}
+    limits = {key: float(value) for key, value in record.get("limits", {}).items()}
+    return DeviceRecord(label, name, kind, driver, error, routes, limits)

@@ -1,12 +1,15 @@
 """Running a job."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from lab.records.errors import RunError
 from lab.records.plan import Plan
-from lab.records.trace import Trace
+from lab.records.trace import Chunk, Trace
 from lab.results.timeline import Timeline
 from lab.runtime.execute import execute, plan_for
+from lab.runtime.ranges import Ranges
 from lab.runtime.recorder import Recorder
 from lab.runtime.work import Work
 
@@ -55,5 +58,28 @@ def run(job: Work, **plan: Any) -> Run:
     """
     recorder = Recorder()
     checked = plan_for(job, plan)
-    execute(job, checked, recorder)
+    try:
+        execute(job, checked, recorder)
+    except (RunError, KeyboardInterrupt) as error:
+        _tell_how_far(error, recorder, Run(recorder, checked))
+        raise
     return Run(recorder, checked)
+
+
+def _tell_how_far(error: BaseException, recorder: Recorder, so_far: Run) -> None:
+    written, partly = _joined(recorder.chunks), _joined(recorder.unfinished)
+    vars(error).update(timeline=so_far, written=written, partly_written=partly)
+    told = f"Items written: {_spelled(written)}. Perhaps partly written: {_spelled(partly)}."
+    error.args = (f"{error} {told} Outputs without rows are incomplete.".lstrip(),)
+
+
+def _joined(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
+    ranges = Ranges()
+    for chunk in chunks:
+        ranges.add(chunk.offset, chunk.offset + chunk.size)
+    return ranges.within(0, max((chunk.offset + chunk.size for chunk in chunks), default=0))
+
+
+def _spelled(ranges: Sequence[tuple[int, int]]) -> str:
+    words = [f"{start} to {end}" for start, end in ranges]
+    return ", ".join(words[:4] + ["…"] * (len(words) > 4)) or "none"

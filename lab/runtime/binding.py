@@ -1,6 +1,6 @@
 """A job made ready for a set of workers: built, checked and laid out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +15,7 @@ from lab.runtime.arguments import Use, match_arguments, place_of
 from lab.runtime.copies import copy_name, with_copies
 from lab.runtime.devices import Device, discover
 from lab.runtime.geometry import Geometry, Limits, plan_geometry
-from lab.runtime.job import Job
+from lab.runtime.job import Job, data_of
 from lab.runtime.program import splittable
 from lab.runtime.recorder import Recorder
 from lab.runtime.signature import Parameter, cannot_be_split
@@ -37,6 +37,8 @@ class Binding:
     whole_groups: bool  # the answer may depend on the size of the work-groups
     has_children: bool  # it enqueues kernels from the device
     is_whole: bool  # it can only be launched whole
+    shift_of: dict[int, int]  # for a pointer's position, that of the argument which moves it
+    windowed: frozenset[int]  # positions of the arrays that are too large to be held whole
     kernels: dict[Worker, cl.Kernel]  # this job's own: setting arguments is not thread-safe
     launched: set[object] = field(default_factory=set)  # shapes of launch met so far
 
@@ -45,8 +47,11 @@ class Binding:
         """Its workers are one device, or replicas on one, so there are no copies to merge."""
         return len({worker.owner for worker in self.kernels}) == 1
 
+    def is_windowed(self, use: Use) -> bool:
+        return bool(use.rows) and self.windowed.issuperset(use.positions)
+
     def only_on(self, worker: Worker) -> "Binding":
-        return replace(self, kernels={worker: self.kernels[worker]})
+        return replace(self, kernels={worker: self.kernels[worker]}, windowed=frozenset())
 
     def bytes_touched(self, use: Use, offset: int, size: int) -> tuple[int, int]:
         """In the array's store, by a piece of the range."""
@@ -84,6 +89,10 @@ def bind(
         for i, arg in enumerate(job.args)
         if (place := place_of(arg)) and place.offset
     }
+    windowed = (
+        frozenset() if in_chain or job.kernel.runs_whole else _too_large(job, workers.values())
+    )
+    shifts |= dict.fromkeys(sorted(windowed), 0)
     if shifts and source.binary:
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
     kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
@@ -106,7 +115,8 @@ def bind(
     original = cl.Kernel(program.handle, name) if shifts else kernels[worker]
     parameters = program.signature(original, worker.kernels, recorder)
     uses, values = match_arguments(name, parameters, (at_step(job, 0) if in_chain else job).args)
-    shifted = {len(parameters) + i: np.int64(offset) for i, offset in enumerate(shifts.values())}
+    shift_of = {position: len(parameters) + i for i, position in enumerate(shifts)}
+    shifted = {shift_of[position]: np.int64(offset) for position, offset in shifts.items()}
     for worker, kernel in kernels.items():
         _check_local_memory(worker, kernel, values)
         _set_arguments(kernel, parameters, values | shifted)
@@ -126,7 +136,25 @@ def bind(
         whole_groups,
         source.enqueues,
         job.kernel.runs_whole,
+        shift_of,
+        windowed,
         kernels,
+    )
+
+
+def _too_large(job: Job, workers: Iterable[Worker]) -> frozenset[int]:
+    """Arrays with rows that are over a device's largest allocation; all, if it would be full."""
+    devices = [worker.device for worker in workers]
+    arrays = {
+        i: data for i, arg in enumerate(job.args) if isinstance(data := data_of(arg), np.ndarray)
+    }
+    total = sum({array.ctypes.data: array.nbytes for array in arrays.values()}.values())
+    is_full = any(total > 0.9 * device.memory for device in devices)
+    largest = 0 if is_full else min(device.max_allocation for device in devices)
+    return frozenset(
+        i
+        for i, array in arrays.items()
+        if getattr(job.args[i], "rows", None) and array.nbytes > largest
     )
 
 

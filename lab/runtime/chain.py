@@ -124,7 +124,9 @@ class _Runner:
                     transfer.bring_home(store, 0, store.raw.size, recorder)
                     store.publish_changes(recorder)
         except BaseException as error:
+            recorder.unfinished = [part.chunk for part in self._steps[0]]
             drain([worker.kernels for worker in self._workers.values()], error, (self, logs))
+            recorder.read_later(*logs.values())
             raise
         self._width = pacer.width
         recorder.chunks = list(

@@ -11,7 +11,7 @@ import pyopencl as cl
 from lab.records.errors import LabError
 from lab.records.trace import distinct_labels
 from lab.records.units import format_bytes
-from lab.runtime import quirks
+from lab.runtime import loader, quirks
 
 quirks.keep_pocl_threads_on_their_cores()
 quirks.let_nvidia_queues_overlap()
@@ -92,7 +92,8 @@ class Devices(tuple[Device, ...]):
 
 NO_DEVICE = (
     "No OpenCL device was found. Install a driver: your GPU maker's, or PoCL for the CPU "
-    "(conda-forge's pocl-cpu, which `make run` sets up, or Debian's pocl-opencl-icd)."
+    "(conda-forge's pocl-cpu, which `make run` sets up, or Debian's pocl-opencl-icd). On x86-64 "
+    "Linux, `pip install 'splitlab[cpu]'` brings one too. `splitlab devices` looks for the cause."
 )
 
 
@@ -100,7 +101,8 @@ NO_DEVICE = (
 def discover() -> Devices:
     """Each device of each platform once: CPUs first, and of those PoCL's."""
     try:
-        platforms = cl.get_platforms()
+        with loader.wheel_driver_registered():
+            platforms = cl.get_platforms()
     except cl.Error:  # the loader reports "no platforms" as an error
         platforms = []
     found: dict[tuple[str, str], list[cl.Device]] = {}

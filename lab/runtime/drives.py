@@ -1,8 +1,11 @@
 """The completion queue, and the ways in which news of a finished command reaches it."""
 
+import math
 from collections import defaultdict, deque
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from time import perf_counter
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -10,6 +13,8 @@ import pyopencl as cl
 from lab.records.errors import LabError
 from lab.runtime.pipeline import Task
 from lab.runtime.threads import helper
+
+_LOOK_SECONDS = 0.2
 
 
 class Notice(NamedTuple):
@@ -44,10 +49,28 @@ class Threads:
 class Callbacks(Threads):
     """The driver calls back. A callback must not block, so it does nothing but post."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._awaited: dict[Task, cl.Event] = {}
+
+    def next(self, timeout: float | None, in_any_order: bool) -> Notice:
+        """For a failed command some drivers report success, and some never call back. So it asks."""
+        deadline = perf_counter() + (math.inf if timeout is None else timeout)
+        while (left := deadline - perf_counter()) > 0:
+            with suppress(Empty):
+                notice = self._queue.get(timeout=min(left, _LOOK_SECONDS))
+                event = self._awaited.pop(notice.task, None)
+                return _with_status(notice, 0 if event is None else event.command_execution_status)
+            for task, event in list(self._awaited.items()):
+                if (status := event.command_execution_status) < 0:
+                    return _with_status(Notice(task, "read"), status)
+        raise Empty
+
     def _watch(self, notice: Notice) -> None:
         assert notice.event is not None
-        post = partial(_post_status, self._queue, notice._replace(event=None))
-        notice.event.set_callback(cl.command_execution_status.COMPLETE, post)
+        self._awaited[notice.task] = notice.event
+        post = partial(self._queue.put, notice._replace(event=None))
+        notice.event.set_callback(cl.command_execution_status.COMPLETE, lambda _status: post())
 
 
 class Direct(Threads):
@@ -88,6 +111,6 @@ def _awaited(notice: Notice) -> Notice:
     return notice
 
 
-def _post_status(queue: SimpleQueue[Notice], notice: Notice, status: int) -> None:
-    failure = LabError(f"a command ended with status {status}") if status < 0 else None
-    queue.put(notice._replace(error=failure))
+def _with_status(notice: Notice, status: int) -> Notice:
+    failure = LabError(f"a command ended with status {status}")
+    return notice._replace(error=failure) if status < 0 else notice

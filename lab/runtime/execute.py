@@ -72,6 +72,10 @@ def execute(
             run_split(work, plan, recorder, pool, decoys)
         else:
             run_list(jobs_of(work), plan, recorder, pool)
+    except (cl.MemoryError, MemoryError) as error:
+        raise RunError(
+            f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you keep."
+        ) from error
     except cl.Error as error:
         raise RunError(f"The OpenCL driver failed: {error}") from error
     finally:

@@ -32,6 +32,7 @@ class _Server:
 
     depth = 1  # so that a job waits for no worker but the first to be free
     blocks_midway = True
+    most_items: int | None = None
 
     def __init__(
         self, index: int, worker: Worker, jobs: Sequence[tuple[Kept, Binding]], plan: Plan

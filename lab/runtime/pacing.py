@@ -8,7 +8,7 @@ import pyopencl as cl
 from lab.records.errors import RunTimeout
 from lab.runtime.auto.costs import LONGEST_SECONDS
 from lab.runtime.recorder import Recorder
-from lab.runtime.scheduler import GRACE_SECONDS, STILL_RUNNING, never_finished
+from lab.runtime.scheduler import GRACE_SECONDS, abandon
 
 _WIDEST = 1024
 
@@ -52,14 +52,15 @@ class Pacer:
 def drain(queues: Iterable[cl.CommandQueue], error: BaseException, memory: object) -> None:
     """Wait until no device can still write to the user's arrays."""
     deadline = perf_counter() + (GRACE_SECONDS if isinstance(error, RunTimeout) else float("inf"))
-    never_finished.append(memory)
-    for queue in queues:
-        marker = cl.enqueue_marker(queue)
-        queue.flush()
-        if not _ends_by(marker, deadline):
-            error.args = (f"{error} {STILL_RUNNING}",)
-            return
-    never_finished.remove(memory)
+    try:
+        for queue in queues:
+            marker = cl.enqueue_marker(queue)
+            queue.flush()
+            if not _ends_by(marker, deadline):
+                raise error
+    except BaseException as last:
+        abandon(memory, last)
+        raise
 
 
 def _ends_by(event: cl.Event, deadline: float) -> bool:

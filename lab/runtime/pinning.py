@@ -20,7 +20,7 @@ class Pin:
         memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=raw)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         mapped, _ = cl.enqueue_map_buffer(queue, memory, access, 0, raw.shape, raw.dtype)
-        weakref.finalize(self, _unpin, queue, mapped, memory)
+        weakref.finalize(self, _unpin, queue, mapped, memory).atexit = False
 
 
 def _unpin(queue: cl.CommandQueue, mapped: Any, _keep_alive: cl.Buffer) -> None:

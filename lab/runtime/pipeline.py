@@ -7,7 +7,9 @@ from typing import Protocol
 
 import pyopencl as cl
 
+from lab.records.errors import LabError
 from lab.records.trace import Chunk
+from lab.records.units import format_bytes
 from lab.runtime import transfer
 from lab.runtime.binding import Binding
 from lab.runtime.elements import Bytes
@@ -16,6 +18,7 @@ from lab.runtime.ranges import Ranges
 from lab.runtime.recorder import Call, Log, Recorder
 from lab.runtime.station import Held, Station, copy_for, may_share
 from lab.runtime.store import Move, Store
+from lab.runtime.windows import Windows
 from lab.runtime.workers import Worker
 
 Decoys = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
@@ -29,6 +32,8 @@ class Task:
     worker: Worker
     log: Log
     is_last: bool
+    windows: Sequence[cl.Buffer] = ()
+    from_windows: Sequence[Move] = ()
 
     @property
     def is_only(self) -> bool:
@@ -44,6 +49,7 @@ class Lane(Protocol):
     launch_blocks: bool
     blocks_midway: bool
     pace: Pace
+    most_items: int | None  # in one chunk
 
     def launch(self, task: Task) -> cl.Event: ...
     def collect_blocks(self, task: Task) -> bool: ...
@@ -64,15 +70,22 @@ class Pipeline(Station):
         recorder: Recorder,
         decoys: Decoys | None = None,
     ) -> None:
+        pairs = list(zip(binding.uses, stores, strict=True))
+        _check_room(worker, [store for use, store in pairs if not binding.is_windowed(use)])
         arrays = [
             Held(
                 use,
                 store,
                 copy_for(store, worker, wanted_route, may_share(binding, use, store), recorder),
             )
-            for use, store in zip(binding.uses, stores, strict=True)
+            for use, store in pairs
+            if not binding.is_windowed(use)
         ]
         super().__init__(index, worker, binding, arrays)
+        large = [(use, store) for use, store in pairs if binding.is_windowed(use)]
+        self._windows = Windows(worker, binding, large, wanted_route, recorder)
+        self.most_items = self._windows.most_items
+        self.routes |= self._windows.routes
         self._decoys = decoys
         self.pace = Pace({held.store.name for held in arrays if held.use.rows is None})
         self.calls: dict[Chunk, list[Call]] | None = None  # kept only when asked for
@@ -88,26 +101,24 @@ class Pipeline(Station):
         self._sliced_outputs = [h for h in written if h.use.rows and not h.store.is_resident]
         self.whole_outputs = [h for h in written if not (h.use.rows or h.store.is_resident)]
         self._proxied = [
-            h
-            for h in arrays
-            if h.store.is_proxied and h.use.writes and h.use.rows and not h.use.store
+            (u, s) for u, s in pairs if s.is_proxied and u.writes and u.rows and not u.store
         ]
 
         # A chunk for each stage, and one more to hide the time that the host takes to react.
-        self.depth = 4 if copied else 2
-        large = [held for held in self._inputs if held.store.raw.size >= transfer.SMALL_BYTES]
-        self.launch_blocks = self._blocks(large)
+        self.depth = 4 if copied or large else 2
+        slow = [held for held in self._inputs if held.store.raw.size >= transfer.SMALL_BYTES]
+        self.launch_blocks = self._windows.blocks or self._blocks(slow)
         self.blocks_midway = self.launch_blocks or self._blocks(self._sliced_outputs)
 
     def collect_blocks(self, task: Task) -> bool:
-        return self._blocks(self._due(task))
+        return self._windows.blocks or self._blocks(self._due(task))
 
     def launch(self, task: Task) -> cl.Event:
         """Enqueue a chunk's uploads and its kernel."""
         chunk, worker, log = task.chunk, self.worker, task.log
         if self._decoys:
             self._lay_decoys(self._decoys)
-        moves: list[Move] = []
+        moves, task.from_windows, task.windows = self._windows.open(chunk)
         for held in self._inputs:
             extent = self.extent(held, chunk)
             if held.store.is_resident:
@@ -130,7 +141,7 @@ class Pipeline(Station):
 
     def collect(self, task: Task) -> cl.Event | None:
         """Enqueue a chunk's downloads behind its kernel. None: nothing is left to wait for."""
-        moves: list[Move] = []
+        moves = list(task.from_windows)
         for held in self._due(task):
             start, end = self.extent(held, task.chunk)
             held.store.written(held.copy, start, end)
@@ -148,7 +159,7 @@ class Pipeline(Station):
         chunk = task.chunk
         if self.calls is not None:
             self.calls[chunk] = [call for _, call, *_ in task.log.pending]
-        for use, store, _ in self._proxied:
+        for use, store in self._proxied:
             with task.log.recorder.phase("stage", f"scatter {use.name}", chunk=chunk.number):
                 store.publish(*self.binding.geometry.rows_touched(use, chunk.offset, chunk.size))
         return self.pace.measure(chunk, task.log.settle())
@@ -166,3 +177,12 @@ class Pipeline(Station):
             if use.name in decoys:
                 cl.enqueue_copy(self.worker.uploads, copy.memory, decoys[use.name])
                 copy.current = Ranges()
+
+
+def _check_room(worker: Worker, stores: Sequence[Store]) -> None:
+    needed, device = sum(store.raw.size for store in set(stores)), worker.device
+    if needed > device.memory:
+        raise LabError(
+            f"The arrays that must be whole take {format_bytes(needed)}, but {device.name} has "
+            f"{format_bytes(device.memory)}. Declare rows=, so that they can stream, or use less."
+        )

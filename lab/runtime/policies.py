@@ -49,8 +49,9 @@ def of(plan: Plan, device_count: int) -> Policy:
 def static(shares: Sequence[float], chunks: int | None) -> Policy:
     """Each device gets its share, in one chunk or in its part of `chunks`."""
     pieces = [int(share > 0) for share in shares]
-    for _ in range((chunks or 0) - sum(pieces)):
-        pieces[max(range(len(shares)), key=lambda d: shares[d] / (pieces[d] + 0.5))] += 1
+    spare = max((chunks or 0) - sum(pieces), 0)
+    edges = [round(upto * spare) for upto in accumulate([0.0, *shares])]
+    pieces = [one + end - start for one, (start, end) in zip(pieces, pairwise(edges), strict=True)]
 
     def policy(state: State) -> int:
         edges = [round(upto * state.groups(state.total)) for upto in accumulate([0.0, *shares])]
@@ -68,7 +69,7 @@ def dynamic(chunks: int | None) -> Policy:
 
     def policy(state: State) -> int:
         issued = len(state.history) + len(state.in_flight)
-        left = (chunks or 16 * len(state.rates)) - issued
+        left = max((chunks or 16 * len(state.rates)) - issued, 1)  # windows may force more
         return -(-state.groups(state.remaining) // left) * state.group_size
 
     return policy

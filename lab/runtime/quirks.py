@@ -1,5 +1,6 @@
 """What drivers do that the specification does not lead one to expect. One name for each."""
 
+import ctypes
 import os
 import re
 import warnings
@@ -78,6 +79,11 @@ def set_argument(kernel: cl.Kernel, position: int, value: object) -> None:
         kernel._set_arg_buf(position, value)
     else:
         kernel.set_arg(position, value)
+
+
+def outlive_the_interpreter(owner: object) -> None:
+    """Dropping an unfinished copy's event waits for it, so at exit it would wait for ever."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
 def see_through(event: cl.Event) -> None:

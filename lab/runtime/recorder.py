@@ -137,6 +137,7 @@ class Recorder:
         self.devices = _NO_DEVICES
         self.commands: list[Command] = []
         self.chunks: list[Chunk] = []
+        self.unfinished: list[Chunk] = []  # in flight when the run failed
         self.notes: list[str] = []
         self.routes: dict[int, dict[str, str]] = {}  # by device and argument
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
@@ -186,7 +187,8 @@ class Recorder:
     def trace(self, plan: Plan | None) -> Trace:
         for log in self._unread:
             for event, *_ in log.pending[-1:]:
-                event.wait()
+                if event.command_execution_status > 0 and not self.unfinished:
+                    event.wait()
             log.settle()
         self._unread.clear()
         spans = [span_table(self._host_spans())]

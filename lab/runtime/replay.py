@@ -24,7 +24,7 @@ class Replay:
     def could_follow(plan: Plan, pipeline: Pipeline) -> bool:
         """Whether a run would consist of driver calls alone."""
         is_watched = plan.timeout or plan.on_kernel or plan.on_read or plan.drive != "threads"
-        return not (is_watched or plan.depth) and not any(
+        return not (is_watched or plan.depth or pipeline.most_items) and not any(
             held.store.is_proxied or held.copy.route == "staged" for held in pipeline.arrays
         )
 
@@ -53,6 +53,9 @@ class Replay:
                 log.pending[-1][0].wait()
                 recorder.chunks.append(pipeline.pace.measure(chunk, log.settle()))
         except BaseException:
+            recorder.unfinished = [
+                chunk for chunk, _ in self._calls[len(recorder.chunks) : len(logs)]
+            ]
             for queue in queues or [worker.kernels]:
                 queue.finish()  # or it might yet write to the user's arrays
             raise

@@ -18,7 +18,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from lab.records.errors import RunError, RunTimeout
-from lab.records.plan import Plan
+from lab.records.plan import MOST_CHUNKS, Plan
 from lab.records.trace import Chunk
 from lab.records.units import is_number
 from lab.runtime import drives
@@ -26,14 +26,12 @@ from lab.runtime.drives import Notice
 from lab.runtime.geometry import Geometry
 from lab.runtime.pipeline import Lane, Task
 from lab.runtime.policies import Policy, State
+from lab.runtime.quirks import outlive_the_interpreter
 from lab.runtime.recorder import Log, Recorder
 from lab.runtime.threads import Helper, helper
 
 GRACE_SECONDS = 1.0  # after a timeout, for the chunks in flight to end
-STILL_RUNNING = "A kernel is still running, and may yet write to them."
-
-# Dropping an unfinished copy's event waits for it, and its memory must outlive it.
-never_finished: list[object] = []
+STILL_RUNNING = "A kernel is still running, and may yet write to the arrays."
 
 
 class Scheduler:
@@ -117,11 +115,16 @@ class Scheduler:
         if size == 0:
             self._active.remove(device)
             return False
-        self._issue(device, min(math.ceil(size / self._group_size) * self._group_size, remaining))
+        most = min(self._pipelines[device].most_items or remaining, remaining)
+        self._issue(device, min(math.ceil(size / self._group_size) * self._group_size, most))
         return True
 
     def _issue(self, device: int, size: int) -> None:
         number = len(self._recorder.chunks) + len(self._in_flight)
+        if number == MOST_CHUNKS:
+            raise RunError(
+                f"The policy has made {MOST_CHUNKS:,} chunks, the limit. Make them larger."
+            )
         pipeline = self._pipelines[device]
         chunk = Chunk(number, device, self._next_offset, size)
         self._next_offset += size
@@ -185,7 +188,7 @@ class Scheduler:
         done = sum(chunk.size for chunk in self._recorder.chunks)
         raise RunTimeout(
             f"The run passed its timeout of {timeout:g} s with {done} of {self._total} items "
-            "done, so the outputs are incomplete. Raise timeout=, or use a smaller size."
+            "done. Raise timeout=, or use a smaller size."
         )
 
     def _handle(self, notice: Notice) -> None:
@@ -221,16 +224,23 @@ class Scheduler:
         for thread, flag in zip(self._helpers, idle, strict=True):
             thread.submit(flag.set)
         logs = [task.log for task in self._in_flight.values()]
+        self._recorder.unfinished = [task.chunk for task in self._in_flight.values()]
         give_up = perf_counter() + (GRACE_SECONDS if isinstance(error, RunTimeout) else math.inf)
-        never_finished.append(self)
-        while not all(flag.is_set() for flag in idle) or any(log.is_running() for log in logs):
-            if perf_counter() > give_up:
-                error.args = (f"{error} {STILL_RUNNING}",)
-                return
-            sleep(0.001)
-        never_finished.remove(self)
+        try:
+            while not all(flag.is_set() for flag in idle) or any(log.is_running() for log in logs):
+                if perf_counter() > give_up:
+                    raise error
+                sleep(0.001)
+        except BaseException as last:  # the grace is over, or a second Ctrl-C has come
+            abandon(self, last)
+            raise
         for log in logs:
             log.settle()
+
+
+def abandon(memory: object, error: BaseException) -> None:
+    outlive_the_interpreter(memory)
+    error.args = (f"{error} {STILL_RUNNING}",)
 
 
 def _call(what: str, function: Callable[[Any], Any], argument: object) -> Any:

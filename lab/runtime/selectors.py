@@ -50,19 +50,23 @@ def best_one(enqueues: bool) -> Device:
 
 def _term(term: str) -> tuple[Device, ...]:
     name, star, count = term.rpartition("*")
-    if star and "*" not in name and count.strip().isdecimal():
+    if star and "*" not in name and _is_count(count):
         return tuple(each for part in _term(name.strip()) for each in replicate(part, int(count)))
     name, slash, parts = term.rpartition("/")
-    if slash and parts.strip().isdecimal():
+    if slash and _is_count(parts):
         return partition(_one(name.strip()), int(parts))
     return (_one(term),)
+
+
+def _is_count(text: str) -> bool:
+    return text.strip().isdecimal() and len(text) < 10
 
 
 def _one(name: str) -> Device:
     present = discover()
     if name in _KINDS:
         matches = [device for device in present if device.kind == name]
-    elif name.lstrip("-").isdecimal() and len(name) < 3:  # longer is a model, such as 4090
+    elif name.removeprefix("-").isdecimal() and len(name) < 3:  # longer is a model, such as 4090
         matches = [device for index, device in enumerate(present) if index == int(name)]
     else:
         # Platforms first: PoCL's device on a Xeon has "Intel" in its name too.

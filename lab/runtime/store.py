@@ -204,7 +204,8 @@ class Store:
         if size > device.max_allocation:
             raise LabError(
                 f"Argument {self.name!r} takes {format_bytes(size)}, but {device.name} allows "
-                f"{format_bytes(device.max_allocation)} in one array. Use a smaller size."
+                f"{format_bytes(device.max_allocation)} in one array. Use a smaller size; or "
+                "declare rows= on a plain array of a single job, and it will stream."
             )
         if in_place:
             access = flags.READ_WRITE if self.raw.flags.writeable else flags.READ_ONLY

@@ -3,7 +3,13 @@
 import threading
 from collections.abc import Callable
 
+from lab.records.errors import Stopped
+
 Task = Callable[[threading.Event], None]  # it gives up soon after the event is set
+
+
+def _give_up(_stop: threading.Event) -> None:
+    raise Stopped("Stopped.")
 
 
 class Latest:
@@ -25,7 +31,7 @@ class Latest:
 
     def stop(self) -> None:
         with self._lock:
-            self._next = None
+            self._next = self._next and _give_up
             self._stop.set()
 
     def wait(self, timeout: float | None) -> bool:

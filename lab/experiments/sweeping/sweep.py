@@ -92,13 +92,19 @@ def _follow(
             append_points(path, news)
             saved.update({repr(point.labels): _state(point) for point in news})
 
-    bar = tqdm(total=len(points), unit="point", leave=False, disable=not progress, file=sys.stdout)
+    shape = "sweep {percentage:3.0f}%|{bar:30}| {elapsed}"
+    bar = tqdm(
+        total=len(points), bar_format=shape, leave=False, disable=not progress, file=sys.stdout
+    )
+    parts: dict[int, float] = {}
     try:
         with bar, closing(changes):
             for point in changes:
                 if point.done:
                     save([point])
-                bar.update(point.done)
+                part = 1 if point.done else 1 - 6 / (8 + len(point.samples))  # its end is unknown
+                bar.update(min(part - parts.get(id(point), 0), len(points) - bar.n))
+                parts[id(point)] = part
                 if monotonic() - saved_at > _SAVE_EVERY_SECONDS:
                     save(points)
                     saved_at = monotonic()

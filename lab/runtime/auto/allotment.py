@@ -25,7 +25,7 @@ def allotment(costs: Costs, team: Sequence[int]) -> Policy:
 
     def policy(state: State) -> float:
         if not pieces[state.device]:
-            return 0
+            return 0 if any(pieces.values()) else state.remaining  # windows may have left some
         work = pieces[state.device].pop()
         if not any(pieces.values()):
             return state.remaining

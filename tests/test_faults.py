@@ -1,0 +1,147 @@
+"""Faults injected at each stage of a chunk."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from itertools import count
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from jobs import add_job, spin_job
+
+import lab
+from lab.runtime import recorder
+
+DRIVES = ["threads", "callbacks"]
+
+
+def assert_ends_cleanly(job, a, expected, plan, faulty, heal=lambda: None):
+    """The error is true of the array, nothing goes on writing, and the next run works."""
+    start = a.copy()
+    with pytest.raises((lab.RunError, KeyboardInterrupt), match="Items written") as raised:
+        lab.run(job, **plan | faulty)
+    error, after, untouched = raised.value, a.copy(), np.ones(len(a), bool)
+    for first, end in error.written:
+        assert np.array_equal(a[first:end], expected[first:end])
+    for first, end in (*error.written, *error.partly_written):
+        untouched[first:end] = False
+    assert np.array_equal(a[untouched], start[untouched])
+    assert np.allclose(error.timeline.breakdown().sum(axis=1), error.timeline.wall)
+    time.sleep(0.02)
+    assert np.array_equal(a, after)
+    heal()
+    a[:] = start
+    lab.run(job, **plan)
+    assert np.array_equal(a, expected)
+    return error
+
+
+def failing(at, error, otherwise=None):
+    calls = count()
+
+    def function(_):
+        if next(calls) == at:
+            raise error
+        return otherwise
+
+    return function
+
+
+@pytest.mark.parametrize("drive", DRIVES)
+@pytest.mark.parametrize("transfer", ["auto", "copy", "staged"])
+@pytest.mark.parametrize("where", ["policy", "on_kernel", "on_read"])
+@pytest.mark.parametrize(("at", "kind"), [(0, ValueError), (9, ValueError), (9, KeyboardInterrupt)])
+def test_a_policy_or_hook_that_raises(where, at, kind, transfer, drive):
+    plan = {"devices": "cpu/2", "transfer": transfer, "drive": drive, "policy": lambda state: 4096}
+    error = assert_ends_cleanly(*add_job(), plan, {where: failing(at, kind(), 4096)})
+    assert error.written or at == 0 or where == "on_kernel"
+
+
+@pytest.mark.parametrize("drive", DRIVES)
+def test_a_policy_that_retires_every_device(drive):
+    plan = {"devices": "cpu/2", "drive": drive}
+    error = assert_ends_cleanly(
+        *add_job(), plan, {"policy": lambda state: 1024 * (state.remaining > 97_000)}
+    )
+    assert (error.written, error.partly_written) == ([(0, 3072)], [])
+
+
+@pytest.mark.parametrize("drive", DRIVES)
+@pytest.mark.parametrize("transfer", ["copy", "staged"])
+@pytest.mark.parametrize("stage", ["upload", "kernel", "download"])
+@pytest.mark.parametrize("fault", [cl.RuntimeError, cl.MemoryError])
+def test_a_command_that_the_driver_refuses(pair, fault, stage, transfer, drive, monkeypatch):
+    real, check = recorder.Log.enqueue, failing(4, fault("injected"))
+    monkeypatch.setattr(
+        recorder.Log,
+        "enqueue",
+        lambda log, call: (call.kind == stage and check(0)) or real(log, call),
+    )
+    plan = {"devices": pair, "chunks": 12, "transfer": transfer, "drive": drive}
+    assert "injected" in str(assert_ends_cleanly(*add_job(), plan, {}, monkeypatch.undo))
+
+
+@pytest.mark.parametrize("drive", DRIVES)
+def test_a_command_that_fails_on_the_device(drive, monkeypatch):
+    """A failed user event stands in for the kernel's own."""
+    real, launches = cl.enqueue_nd_range_kernel, count()
+
+    def launch(queue, *args, **keywords):
+        if next(launches) != 3:
+            return real(queue, *args, **keywords)
+        threading.Timer(0.05, (event := cl.UserEvent(queue.context)).set_status, [-5]).start()
+        return event
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", launch)
+    plan = {"devices": "cpu/2", "chunks": 8, "drive": drive}
+    assert "failed on items" in str(
+        assert_ends_cleanly(*add_job(2**16), plan, {}, monkeypatch.undo)
+    )
+
+
+def test_a_failed_allocation(monkeypatch):
+    def refuse(*args, **keywords):
+        raise cl.MemoryError("injected")
+
+    lab.run(add_job()[0], devices="cpu/2")
+    monkeypatch.setattr(cl, "Buffer", refuse)
+    assert "Memory ran out" in str(
+        assert_ends_cleanly(*add_job(), {"devices": "cpu/2"}, {}, monkeypatch.undo)
+    )
+
+
+@pytest.mark.parametrize(
+    "work", [{"drive": drive, "chunks": 4096} for drive in DRIVES] + [{"how": "ahead"}]
+)
+def test_a_real_ctrl_c(work):
+    job = spin_job(2**12 if "how" in work else 2**22, 20_000)
+    lab.run(spin_job(2**12, 1), devices="cpu/2")
+    threading.Timer(1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt, match="Items written"):
+        lab.run(lab.Chain([job], 10**6) if "how" in work else job, devices="cpu/2", **work)
+    after = job.args[0].array.copy()
+    time.sleep(0.05)
+    assert np.array_equal(job.args[0].array, after)
+
+
+@pytest.mark.parametrize(
+    "work", ["job, transfer='pinned'", "job, drive='callbacks'", "lab.Chain([job])"]
+)
+def test_an_endless_kernel_is_reported_and_the_process_still_exits(work):
+    script = f"""
+import lab, numpy as np
+kernel = lab.Kernel("kernel void k(volatile global int *x) {{ while (*x != 7); }}")
+job = lab.Job(kernel, 1, [np.zeros(1, np.int32)])
+lab.run(lab.Job(kernel, 1, [np.full(1, 7, np.int32)]), devices="cpu")
+try:
+    lab.run({work}, devices="cpu", timeout=1)
+except lab.RunTimeout as error:
+    print(error, error.timeline)
+"""
+    child = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
+    assert (child.returncode, "still running" in child.stdout) == (0, True)

@@ -1,0 +1,134 @@
+"""Sizes past a device's, past 32 bits and past the lab's own; and input that is nonsense."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import add_job, job_of, moved
+
+import lab
+from lab.records import jsonfile
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def cramped(selector, **limits):
+    return [replace(device, **limits) for device in lab.devices(selector)]
+
+
+@pytest.mark.parametrize("transfer", ["auto", "copy", "staged"])
+@pytest.mark.parametrize("plan", [{}, {"share": 0.3}, {"chunks": 2, "drive": "callbacks"}])
+def test_rows_stream_through_windows(pair, plan, transfer):
+    devices = cramped(pair, max_allocation=2**16)
+    job, a, expected = add_job(100_003)
+    start = a.copy()
+    for _ in range(6):
+        a[:] = start
+        run = lab.run(job, devices=devices, transfer=transfer, **plan)
+        assert np.array_equal(a, expected)
+        assert run.spans.query("device >= 0").bytes.max() <= 2**16
+    if transfer == "copy":
+        assert moved(run, "upload") == 2 * a.nbytes
+
+
+@pytest.mark.parametrize("name", ["blur", "reduce", "histogram"])
+def test_windows_with_halos_local_memory_and_a_merge(pair, name):
+    lab.verify(lab.workload(name, 200_000), devices=cramped(pair, max_allocation=2**16))
+
+
+def test_arrays_that_fit_one_by_one_but_not_together_stream_too():
+    job, a, expected = add_job(100_000)
+    run = lab.run(job, devices=cramped("cpu", memory=600_000), chunks=1, transfer="copy")
+    assert np.array_equal(a, expected)
+    assert len(run.chunks) > 2
+
+
+def test_a_driver_s_real_limit():
+    script = """
+import lab
+device = lab.devices("pocl")[0]
+job = lab.workload("fill", device.max_allocation // 4 + 1000)
+for transfer in ("auto", "copy"):
+    job.args[0].array[:] = 0
+    lab.run(job, devices="cpu/2", transfer=transfer)
+    assert (job.args[0].array == 128).all()
+lab.run(lab.Job(job.kernel, job.global_size, [job.args[0].array, 1]), devices=device)
+"""
+    environment = os.environ | {"POCL_MEMORY_LIMIT": "1"}
+    child = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert "must be whole take 1 GiB" in child.stderr
+
+
+def test_a_range_past_two_to_the_31(pair):
+    source = """kernel void k(global ulong *x) {
+        if (get_global_id(0) % (1 << 28) == 0 || get_global_id(0) == get_global_size(0) - 1)
+            x[(get_global_id(0) + (1 << 28) - 1) >> 28] = get_group_id(0) * get_local_size(0);
+    }"""
+    x, n = np.zeros(10, np.uint64), 2**31 + 2**20
+    run = lab.run(job_of(source, n, [x], local_size=256), devices=pair, share=0.9999)
+    assert x.tolist() == [*range(0, n, 2**28), n - 256]
+    assert run.chunks["size"].sum() == n
+
+
+def test_the_lab_s_own_limits(tmp_path, monkeypatch):
+    with pytest.raises(lab.LabError, match="limit of 1,000,000"):
+        lab.run(add_job()[0], chunks=10**9)
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(jsonfile.LARGEST_BYTES + 1)
+    with pytest.raises(lab.LabError, match="over 2 GiB"):
+        lab.load(tmp_path / "huge.json")
+
+
+@given(
+    st.lists(st.sampled_from([*"+/*- 012²٣", "cpu", "gpu", "pair", "all", "9" * 5000])).map("".join)
+    | st.text()
+)
+def test_any_text_is_a_selector_and_a_size_or_is_refused(text):
+    with suppress(lab.LabError):
+        assert len(lab.devices(text)) > 0
+    with suppress(lab.LabError):
+        assert lab.parse_size(text) > 0
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from([None, -1, 1e400, "x", [], {}, [[]], 10**30]))
+def test_a_trace_with_any_value_changed_reads_or_is_refused(tmp_path_factory, data, value):
+    holder = document = json.loads((FIXTURES / "timeline-v1.json").read_text())
+    while True:
+        key = data.draw(
+            st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        )
+        if (
+            not isinstance(holder[key], dict | list)
+            or not holder[key]
+            or not data.draw(st.integers(0, 5))
+        ):
+            break
+        holder = holder[key]
+    holder[key] = value
+    (path := tmp_path_factory.getbasetemp() / "changed.json").write_text(json.dumps(document))
+    with suppress(lab.LabError):
+        timeline = lab.load(path)
+        assert repr(timeline) + repr(timeline.explain())
+
+
+def test_what_format_version_1_stored_still_opens():
+    timeline = lab.load(FIXTURES / "timeline-v1.json")
+    assert timeline.chunks[["device", "size"]].values.tolist() == [[0, 1024], [1, 3072]]
+    assert (moved(timeline, "upload"), timeline.plan["share"]) == (32768, 0.25)
+    sweep = lab.load(FIXTURES / "sweep-v1.jsonl")
+    assert sorted(sweep.table[["share", "status", "runs"]].values.tolist()) == [
+        [0.25, "ok", 3],
+        [7, "error", 0],
+    ]
+    assert sweep.timeline(share=0.25).chunks["size"].tolist() == [1024, 3072]
