@@ -188,8 +188,6 @@ def open_notebooks(
     flags = context.args
     if str(folder).startswith("-"):
         folder, flags = Path("splitlab-notebooks"), [str(folder), *flags]
-    if not find_spec("jupyterlab"):
-        raise lab.LabError("This needs JupyterLab: pip install 'splitlab[notebooks]'.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
@@ -197,6 +195,10 @@ def open_notebooks(
                 shutil.copyfile(notebook, folder / notebook.name)
     except OSError as error:
         raise lab.LabError(f"Cannot copy the notebooks to {folder}: {error.strerror}.") from error
+    if not find_spec("jupyterlab"):
+        raise lab.LabError(
+            f"They are in {folder}. To open them: pip install 'splitlab[notebooks]'."
+        )
     raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", str(folder), *flags]))
 
 

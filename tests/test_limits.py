@@ -75,7 +75,12 @@ def test_a_range_past_two_to_the_31(pair):
             x[(get_global_id(0) + (1 << 28) - 1) >> 28] = get_group_id(0) * get_local_size(0);
     }"""
     x, n = np.zeros(10, np.uint64), 2**31 + 2**20
-    run = lab.run(job_of(source, n, [x], local_size=256), devices=pair, share=0.9999)
+    job = job_of(source, n, [x], local_size=256)
+    if "intel" in pair:
+        with pytest.raises(lab.LabError, match="CL_CONFIG_LLVM_OPTIONS"):
+            lab.run(job, devices=pair)
+        return
+    run = lab.run(job, devices=pair, share=0.9999)
     assert x.tolist() == [*range(0, n, 2**28), n - 256]
     assert run.chunks["size"].sum() == n
 

@@ -97,6 +97,7 @@ def bind(
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
     kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
     for label, worker in workers.items():
+        quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)
         apart = quirks.options_to_keep_apart(worker.device.handle, owners.index(worker.owner))

@@ -54,7 +54,7 @@ class Callbacks(Threads):
         self._awaited: dict[Task, cl.Event] = {}
 
     def next(self, timeout: float | None, in_any_order: bool) -> Notice:
-        """For a failed command some drivers report success, and some never call back. So it asks."""
+        """It asks too: for a failed command some drivers report success, and some nothing."""
         deadline = perf_counter() + (math.inf if timeout is None else timeout)
         while (left := deadline - perf_counter()) > 0:
             with suppress(Empty):

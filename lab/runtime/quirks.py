@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import numpy as np
 import pyopencl as cl
 
+from lab.records.errors import LabError
+
 # pyopencl's binary cache loses the parameters' names and types on Intel's runtime.
 NO_BINARY_CACHE = False
 
@@ -47,6 +49,18 @@ def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     return (f"-DLAB_WORKER={place}",) * bool(
         place and is_pocl and re.match(r"[0-6]\.", device.driver_version)
     )
+
+
+def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:
+    """Intel's CPU compiler assumes ids under 2³¹. Its flag is not set here: it may not exist."""
+    flag = "-sycl-less-than-two-gig-max-global-work-size=false"
+    if max(global_size) < 2**31 or flag in os.environ.get("CL_CONFIG_LLVM_OPTIONS", ""):
+        return
+    if "Intel" in device.platform.name and not device.type & cl.device_type.GPU:
+        raise LabError(
+            "Intel's CPU runtime computes wrong values past 2³¹ work-items in a dimension. Use "
+            f"PoCL, or start Python with CL_CONFIG_LLVM_OPTIONS={flag}."
+        )
 
 
 def works_in_host_memory(queue: cl.CommandQueue) -> bool:
