@@ -1,6 +1,7 @@
 """Each cause, planted: is it ranked first, and does its fix save what was predicted?"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import count
 from statistics import median
 from time import sleep, time_ns
@@ -19,6 +20,12 @@ _SPIN = """kernel void spin(global uint *x, uint steps) {
     for (uint k = 0; k < steps; k++) value = (value ^ (value >> 7)) * 2654435761u + k;
     x[get_global_id(0)] = value;
 }"""
+_SLOWER_ON_POCL = """#ifdef POCL_DEVICE_ADDRESS_BITS
+#define SLOWER 1000
+#else
+#define SLOWER 1
+#endif
+"""
 # The two devices' counters are neighbours, so they fight over one cache line.
 _FIGHT = """kernel void fight(global int *x) {
     for (int k = 0; k < 1000000; k++) atomic_inc(&x[get_global_id(0)]);
@@ -57,7 +64,9 @@ def _plants() -> Iterator[tuple[str, Plant]]:
     halves = {"devices": "cpu/2", "share": 0.5}
     yield "build", _build(halves)
     yield "transfer", _planned(add, **halves, transfer="copy")
-    yield "imbalance", _planned(spin, devices="cpu/2", share=0.9)
+    # In groups of one it is not vectorised, so two threads of one core do not slow each other.
+    unhurried = replace(_spin(2**12, 20_000), local_size=(1,))
+    yield "imbalance", _planned(unhurried, devices="cpu/2", share=0.9)
     yield "launch", _planned(lab.workload("vector_add", "1Mi"), devices="cpu/2", chunks=1024)
     yield "hook", _planned(spin, **halves, chunks=8, depth=1, on_read=lambda chunk: sleep(0.02))
     yield "host", _planned(spin, devices="cpu/2", depth=1, policy=_slow_policy)
@@ -69,13 +78,16 @@ def _plants() -> Iterator[tuple[str, Plant]]:
         (lambda: lab.compare(fight, repeats=3, **halves), _planned(fight, **halves)[1]),
     )
     yield from _captured(cores)
+    if any(device.driver == "Intel" for device in lab.devices()):
+        source = _SLOWER_ON_POCL + _SPIN.replace("k < steps", "k < steps * SLOWER")
+        lopsided = lab.Job(lab.Kernel(source), 2**14, _spin(2**14, 50).args)
+        yield "no-gain", _planned(lopsided, devices="pocl+intel", share=0.5)
 
 
 def _gpu_plants() -> Iterator[tuple[str, Plant]]:
     """What two halves of a CPU cannot show."""
     add = lab.workload("vector_add", "64Mi")
     yield "no-overlap", _planned(add, devices="gpu", chunks=1)
-    yield "no-gain", _planned(lab.workload("nbody", "16Ki"), devices="cpu+gpu", share=0.5)
     lab.probe("gpu")
     yield "transfer, pageable", _planned(add, devices="gpu", transfer="copy", chunks=16)
 
@@ -120,7 +132,7 @@ def _captured(cores: int) -> Iterator[tuple[str, Plant]]:
         memories.append(cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host))
 
     def launch(on: int, items: int, steps: int, memory: Any = None) -> cl.Event:
-        return kernels[on](queues[on], (items,), (256,), memory or memories[on], np.uint32(steps))
+        return kernels[on](queues[on], (items,), (1,), memory or memories[on], np.uint32(steps))
 
     def setup(slow: bool) -> None:
         flags = cl.mem_flags.COPY_HOST_PTR
@@ -133,12 +145,12 @@ def _captured(cores: int) -> Iterator[tuple[str, Plant]]:
             if slow and step:
                 cl.enqueue_copy(queues[0], host, memories[0])
                 cl.enqueue_copy(queues[0], memories[0], host)
-            launch(0, 2**20, 10)
+            launch(0, 2**16, 10)
         queues[0].finish()
 
     def serialized(slow: bool) -> None:
         for on in (0, 1):
-            launch(on, 2**16 * cores, 2000)
+            launch(on, 2**10 * cores, 20_000)
             queues[on].finish() if slow else queues[on].flush()
         for queue in queues:
             queue.finish()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -28,6 +28,14 @@ from lab.results.sweep import COLUMNS, Sweep
 BUDGET_SECONDS = 1.0
 _SAVE_EVERY_SECONDS = 5.0  # for points that have not ended
 _FIRST_PROCESS = os.getpid()
+
+
+class _Task(NamedTuple):
+    job: Maker
+    wanted: Sequence[Setting]
+    known: Mapping[str, Point]  # stored points, by key
+    effort: Effort
+    timeout: float | None
 
 
 def sweep(
@@ -70,10 +78,11 @@ def sweep(
         append_points(path, [])  # to fail now, if it cannot be written
 
     points = [Point(setting.labels) for setting in wanted]
+    task = _Task(job, wanted, known, effort, timeout)
     if executor:
-        changes = _elsewhere(executor, job, wanted, points, known, effort, timeout)
+        changes = _elsewhere(executor, task, points)
     else:
-        changes = _here(job, wanted, points, known, effort, timeout)
+        changes = _here(task, points)
     _follow(changes, points, path, stored, progress)
     return Sweep(points)
 
@@ -116,36 +125,21 @@ def _state(point: Point) -> object:
     return point.key, point.status, len(point.samples), point.done
 
 
-def _here(
-    job: Maker,
-    wanted: Sequence[Setting],
-    points: Sequence[Point],
-    known: Mapping[str, Point],
-    effort: Effort,
-    timeout: float | None,
-) -> Iterator[Point]:
+def _here(task: _Task, points: Sequence[Point]) -> Iterator[Point]:
+    job, wanted, known, effort, timeout = task
     # A driver's threads do not survive a fork, so a forked worker needs a child of its own.
     in_child = timeout or os.getpid() != _FIRST_PROCESS
     with closing(IsolatedBench(job, wanted, timeout) if in_child else Bench(job, wanted)) as bench:
         yield from measure(bench, dict(enumerate(points)), known, effort)
 
 
-def _elsewhere(
-    executor: Any,
-    job: Maker,
-    wanted: Sequence[Setting],
-    points: Sequence[Point],
-    known: Mapping[str, Point],
-    effort: Effort,
-    timeout: float | None,
-) -> Iterator[Point]:
+def _elsewhere(executor: Any, task: _Task, points: Sequence[Point]) -> Iterator[Point]:
     executor = executor.get_executor() if hasattr(executor, "get_executor") else executor  # dask's
-    cargo, brief = shipped(job), {key: replace(point, trace=None) for key, point in known.items()}
+    brief = {key: replace(point, trace=None) for key, point in task.known.items()}
+    cargo = shipped(task._replace(known=brief))
     futures = {
-        executor.submit(
-            _one_point, cargo, shipped(setting), brief, effort, timeout, os.urandom(8)
-        ): point
-        for setting, point in zip(wanted, points, strict=True)
+        executor.submit(_one_point, cargo, index, os.urandom(8)): point
+        for index, point in enumerate(points)
     }
     try:
         for future in as_completed(futures):
@@ -157,22 +151,16 @@ def _elsewhere(
                 point.status, point.done = "crashed" if died else "error", True
                 point.message = f"{type(error).__name__}: {error}"
             if point.status == "ok" and not point.trace:
-                point.trace = known[point.key].trace
+                point.trace = task.known[point.key].trace
             yield point
     finally:
         for future in futures:
             future.cancel()
 
 
-def _one_point(
-    job: bytes,
-    setting: bytes,
-    known: dict[str, Point],
-    effort: Effort,
-    timeout: float | None,
-    _unique: bytes,
-) -> Point:
+def _one_point(cargo: bytes, index: int, _unique: bytes) -> Point:
     """`_unique` keeps dask from answering with the result of an equal call."""
-    wanted: Setting = pickle.loads(setting)
-    *_, point = _here(pickle.loads(job), [wanted], [Point(wanted.labels)], known, effort, timeout)
+    task: _Task = pickle.loads(cargo)
+    setting = task.wanted[index]
+    *_, point = _here(task._replace(wanted=[setting]), [Point(setting.labels)])
     return point
