@@ -79,10 +79,7 @@ def sweep(
 
     points = [Point(setting.labels) for setting in wanted]
     task = _Task(job, wanted, known, effort, timeout)
-    if executor:
-        changes = _elsewhere(executor, task, points)
-    else:
-        changes = _here(task, points)
+    changes = _elsewhere(executor, task, points) if executor else _here(task, points)
     _follow(changes, points, path, stored, progress)
     return Sweep(points)
 
