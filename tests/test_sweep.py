@@ -1,7 +1,9 @@
+import json
 import socket
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -181,6 +183,22 @@ lab.sweep(lab.workload("fill", 999), {"chunks": [1, 2, 3]}, 2, store=sys.argv[1]
         loaded.table.sort_values("chunks", ignore_index=True), result.table
     )
     assert loaded.timeline(chunks=3).spans.equals(result.timeline(chunks=3).spans)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_store_saved_again_reads_the_same_and_one_torn_anywhere_reads_its_start(
+    encoding, tmp_path
+):
+    fixture, path = Path(__file__).parent / "fixtures" / "sweep-v1.jsonl", tmp_path / "s"
+    text = fixture.read_text()
+    compact = [
+        json.dumps(json.loads(line), separators=",:", sort_keys=True) for line in text.split("\n")
+    ]
+    path.write_text("\n".join(compact), encoding, newline="\r\n")
+    assert lab.load(path).table.equals(lab.load(fixture).table)
+    for length in range(text.rindex("\n"), len(text), 37):
+        path.write_text(text[:length], encoding)
+        assert len(lab.load(path).points) == 1
 
 
 def test_a_file_that_is_no_store_is_left_alone(tmp_path):

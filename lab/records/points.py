@@ -36,18 +36,22 @@ def store_file(path: Path) -> Path:
 
 def is_store(path: Path) -> bool:
     try:
-        with store_file(path).open("rb") as file:
-            return _MARK.encode() in file.read(256).replace(b"\0", b"")
+        return _MARK.encode() in _head(store_file(path)).replace(b"\0", b"")
     except OSError:
         return False
 
 
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
 def read_points(path: Path) -> list[Point]:
-    """Every record in the order written. A last line that a kill tore is left out."""
+    """Every record in the order written. A line that a kill tore is left out."""
     path = store_file(path)
     if not is_store(path):
         raise LabError(f"{path} is not a sweep store. Choose another path; this one is untouched.")
-    header, *lines = read_text(path).splitlines()
+    header, *lines = read_text(path).split("\n")
     points, number = [], 1
     try:
         if (version := json.loads(header)[_MARK]) > STORE_VERSION:
@@ -56,10 +60,8 @@ def read_points(path: Path) -> list[Point]:
                 f"{STORE_VERSION}. Upgrade Splitlab."
             )
         for number, line in enumerate(lines, 2):  # noqa: B007
-            if line.rstrip().endswith('"end": true}'):
-                points.append(_point(json.loads(line), path))
-            elif line.strip() and not '{"labels"'.startswith(line[:9]):
-                raise ValueError("it is no point")
+            if line.strip() and (record := _unless_torn(line)):
+                points.append(_point(record, path))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise LabError(f"{path} is a damaged sweep store, at line {number}: {error}.") from error
     return points
@@ -69,16 +71,28 @@ def append_points(path: Path, points: Iterable[Point]) -> None:
     """Each write starts a new line, so that one which was torn harms no other."""
     path = store_file(path)
     try:
+        if path.exists() and b"\0" in _head(path):
+            raise LabError(f"{path} has been saved as UTF-16. Save it as UTF-8 to add to it.")
         with path.open("a", encoding="utf-8") as file:
             if file.tell() == 0:
                 file.write(json.dumps({_MARK: STORE_VERSION}))
             for point in points:
                 trace = point.trace and document_of(point.trace)
-                file.write("\n" + json.dumps({**vars(point), "trace": trace, "end": True}))
+                file.write("\n" + json.dumps({**vars(point), "trace": trace}))
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
         raise LabError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _unless_torn(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        ends_early = error.msg.startswith("Unterminated") or "," not in line[error.pos :]
+        if line.startswith("{") and ends_early:
+            return None
+        raise
 
 
 def _point(record: dict[str, Any], path: Path) -> Point:

@@ -32,7 +32,7 @@ class Task:
     worker: Worker
     log: Log
     is_last: bool
-    windows: Sequence[cl.Buffer] = ()
+    windows: Sequence[cl.Buffer] = ()  # kept alive until the chunk is done
     from_windows: Sequence[Move] = ()
 
     @property
