@@ -41,7 +41,7 @@ clean:
 	touch $@
 
 .conda/ready: .conda/created pyproject.toml
-	$(PYTHON) -m pip install --quiet --editable .
+	$(PYTHON) -m pip install --quiet --editable ".[notebooks]"
 	touch $@
 
 # Intel's CPU runtime gives the tests a second driver with a clock of its own.

@@ -16,7 +16,6 @@ dependencies:
   - jupyterlab
   - ipywidgets
   - papermill
-  - scrapbook
   - cloudpickle
   - tqdm
   - pip

@@ -119,6 +119,14 @@ def test_verify_names_the_job_with_a_false_halo_and_sees_a_late_fault():
         lab.verify(lab.Chain([late], 6))
 
 
+def test_a_chain_may_start_idle_but_must_write_something():
+    source = "kernel void k(global int *x, int step) { if (step > 2) *x = 1; }"
+    job = job_of(source, 1, [np.zeros(1, np.int32), lab.STEP])
+    lab.verify(lab.Chain([job], 4))
+    with pytest.raises(lab.WrongResult, match="changed none"):
+        lab.verify(lab.Chain([job], 3))
+
+
 def test_a_chain_is_compared_and_its_round_trips_are_found():
     chain = lab.workload("stencil", "256Ki")
     result = lab.compare(chain, devices="cpu/2", repeats=1, how="roundtrip")

@@ -110,6 +110,11 @@ def test_a_sweep_from_the_dashboard_and_sliders_over_it():
     assert view._repr_mimebundle_()[0]["image/png"]
 
 
+def test_the_code_names_what_it_cannot_write_out():
+    explorer = lab.explore(add_job()[0], devices=lab.devices("cpu/2"), policy=lambda state: 9999)
+    assert explorer.code == "lab.run(job, devices=devices, policy=policy)"
+
+
 def test_chains_and_lists_get_their_own_controls():
     assert moved(lab.explore(lab.workload("fft", 64)), how="wait").plan.how == "wait"
     assert "share" not in lab.explore([spin_job(4, 1)]).controls

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from importlib.util import find_spec
 
 from lab.experiments.compare import Comparison
 from lab.records.errors import LabError
@@ -24,7 +25,7 @@ def keep(name: str, result: Comparison | Sweep | Timeline) -> None:
         ]
     else:
         raise LabError(f"keep takes a run, a comparison or a sweep, not a {type(result).__name__}.")
-    if "ipykernel" in sys.modules:
+    if "ipykernel" in sys.modules and find_spec("scrapbook"):  # or no report can be running
         import scrapbook
 
         scrapbook.glue(SCRAP_PREFIX + name, [{**vars(p), "trace": None} for p in points], "json")

@@ -26,7 +26,7 @@ def check_sequence(
     """Returns what the whole was compared with."""
     first = selectors.devices(plan.devices)[0]
     plainly = Plan(devices=first.whole or first, how="wait", transfer="copy", timeout=plan.timeout)
-    _check_each(Scratch(work, as_arrays=True).work, plainly, check_job)
+    idle = _check_each(Scratch(work, as_arrays=True).work, plainly, check_job)
 
     expected = Scratch(work, as_arrays=True).work
     chain = expected if isinstance(expected, Chain) else Chain(jobs_of(expected))
@@ -39,6 +39,12 @@ def check_sequence(
         against = "its jobs run one by one"
         execute(chain, plainly, Recorder())
 
+    # One step of a chain may have nothing to do, and so may its whole first repetition.
+    if idle and not (
+        isinstance(work, Chain) and _differ(Scratch(work, as_arrays=True).work, chain)
+    ):
+        raise idle[0]
+
     actual = Scratch(work).work
     execute(actual, plan, Recorder())
     for number, (got, wanted) in enumerate(zip(jobs_of(actual), chain.jobs, strict=True)):
@@ -48,8 +54,10 @@ def check_sequence(
     return against
 
 
-def _check_each(work: Work, plainly: Plan, check_job: Callable[[Job], object]) -> None:
-    """The first repetition, each job on the data that those before it leave."""
+def _check_each(
+    work: Work, plainly: Plan, check_job: Callable[[Job], object]
+) -> list[NothingWritten]:
+    """The first repetition, each job on the data that those before it leave. Some may be idle."""
     idle = []
     for number, job in enumerate(jobs := jobs_of(work)):
         try:
@@ -60,9 +68,15 @@ def _check_each(work: Work, plainly: Plan, check_job: Callable[[Job], object]) -
         except WrongResult as error:
             raise WrongResult(f"In job {number}: {error}" if len(jobs) > 1 else error) from None
         execute(Chain([job]), plainly, Recorder())
-    # One step of a chain may have nothing to do, and so may its whole first repetition.
-    if idle and not (isinstance(work, Chain) and (work.repeat > 1 or len(idle) < len(jobs))):
-        raise idle[0]
+    return idle
+
+
+def _differ(one: Work, other: Work) -> bool:
+    arrays = ([data_of(arg) for job in jobs_of(work) for arg in job.args] for work in (one, other))
+    return any(
+        isinstance(a, np.ndarray) and a.tobytes() != b.tobytes()
+        for a, b in zip(*arrays, strict=True)
+    )
 
 
 def _compare(got: Any, wanted: Any, tolerance: Tolerance, what: str) -> None:

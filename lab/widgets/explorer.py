@@ -12,7 +12,7 @@ import ipywidgets
 from lab.charts.svg import breakdown_svg
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Grid, Maker, Setting, label_of, labelled
+from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Grid, Maker, Setting, labelled
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.warmup import warm_run
 from lab.records.errors import LabError, Stopped
@@ -199,11 +199,13 @@ def _close(widget: Any) -> None:
 
 
 def _keywords(values: dict[str, Any]) -> str:
-    def source(value: Any) -> str:
-        return (
-            str(value.__name__)
-            if callable(value) and hasattr(value, "__name__")
-            else repr(value if isinstance(value, tuple | list) else label_of(value))
-        )
+    return ", ".join(f"{name}={_source(name, value)}" for name, value in values.items())
 
-    return ", ".join(f"{name}={source(value)}" for name, value in values.items())
+
+def _source(keyword: str, value: Any) -> str:
+    """What cannot be written out goes by its own name, or else by its keyword."""
+    parts = value if type(value) in (list, tuple) else [value]
+    if all(isinstance(part, str | int | float | None) for part in parts):
+        return repr(value)
+    name = getattr(value, "__name__", "")
+    return name if name.isidentifier() else keyword

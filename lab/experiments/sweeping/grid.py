@@ -10,6 +10,7 @@ import numpy as np
 
 from lab.records.errors import LabError
 from lab.records.plan import Plan
+from lab.runtime.devices import Devices
 from lab.runtime.work import Work
 
 Grid = Mapping[str, Iterable[Any] | Mapping[Any, Any]]
@@ -65,4 +66,6 @@ def label_of(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, Devices):
+        return "+".join(value.labels)
     return getattr(value, "__name__", None) or getattr(value, "name", None) or str(value)
