@@ -116,7 +116,9 @@ def test_a_failed_allocation(monkeypatch):
 @pytest.mark.parametrize(
     "work", [{"drive": drive, "chunks": 4096} for drive in DRIVES] + [{"how": "ahead"}]
 )
-def test_a_real_ctrl_c(work):
+def test_a_real_ctrl_c(work, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in the background
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     job = spin_job(2**12 if "how" in work else 2**22, 20_000)
     lab.run(spin_job(2**12, 1), devices="cpu/2")
     threading.Timer(1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
