@@ -7,10 +7,16 @@ papermill = pytest.importorskip("papermill")
 from lab.reports import hidden_errors  # noqa: E402
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
+RUNS = [
+    *((path, "16Ki", "pair") for path in sorted(FOLDER.glob("*.ipynb"))),
+    # One device, and a size as papermill's -p gives it, where the notebook has a branch for that.
+    *((next(FOLDER.glob(f"{number}-*.ipynb")), 1e4, "cpu") for number in ("01", "08", "10")),
+]
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-@pytest.mark.parametrize(("n", "devices"), [("16Ki", "pair"), (1e4, "cpu")])
+@pytest.mark.parametrize(
+    ("path", "n", "devices"), RUNS, ids=lambda each: getattr(each, "stem", each)
+)
 def test_a_notebook_runs_and_draws(path, n, devices, tmp_path):
     assert {"n", "devices"} <= set(papermill.inspect_notebook(path))
     done = papermill.execute_notebook(
