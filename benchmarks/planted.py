@@ -87,8 +87,10 @@ def _plants() -> Iterator[tuple[str, Plant]]:
 def _gpu_plants() -> Iterator[tuple[str, Plant]]:
     """What two halves of a CPU cannot show."""
     add = lab.workload("vector_add", "64Mi")
-    yield "no-overlap", _planned(add, devices="gpu", chunks=1)
     lab.probe("gpu")
+    yield "no-overlap, all transfer", _planned(add, devices="gpu", chunks=1)
+    yield "no-overlap, half kernel", _planned(_spin(2**26, 1000), devices="gpu", chunks=1)
+    yield "no-overlap, short", _planned(_spin(2**23, 500), devices="gpu", chunks=1)
     yield "transfer, pageable", _planned(add, devices="gpu", transfer="copy", chunks=16)
 
 

@@ -20,15 +20,16 @@ _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 def tracing(report: Report, devices: str) -> None:
     for device in lab.devices(devices):
         plain, watched = _empty_kernels(device), _empty_kernels(device)
-        runners = {
-            "plain": Contestant(partial(plain, 50_000), None),
-            "plain, profiling on": Contestant(partial(plain, 50_000, _PROFILING), None),
-            "captured": Contestant(partial(_captured, watched, 50_000), None),
-        }
-        timings = race(runners, rounds=9, patience=2)
-        report.times(f"50,000 empty kernels, {device.kind}", timings)
-        ratio = timings["captured"].median / timings["plain"].median
-        report.target(f"empty kernels, {device.kind}: captured ÷ plain", ratio, "≤", 2)
+        for count in (50_000, 300_000):  # the second has too many events to hold until the end
+            runners = {
+                "plain": Contestant(partial(plain, count), None),
+                "plain, profiling on": Contestant(partial(plain, count, _PROFILING), None),
+                "captured": Contestant(partial(_captured, watched, count), None),
+            }
+            timings, what = race(runners, rounds=9, patience=2), f"{count:,} empty kernels"
+            report.times(f"{what}, {device.kind}", timings)
+            ratio = timings["captured"].median / timings["plain"].median
+            report.target(f"{what}, {device.kind}: captured ÷ plain", ratio, "≤", 2)
 
 
 def million(report: Report) -> None:

@@ -107,7 +107,7 @@ def test_a_clock_is_recovered_from_its_brackets(drift):
     before, after = host - random.uniform(2e-6, 1e-4, 300), host + random.uniform(2e-6, 1e-4, 300)
     device = (host - 1234.5) / (1 + drift)
     alignment = align(before, device, after)
-    assert np.abs(alignment.to_host(device) - host).max() < 1e-5
+    assert np.abs(device * (1 + alignment.drift) + alignment.offset - host).max() < 1e-5
     assert 0 < alignment.error < 1e-5
 
 

@@ -111,14 +111,14 @@ def test_nothing_blocks_that_did_not_and_what_blocked_still_does():
         queue, kernel, memory = kit()
         gate = cl.UserEvent(queue.context)
         cl.enqueue_fill_buffer(queue, memory, np.int32(4), 0, 4096, wait_for=[gate])
-        for _ in range(17_000):  # past a batch of stamps
+        for _ in range(70_000):  # more events than are held until the end
             kernel(queue, (1,), None, memory)
         other_queue, _, other_memory = kit()
         cl.enqueue_fill_buffer(other_queue, other_memory, np.int32(7), 0, 4096)
         cl.enqueue_copy(other_queue, x, other_memory, is_blocking=False)  # dropped, so awaited
         assert (x == 7).all()
     gate.set_status(cl.command_execution_status.COMPLETE)
-    assert commands(captured.timeline).valid.sum() == 17_003
+    assert commands(captured.timeline).valid.sum() == 70_003
 
 
 def test_a_compile_hidden_before_a_launch_is_found():
@@ -170,3 +170,27 @@ assert "twice" in set(shell.user_ns["kept"].spans.name) and "queue" in shell.use
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert b"The cell took" in child.stdout
+
+
+@pytest.mark.filterwarnings("error::pyopencl.CommandQueueUsedAfterExit")
+def test_a_queue_may_end_with_its_own_with():
+    with lab.capture() as captured:
+        queue, kernel, memory = kit()
+        with queue:
+            kernel(queue, (1024,), None, memory)
+    assert commands(captured.timeline).name.tolist() == ["twice"]
+
+
+def test_launches_that_alternate_keep_their_queues_and_names():
+    with lab.capture() as captured:
+        queue, twice, memory = kit()
+        other = cl.CommandQueue(queue.context)
+        idle = cl.Program(queue.context, "kernel void idle(global int *x) {}").build().idle
+        for where, kernel in [(queue, twice), (queue, idle), (other, idle), (other, idle)]:
+            kernel(where, (1024,), None, memory).wait()
+    assert commands(captured.timeline)[["lane", "name"]].values.tolist() == [
+        ["queue 1", "twice"],
+        ["queue 1", "idle"],
+        ["queue 2", "idle"],
+        ["queue 2", "idle"],
+    ]

@@ -89,9 +89,21 @@ CASES = [
     ),
     (
         "no-overlap",
-        3.75,
+        3.75 - 15 * 10e-6,
         {"chunks": 16, "depth": None},
         trace(9, stages(2, 5, 2), via("pinned"), policy="static"),
+    ),
+    (
+        "no-overlap",
+        (9 - (4 + 0.25 * 4)) * 15 / 16 - 15 * 10e-6,
+        {"chunks": 16, "depth": None},
+        trace(9, stages(4, 1, 4), via("pinned", duplex=0.25), policy="static"),
+    ),
+    (
+        "no-overlap",  # in 16 chunks, so short a run would wait for the host
+        1.2e-3 * 3 / 4 - 3 * 10e-6,
+        {"chunks": 4, "depth": None},
+        trace(2.4e-3, stages(0.6e-3, 1.2e-3, 0.6e-3), via("pinned"), policy="static"),
     ),
     ("imbalance", 4, {"policy": "auto", "share": None, "chunks": None}, kernels(9, 1)),
     ("imbalance", 3, {"policy": "auto", "share": None, "chunks": None}, kernels(6, 2, [CPU, GPU])),
@@ -134,6 +146,13 @@ def test_a_good_run_has_no_finding(good):
 
 def test_other_data_going_up_is_no_roundtrip():
     assert "roundtrip" not in [each.cause for each in explain(trace(8, trips("y"), [GPU]))]
+
+
+@pytest.mark.parametrize(("depth", "causes"), [(1, ["no-overlap"]), (None, [])])
+def test_chunks_that_were_free_to_overlap_are_not_told_to(depth, causes):
+    chunks = [Chunk(number, 0, number, 1) for number in range(16)]
+    timeline = trace(9, stages(2, 5, 2), via("pinned"), chunks, policy="dynamic", depth=depth)
+    assert [each.cause for each in explain(timeline)] == causes
 
 
 def test_a_long_build_does_not_hide_what_is_paid_every_time():
@@ -202,7 +221,8 @@ def test_a_diff_gives_the_change_by_cause_on_one_axis():
 
 def test_a_probe_measures_every_limit_and_later_timelines_carry_them():
     probe = lab.probe("cpu")
-    assert (probe.table > 0).all().all()
+    assert (probe.table.drop(columns="duplex cost (%)") > 0).all().all()
+    assert probe.table["duplex cost (%)"].between(0, 100).all()
     assert set(probe.transfers.path) == {"copy", "staged", "pinned"}
     limits = lab.run(add_job()[0], devices="cpu").devices[0].limits
     assert limits["link"] == pytest.approx(probe.table["link (GB/s)"].iloc[0] * 1e9)

@@ -16,12 +16,11 @@ _LARGEST_DRIFT = 500e-6  # the fastest that NTP slews a clock
 
 
 class Alignment(NamedTuple):
+    """host = device × (1 + drift) + offset, give or take the error."""
+
     offset: float
     drift: float
     error: float
-
-    def to_host(self, stamps: Times) -> Times:
-        return stamps * (1 + self.drift) + self.offset
 
 
 def on_host_clock(
@@ -39,7 +38,9 @@ def on_host_clock(
     # Subtracted as integers: a float cannot hold a date in nanoseconds.
     times = (stamps - stamps[valid.argmax(), 0]).view(np.int64) * 1e-9
     alignment = align(brackets[valid, 0], times[valid, 0], brackets[valid, 1])
-    times = alignment.to_host(times).clip(0, now)
+    times *= 1 + alignment.drift  # in place, as there may be millions
+    times += alignment.offset
+    times.clip(0, now, out=times)
     times[~valid] = brackets[~valid, 1:]
     return times, valid, alignment.error
 

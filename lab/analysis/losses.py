@@ -55,6 +55,12 @@ def losses(alone: Sequence[Trace], together: Trace) -> pd.Series:
     return total[total != 0].sort_values(ascending=False).rename("seconds").rename_axis("cause")
 
 
+def contenders(lost: pd.Series) -> pd.Series:
+    """The losses to contention, by the label of the device that was slowed."""
+    own = lost[lost.index.str.startswith("contention (")]
+    return own.rename(lambda cause: cause.removeprefix("contention (").removesuffix(")"))
+
+
 def _seconds_per_byte(trace: Trace, device: int) -> float:
     spans = trace.spans
     moves = spans[(spans.device == device) & spans.kind.isin(_TRANSFERS) & spans.valid]

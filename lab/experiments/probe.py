@@ -12,6 +12,7 @@ _COLUMNS = {
     "launch": ("launch and wait (µs)", 1e6),
     "launch ahead": ("launch ahead (µs)", 1e6),
     "link": ("link (GB/s)", 1e-9),
+    "duplex": ("duplex cost (%)", 100),
     "memory": ("memory (GB/s)", 1e-9),
     "flops": ("float (GFLOP/s)", 1e-9),
 }

@@ -9,7 +9,7 @@ import pandas as pd
 import pyopencl as cl
 
 from lab.records.errors import LabError
-from lab.records.trace import distinct_labels
+from lab.records.trace import DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 from lab.runtime import loader, quirks
 
@@ -45,6 +45,10 @@ class Device:
     replica: int = field(repr=False, default=0)
     replicas: int = field(repr=False, default=0)
     limits: dict[str, float] = field(repr=False, default_factory=dict)  # once it has been probed
+
+    def record(self, label: str, clock_error: float | None, routes: dict[str, str]) -> DeviceRecord:
+        driver, limits = f"{self.driver} {self.driver_version}", dict(self.limits)
+        return DeviceRecord(label, self.name, self.kind, driver, clock_error, routes, limits)
 
 
 class Devices(tuple[Device, ...]):

@@ -64,17 +64,21 @@ def intercepting(tape: Tape) -> AbstractContextManager[None]:
 
 def _kernel(tape: Tape, original: Function) -> Function:
     """Written out in full, since it may be called every few microseconds."""
-    lanes = tape.lanes
     label_of = lru_cache(maxsize=64)(lambda kernel: tape.labels["kernel", kernel.function_name])
+    latest: tuple[Any, ...] = (None, None, None, None)  # a loop mostly repeats its last launch
 
     def enqueue(queue: cl.CommandQueue, kernel: cl.Kernel, *args: Any, **keywords: Any) -> Any:
+        nonlocal latest
         before = perf_counter()
         event = original(queue, kernel, *args, **keywords)
         after = perf_counter()
         if tape.is_on:
-            lane = lanes.get(queue.int_ptr) or tape.lane(queue)
+            last_queue, last_kernel, lane, label = latest
+            if queue is not last_queue or kernel is not last_kernel:
+                lane, label = tape.lanes.get(queue.int_ptr) or tape.lane(queue), label_of(kernel)
+                latest = queue, kernel, lane, label
             if lane.is_profiled:
-                lane.pending.append((event, before, after, label_of(kernel), 0))
+                lane.pending.append((event, before, after, label, 0))
                 if len(lane.pending) > lane.harvest_at:
                     lane.harvest()
         return event

@@ -38,6 +38,7 @@ def measure(device: Device) -> list[Rate]:
         device.limits.update(
             bench.launches(),
             link=max(each.rate for each in rates if each.bytes == rates[-1].bytes),
+            duplex=bench.duplex(rates[-1].bytes),
             memory=bench.bandwidth(),
             flops=bench.flops(),
         )
@@ -71,15 +72,29 @@ class _Bench:
         sizes = [size for size in _SIZES if size <= self._room]
         store, rates = Store(np.ones(sizes[-1], np.uint8), "probe", writes=True), []
         for path in ("copy", "staged", "pinned"):
-            memory = store.copy_on(self._worker, path, self._recorder).memory
             for direction in ("upload", "download"):
                 for size in sizes:
-                    move = Move("probe", store.raw[:size], memory, 0, path)
-                    seconds = _median(
-                        partial(self._carry, direction, move), 3 if size > 2**20 else 9
-                    )
+                    carry = partial(self._carry, direction, self._move(store, path, size))
+                    seconds = _median(carry, 3 if size > 2**20 else 9)
                     rates.append(Rate(path, direction, size, size / seconds))
         return rates
+
+    def duplex(self, size: int) -> float:
+        """How much of the quicker direction's time is added when both run at once: 0 to 1."""
+        queues = {"upload": self._worker.uploads, "download": self._worker.downloads}
+        stores = {way: Store(np.ones(size, np.uint8), "probe", writes=True) for way in queues}
+        moves = {way: self._move(store, "pinned", size) for way, store in stores.items()}
+
+        def carry(*directions: str) -> None:
+            log = Log(self._recorder, 0)
+            for way in directions:
+                transfer.carry(way, [moves[way]], self._worker, queues[way], log)
+                queues[way].flush()
+            for way in directions:
+                queues[way].finish()
+
+        quicker, slower = sorted(_median(partial(carry, way), 5) for way in queues)
+        return min(max((_median(partial(carry, *queues), 5) - slower) / quicker, 0.0), 1.0)
 
     def bandwidth(self) -> float:
         size = min(_STREAM_BYTES, 1 << self._room.bit_length() - 1)
@@ -94,6 +109,10 @@ class _Bench:
             if seconds > _LONG_ENOUGH_SECONDS or steps > 2**22:
                 return 128 * items * steps / seconds
             steps *= 4
+
+    def _move(self, store: Store, path: str, size: int) -> Move:
+        memory = store.copy_on(self._worker, path, self._recorder).memory
+        return Move(store.name, store.raw[:size], memory, 0, path)
 
     def _carry(self, direction: str, move: Move) -> None:
         log = Log(self._recorder, 0)

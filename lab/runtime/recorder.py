@@ -21,7 +21,6 @@ from lab.records.plan import Plan
 from lab.records.trace import (
     NO_CHUNK,
     Chunk,
-    DeviceRecord,
     Span,
     Trace,
     host_span,
@@ -203,15 +202,13 @@ class Recorder:
             own, error = self._device_spans(index)
             spans.append(own)
             by_hardware.setdefault(device.whole or device, (label, []))[1].append(own)
-            driver = f"{device.driver} {device.driver_version}"
             routes = self.routes.get(index, {})
             notes += [
                 f"{name} could not go {plan.transfer} to {label}, and went {route}"
                 for name, route in routes.items()
                 if plan and plan.transfer not in ("auto", route)
             ]
-            about = label, device.name, device.kind, driver, error, routes, dict(device.limits)
-            records.append(DeviceRecord(*about))
+            records.append(device.record(label, error, routes))
         for label, tables in by_hardware.values():
             own = pd.concat(tables, ignore_index=True).sort_values("start")
             spans.append(compile_pauses(own, own.chunk.isin(self.first_launches), label))

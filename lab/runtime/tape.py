@@ -13,11 +13,13 @@ import pyopencl as cl
 
 from lab.analysis.clocks import on_host_clock
 from lab.analysis.pauses import compile_pauses
-from lab.records.trace import HOST, NO_CHUNK, DeviceRecord, Trace, tidy_spans
+from lab.records.trace import HOST, NO_CHUNK, Trace, tidy_spans
 from lab.runtime.devices import Device, Devices, describe
 from lab.runtime.recorder import machine, read_stamps
 
-_BATCH = 2**14  # events to hold before reading their stamps and letting them go
+# Reading stamps costs as much as enqueueing, so it is put off until after the capture if it can be.
+# But an event takes up to a kilobyte. Each further queue holds half as many as the one before.
+_MOST_EVENTS, _FEWEST_EVENTS = 2**16, 2**8
 _MOST_ARRAYS = 10_000
 _PATIENCE_SECONDS = 5.0  # for a command that has not even started, as behind a user event
 _UNPROFILED = (
@@ -29,11 +31,13 @@ _UNPROFILED = (
 class Lane:
     """One queue's commands."""
 
-    def __init__(self, queue: cl.CommandQueue, name: str) -> None:
-        self.queue, self.name, self.device = queue, name, describe(queue.device)
+    def __init__(self, queue: cl.CommandQueue, number: int) -> None:
+        # A reference of our own: pyopencl retires the user's at the end of a `with`.
+        self.queue = cl.CommandQueue.from_int_ptr(queue.int_ptr, retain=True)
+        self.name, self.device = f"queue {number + 1}", describe(queue.device)
         self.is_profiled = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
         self.pending: deque[tuple[cl.Event, float, float, int, int]] = deque()
-        self.harvest_at = _BATCH
+        self.harvest_at = self._batch = max(_MOST_EVENTS >> number, _FEWEST_EVENTS)
         self.rows, self.brackets = array("Q"), array("d")  # 4 stamps, label, bytes; before, after
         self._lock = threading.Lock()
 
@@ -53,7 +57,7 @@ class Lane:
                 brackets += before, after
             self.rows.fromlist(rows)
             self.brackets.fromlist(brackets)
-            self.harvest_at = len(pending) + _BATCH
+            self.harvest_at = len(pending) + self._batch
 
     def finish(self) -> None:
         self.queue.flush()
@@ -94,7 +98,7 @@ class Tape:
     def lane(self, queue: cl.CommandQueue) -> Lane:
         with self._lock:
             if queue.int_ptr not in self.lanes:
-                lane = self.lanes[queue.int_ptr] = Lane(queue, f"queue {len(self.lanes) + 1}")
+                lane = self.lanes[queue.int_ptr] = Lane(queue, len(self.lanes))
                 if not lane.is_profiled:
                     warnings.warn(_UNPROFILED, stacklevel=4)
             return self.lanes[queue.int_ptr]
@@ -119,18 +123,12 @@ class Tape:
         devices = Devices(dict.fromkeys(lane.device for lane in lanes))
         tables, records = [self._host_spans()], []
         for index, (label, device) in enumerate(zip(devices.labels, devices, strict=True)):
-            commands, error = self._commands(
-                index, [each for each in lanes if each.device is device]
-            )
-            tables += [
-                commands,
-                compile_pauses(commands, commands.valid & _compiles(device), label),
-            ]
-            driver = f"{device.driver} {device.driver_version}"
-            limits = dict(device.limits)
-            records.append(DeviceRecord(label, device.name, device.kind, driver, error, {}, limits))
+            own, error = self._commands(index, [each for each in lanes if each.device is device])
+            tables += [own, compile_pauses(own, own.valid & _compiles(device), label)]
+            records.append(device.record(label, error, {}))
+            del own
         spans = pd.concat(tables, ignore_index=True)
-        tables.clear()
+        tables.clear()  # so that `tidy_spans` can free each column as it goes
         wall = max(self.ended - self.origin, float(spans.end.max()) if len(spans) else 0)
         notes = (_UNPROFILED,) * (len(lanes) < len(self.lanes))
         return Trace(wall, tidy_spans(spans), tuple(records), (), self.title, machine(), {}, notes)
@@ -143,10 +141,9 @@ class Tape:
         return self._table(HOST, pd.array(lane, dtype="str"), label, times, size, True)
 
     def _commands(self, index: int, lanes: list[Lane]) -> tuple[pd.DataFrame, float | None]:
-        rows = np.concatenate([np.frombuffer(lane.rows, np.uint64) for lane in lanes]).reshape(
-            -1, 6
-        )
-        brackets = np.concatenate([np.frombuffer(lane.brackets) for lane in lanes]).reshape(-1, 2)
+        rows = np.concatenate([np.frombuffer(lane.rows, np.uint64) for lane in lanes])
+        brackets = np.concatenate([np.frombuffer(lane.brackets) for lane in lanes])
+        rows, brackets = rows.reshape(-1, 6), brackets.reshape(-1, 2)
         which = np.repeat(np.arange(len(lanes)), [len(lane.brackets) // 2 for lane in lanes])
         for lane in lanes:
             lane.rows, lane.brackets = array("Q"), array("d")
@@ -155,7 +152,9 @@ class Tape:
         order = times[:, 2].argsort(kind="stable")
         names = pd.array([lane.name for lane in lanes], dtype="str").take(which[order])
         label, size = rows[order, 4], rows[order, 5]
-        return self._table(index, names, label, times[order], size, valid[order]), error
+        del rows, brackets, which  # a million commands' are 70 MB
+        times = times[order]
+        return self._table(index, names, label, times, size, valid[order]), error
 
     def _table(
         self, device: int, lane: Any, label: Any, times: Any, size: Any, valid: Any

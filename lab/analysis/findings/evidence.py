@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from lab.analysis.breakdown import CAUSES, covered, stretches
 from lab.records.trace import HOST, Trace
 
+TO_AUTO = {"policy": "auto", "share": None, "chunks": None}  # the fix that leaves the cut to auto
+
 
 class Evidence:
     """Findings `claim` stretches in turn, so that no second is blamed twice."""
@@ -25,6 +27,9 @@ class Evidence:
 
     def label(self, device: int) -> str:
         return self.trace.devices[device].label
+
+    def is_cpu(self, device: int) -> bool:
+        return self.trace.devices[device].kind == "cpu"
 
     def fix(self, **keywords: object) -> dict[str, object]:
         """Keywords are of no use for a program that the lab did not run."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from lab.analysis.findings import host, teamwork, transfers
+from lab.analysis.findings import host, overlap, teamwork, transfers
 from lab.analysis.findings.evidence import Evidence
 from lab.records.finding import Finding, Findings
 from lab.records.trace import Trace
@@ -14,7 +14,7 @@ _PAID_ONCE = ("setup", "build")
 # Specific causes come before the general ones that would otherwise take their time.
 _RULES = (
     host.setup, host.build, transfers.merge, host.hook, transfers.roundtrip, teamwork.serialized,
-    host.starved, host.launch, transfers.no_overlap, transfers.transfer, teamwork.imbalance,
+    host.starved, host.launch, overlap.no_overlap, transfers.transfer, teamwork.imbalance,
 )  # fmt: skip
 
 

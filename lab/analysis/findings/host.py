@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lab.analysis.findings.evidence import Evidence
+from lab.analysis.findings.evidence import TO_AUTO, Evidence
 from lab.records.finding import Finding
 from lab.records.units import format_seconds
 
 _LONG_GAP_SECONDS = 1e-3  # more than any launch costs, so the host was doing something else
 _MANY_KERNELS = 16
 _EVERY_RUN_SETS_UP = ("prepare", "plan the next run")
-_AUTO = {"policy": "auto", "share": None, "chunks": None, "depth": None}
+_FEWER_WAITS = {**TO_AUTO, "depth": None}
 
 
 def setup(evidence: Evidence) -> Iterator[Finding]:
@@ -31,16 +31,15 @@ def build(evidence: Evidence) -> Iterator[Finding]:
     saving = evidence.saved(evidence.claim_all("build"))
     spans = _host(evidence, "build")
     if len(spans):
-        hidden = spans[spans.lane == "driver"]
-        at_launch = (
-            f" The driver did {format_seconds(_total(hidden))} of it unasked, before a launch."
-        )
+        at_launch = ""
+        if hidden := _total(spans[spans.lane == "driver"]):
+            at_launch = f" The driver did {format_seconds(hidden)} of it unasked, before a launch."
         yield Finding(
             "build",
             saving,
             f"Compiling took {format_seconds(_total(spans))} in {len(spans)} step(s), most of all "
-            f"{_longest(spans)}.{at_launch * bool(len(hidden))} Build once, and launch once before "
-            "you time: a later run does not pay this.",
+            f"{_longest(spans)}.{at_launch} Build once, and launch once before you time: "
+            "a later run does not pay this.",
         )
 
 
@@ -53,9 +52,7 @@ def hook(evidence: Evidence) -> Iterator[Finding]:
             saving,
             f"Hooks took {format_seconds(_total(spans))} in {len(spans)} call(s), and no device "
             "gets new work while one runs. Have them hand their work to another thread.",
-            evidence.fix(
-                **{name: None for name in ("on_kernel", "on_read") if name in set(spans.name)}
-            ),
+            evidence.fix(**dict.fromkeys(sorted({"on_kernel", "on_read"} & set(spans.name)))),
         )
 
 
@@ -70,7 +67,7 @@ def starved(evidence: Evidence) -> Iterator[Finding]:
     if len(marked := _host(evidence, "work")):
         advice = f"The host's longest marked work was {_longest(marked)}. {advice}"
     if evidence.plan.get("policy", "auto") not in ("auto", "static", "dynamic", "guided"):
-        advice, fix = "The policy may be slow, or hold work back.", _AUTO
+        advice, fix = "The policy may be slow, or hold work back.", _FEWER_WAITS
     elif evidence.plan.get("depth") == 1:
         advice, fix = "With depth=1 it waits for the host after each chunk.", {"depth": None}
     yield Finding(
@@ -87,7 +84,7 @@ def launch(evidence: Evidence) -> Iterator[Finding]:
     if len(kernels) < _MANY_KERNELS * len(evidence.devices):
         return
     removed = evidence.claim_all("launch", "host")
-    advice, fix = "Launch fewer, larger kernels, and do not wait after each.", _AUTO
+    advice, fix = "Launch fewer, larger kernels, and do not wait after each.", _FEWER_WAITS
     if evidence.plan.get("how") == "wait" and len(evidence.devices) == 1:
         fix = {"how": "ahead"}
     elif evidence.plan.get("how") or evidence.plan.get("policy") == "auto":

@@ -6,14 +6,13 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.breakdown import busy_seconds
-from lab.analysis.findings.evidence import Evidence
-from lab.analysis.losses import ideal_seconds, losses
+from lab.analysis.findings.evidence import TO_AUTO, Evidence
+from lab.analysis.losses import contenders, ideal_seconds, losses
 from lab.records.finding import Finding
 from lab.records.trace import NO_CHUNK, Trace
 from lab.records.units import format_seconds
 
 _LEAST_GAIN = 0.05
-_AUTO = {"policy": "auto", "share": None, "chunks": None}
 
 
 def serialized(evidence: Evidence) -> Iterator[Finding]:
@@ -27,28 +26,26 @@ def serialized(evidence: Evidence) -> Iterator[Finding]:
     if len(busy) < 2:
         return
     union, longest, total = busy_seconds(commands), max(busy.values()), sum(busy.values())
-    if (
-        total - union > 0.25 * (total - longest)
-        or union < (commands.end.max() - commands.start.min()) / 2
-    ):
+    overlapped = total - union > 0.25 * (total - longest)
+    mostly_idle = union < (commands.end.max() - commands.start.min()) / 2
+    if overlapped or mostly_idle:
         return
     # A device that waits for a compile or a hook is not waiting for its turn.
     held_up = evidence.host[(evidence.host.lane == "driver") | (evidence.host.kind == "hook")]
-    for device in evidence.devices if by_device else ():
+    for device in evidence.devices:
         others = commands[commands.device != device]
         evidence.claim_within(device, ["host", "launch"], others.start, others.end)
     evidence.claim_all("imbalance")
     names = [evidence.label(who) if by_device else who for who in busy]
+    named = " and ".join(names if len(names) <= 4 else [*names[:4], "others"])
+    caveat = "" if by_device else " One device overlaps kernels only while it has room for both."
     yield Finding(
         "serialized",
         union - longest - busy_seconds(held_up),
-        f"{' and '.join(names[:4])}{' and others' * (len(names) > 4)} took turns: they were busy "
-        f"for {format_seconds(total)} in all, and at once for "
-        f"{format_seconds(max(total - union, 0))}. "
-        "If their work is independent, enqueue and flush on each before you wait for any."
-        + " One device overlaps kernels only while it has room for both."
-        * (not by_device),
-        evidence.fix(**_AUTO) if evidence.plan.get("policy") != "auto" else {},
+        f"{named} took turns: they were busy for {format_seconds(total)} in all, and at once for "
+        f"{format_seconds(max(total - union, 0))}. If their work is independent, enqueue and flush "
+        f"on each before you wait for any.{caveat}",
+        evidence.fix(**TO_AUTO) if evidence.plan.get("policy") != "auto" else {},
     )
 
 
@@ -82,7 +79,7 @@ def imbalance(evidence: Evidence) -> Iterator[Finding]:
             saving,
             f"{evidence.label(first)} was done {format_seconds(idle[first])} before "
             f"{evidence.label(last)}. {advice}",
-            {} if is_auto else evidence.fix(**_AUTO),
+            {} if is_auto else evidence.fix(**TO_AUTO),
         )
 
 
@@ -94,10 +91,10 @@ def compared(alone: Sequence[Trace], together: Trace, is_explained: bool) -> Ite
         yield _no_gain(together, best, gain, max(excess, 0))
         return
     lost = losses(alone, together)
-    slowed = lost[lost.index.str.startswith("contention") & (lost > 0)]
+    slowed = contenders(lost[lost > 0])
     label = together.devices[best].label
     if slowed.sum() > max(lost.sum() / 2, 0):
-        each = ", ".join(f"{cause[12:-1]} by {format_seconds(s)}" for cause, s in slowed.items())
+        each = ", ".join(f"{who} by {format_seconds(seconds)}" for who, seconds in slowed.items())
         verdict = f"{label} alone is faster." if excess > 0 else "No plan can win that back."
         yield Finding(
             "contention",

@@ -1,4 +1,4 @@
-"""Findings about data that moves too slowly, too often, or with nothing beside it."""
+"""Findings about data that moves too slowly, or too often."""
 
 from collections.abc import Iterator
 
@@ -11,11 +11,10 @@ from lab.records.finding import Finding
 from lab.records.trace import NO_CHUNK
 from lab.records.units import format_bytes, format_seconds
 
-_MOVES = ("upload", "download")
+MOVES = ("upload", "download")
+_IN_PLACE = ("auto", "zero-copy")  # on a CPU
 _PINNED_GAIN = 5  # over pageable memory, on a link that has not been probed
 _PAGEABLE_RATE = 12e9  # bytes a second; on such a link, a slower copy is taken to be pageable
-_DUPLEX_COST = 0.4  # of the lesser direction's time, when both run at once
-_PIECES = 16
 
 
 def merge(evidence: Evidence) -> Iterator[Finding]:
@@ -30,10 +29,7 @@ def merge(evidence: Evidence) -> Iterator[Finding]:
         whole = own[(own.kind == "upload") & own.name.isin(names)]
         sent = evidence.claim_within(device, ["upload"], whole.start, whole.end)
         # With rows, a device that copies still needs its own part.
-        in_place = _is_cpu(evidence, device) and evidence.plan.get("transfer") in (
-            "auto",
-            "zero-copy",
-        )
+        in_place = evidence.is_cpu(device) and evidence.plan.get("transfer") in _IN_PLACE
         removed[device] += sent * (1 if in_place else 1 - evidence.shares[device])
     yield Finding(
         "merge",
@@ -60,50 +56,18 @@ def roundtrip(evidence: Evidence) -> Iterator[Finding]:
         pairs = pairs[pairs.end_x <= pairs.start_y]
         gaps = pairs.gap.unique()
         starts, ends = kernels.end.to_numpy()[gaps - 1], kernels.start.to_numpy()[gaps]
-        during = (*_MOVES, "stage", "launch", "host", "alloc")
+        during = (*MOVES, "stage", "launch", "host", "alloc")
         removed[device] = evidence.claim_within(device, during, starts, np.maximum(starts, ends))
         trips, size = trips + len(pairs), size + int(pairs.bytes.sum())
     if trips:
+        amount = f" ({format_bytes(size)} in all)" if size else ""
         yield Finding(
             "roundtrip",
             evidence.saved(removed),
             f"{trips} time(s), data came down between two kernels and went straight back up"
-            f"{f' ({format_bytes(size)} in all)' * bool(size)}. Unless the host changes it, leave "
-            "it on the device and pass the same buffer to the next kernel.",
+            f"{amount}. Unless the host changes it, leave it on the device and pass the same "
+            "buffer to the next kernel.",
             evidence.fix(how="ahead"),
-        )
-
-
-def no_overlap(evidence: Evidence) -> Iterator[Finding]:
-    removed, remarks = {}, {}
-    for device, own in evidence.commands.items():
-        # A CPU copies with the cores that compute, and a pageable copy blocks the host.
-        if _is_cpu(evidence, device) or _is_pageable(evidence, device):
-            continue
-        exposed = evidence.seconds(device, *_MOVES)
-        whole = sum(c.once_seconds for c in evidence.trace.chunks if c.device == device)
-        up, kernel, down = (
-            busy_seconds(own[own.kind == k]) for k in ("upload", "kernel", "download")
-        )
-        up, busy = max(up - whole, 0), kernel + exposed - whole
-        slowest = max(kernel, max(up, down) + _DUPLEX_COST * min(up, down))
-        pipelined = slowest + (up + kernel + down - slowest) / _PIECES
-        if busy > 0.9 * (up + kernel + down):
-            removed[device] = max(busy - pipelined, 0)
-            if removed[device] > evidence.trace.wall / 10:  # the link's limit is the next step
-                evidence.claim(device, evidence.unclaimed(device, _MOVES))
-            times = ", ".join(map(format_seconds, (up, kernel)))
-            remarks[device] = f"({times} and {format_seconds(down)})"
-    if removed:
-        worst = max(removed, key=removed.__getitem__)
-        is_built_in = evidence.plan.get("policy") in ("static", "dynamic", "guided")
-        pieces = {"chunks": _PIECES * len(evidence.devices)} if is_built_in else {}
-        yield Finding(
-            "no-overlap",
-            evidence.saved(removed),
-            f"On {evidence.label(worst)}, uploads, kernels and downloads took turns "
-            f"{remarks[worst]}. In chunks, with a queue for each, they would run at once.",
-            evidence.fix(**pieces, depth=None),
         )
 
 
@@ -112,9 +76,8 @@ def transfer(evidence: Evidence) -> Iterator[Finding]:
     for is_curable in (True, False):
         removed = {d: seconds for d, (seconds, _, cure) in cases.items() if cure == is_curable}
         # A device that waits for its link is no loss while another carries the run.
-        if any(removed.values()) and (
-            is_curable or (len(removed) == len(cases) and all(removed.values()))
-        ):
+        all_wait = len(removed) == len(cases) and all(removed.values())
+        if any(removed.values()) and (is_curable or all_wait):
             worst = max(removed, key=removed.__getitem__)
             wrong_route = is_curable and evidence.plan.get("transfer") != "auto"
             yield Finding(
@@ -128,25 +91,22 @@ def transfer(evidence: Evidence) -> Iterator[Finding]:
 
 def _transfer_case(evidence: Evidence, device: int) -> tuple[float, str, bool]:
     """The seconds to be spared, the advice, and whether another route would do it."""
-    moving, staging = evidence.seconds(device, *_MOVES), evidence.seconds(device, "stage")
+    moving, staging = evidence.seconds(device, *MOVES), evidence.seconds(device, "stage")
     routes = evidence.trace.devices[device].routes.values()
     if not moving:
         return 0.0, "", False
-    if _is_cpu(evidence, device) and evidence.plan.get("transfer") not in ("auto", "zero-copy"):
+    if evidence.is_cpu(device) and evidence.plan.get("transfer") not in _IN_PLACE:
         how = "" if evidence.plan else ", through buffers made with USE_HOST_PTR"
         return moving + staging, f"It can work on the host's memory where it lies{how}.", True
     if "staged" in routes:
         return staging, "Staged copies pass through the host; pinned ones need not.", True
-    if _is_pageable(evidence, device):
+    if is_pageable(evidence, device):
         rate, possible = _rate(evidence, device), _possible_rate(evidence, device)
         left = rate / possible if rate and possible else 1 / _PINNED_GAIN
-        return (
-            moving * max(1 - left, 0),
-            "The memory is pageable, and pinned would be faster.",
-            True,
-        )
+        advice = "The memory is pageable, and pinned would be faster."
+        return moving * max(1 - left, 0), advice, True
     own = evidence.commands[device]
-    busier = max(busy_seconds(own[own.kind == kind]) for kind in _MOVES)
+    busier = max(busy_seconds(own[own.kind == kind]) for kind in MOVES)
     beyond_kernel = min(busier - busy_seconds(own[own.kind == "kernel"]), moving)
     advice = "The link is the limit: keep the data on the device (lab.Buffer), or do more per byte."
     return max(beyond_kernel, 0), advice, False
@@ -162,11 +122,7 @@ def _traffic(evidence: Evidence, device: int) -> str:
     return text
 
 
-def _is_cpu(evidence: Evidence, device: int) -> bool:
-    return evidence.trace.devices[device].kind == "cpu"
-
-
-def _is_pageable(evidence: Evidence, device: int) -> bool:
+def is_pageable(evidence: Evidence, device: int) -> bool:
     moves, routes = _moves(evidence, device), evidence.trace.devices[device].routes
     if routes:
         return bool(moves.bytes[moves.name.map(routes) == "copy"].sum() > moves.bytes.sum() / 2)
@@ -176,7 +132,7 @@ def _is_pageable(evidence: Evidence, device: int) -> bool:
 
 def _moves(evidence: Evidence, device: int) -> pd.DataFrame:
     own = evidence.commands[device]
-    return own[own.kind.isin(_MOVES) & ((own.chunk != NO_CHUNK) | (not evidence.trace.chunks))]
+    return own[own.kind.isin(MOVES) & ((own.chunk != NO_CHUNK) | (not evidence.trace.chunks))]
 
 
 def _rate(evidence: Evidence, device: int) -> float:
