@@ -12,8 +12,8 @@ from benchmarks import memory
 from benchmarks.race import Contestant, race
 from benchmarks.report import Report
 from lab.experiments.warmup import warm_run
-from lab.runtime.devices import Device
-from lab.runtime.quirks import quiet_compiler
+from lab.runtime.hardware.devices import Device
+from lab.runtime.hardware.quirks import quiet_compiler
 
 _STEPS, _ITEMS = 5000, 256
 _ADD_STEP = "kernel void add_step(global uint *x, uint step) { x[get_global_id(0)] += step; }"

@@ -8,7 +8,7 @@ from lab.experiments.keeping import keep
 from lab.experiments.probe import probe
 from lab.experiments.sweeping.grid import Grid, Maker
 from lab.experiments.sweeping.sweep import sweep
-from lab.experiments.verify import verify
+from lab.experiments.verifying.verify import verify
 from lab.experiments.workloads import workload
 from lab.magic import register as load_ipython_extension
 from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
@@ -22,10 +22,10 @@ from lab.results.loading import load
 from lab.results.run import Run, run
 from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, recording
-from lab.runtime.job import In, InOut, Job, Out
-from lab.runtime.kernel import Kernel
-from lab.runtime.selectors import devices
-from lab.runtime.work import STEP, Chain, Step
+from lab.runtime.compiler.kernel import Kernel
+from lab.runtime.hardware.selectors import devices
+from lab.runtime.jobs.job import In, InOut, Job, Out
+from lab.runtime.jobs.work import STEP, Chain, Step
 
 __all__ = [
     "STEP",

@@ -20,10 +20,10 @@ from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
 from lab.results.timeline import load_timeline
-from lab.runtime import health
-from lab.runtime.devices import NO_DEVICE
-from lab.runtime.execute import plan_for
-from lab.runtime.work import Work
+from lab.runtime.checks import health
+from lab.runtime.hardware.devices import NO_DEVICE
+from lab.runtime.jobs.work import Work
+from lab.runtime.running.execute import plan_for
 
 app = typer.Typer(
     help="Run an OpenCL kernel across this machine's devices, and see where the time goes.",

@@ -11,7 +11,7 @@ from lab.analysis.clocks import align
 from lab.analysis.headlines import run_headline
 from lab.analysis.losses import ideal_seconds, losses
 from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk
-from lab.runtime.ranges import Ranges
+from lab.runtime.arrays.ranges import Ranges
 
 
 def nonzero(row):

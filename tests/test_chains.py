@@ -5,7 +5,7 @@ import pytest
 from jobs import ADD, job_of, moved, spin_job
 
 import lab
-from lab.runtime import launcher
+from lab.runtime.running import device_launcher
 
 HOWS = ["ahead", "wait", "roundtrip"]
 MIX = lab.Kernel("""kernel void mix_in(global uint *x, uint value)
@@ -203,10 +203,10 @@ def test_the_launcher_passes_every_kind_of_argument(able):
 
 
 def test_a_failed_enqueue_names_its_step_and_code(able, monkeypatch):
-    failing = launcher.internal_source("launcher").replace(
+    failing = device_launcher.internal_source("launcher").replace(
         "= enqueue_kernel", "= lab_step == 57 && job ? CLK_DEVICE_QUEUE_FULL : enqueue_kernel"
     )
-    monkeypatch.setattr(launcher, "internal_source", lambda name: failing)
+    monkeypatch.setattr(device_launcher, "internal_source", lambda name: failing)
     chain, x, _ = mixing(200)
     with pytest.raises(lab.RunError, match=r"\(job 1\) at step 57: CLK_DEVICE_QUEUE_FULL"):
         lab.run(chain, devices=able, how="device")

@@ -13,7 +13,7 @@ import pytest
 from jobs import add_job, spin_job
 
 import lab
-from lab.runtime import recorder
+from lab.runtime.recording import recorder
 
 DRIVES = ["threads", "callbacks"]
 

@@ -7,7 +7,7 @@ import pytest
 from jobs import add_job, spin_job
 
 import lab
-from lab.runtime import recorder
+from lab.runtime.recording import recorder
 
 
 @pytest.fixture(scope="module")

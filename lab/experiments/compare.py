@@ -18,11 +18,11 @@ from lab.records.units import format_seconds, whole_number
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.text import seconds_table
-from lab.runtime import selectors
-from lab.runtime.execute import execute, plan_for
-from lab.runtime.recorder import Recorder
-from lab.runtime.work import Work, afresh
-from lab.runtime.workers import PROCESS_POOL, WorkerPool
+from lab.runtime.hardware import selectors
+from lab.runtime.jobs.work import Work, afresh
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.execute import execute, plan_for
+from lab.runtime.workers.pool import PROCESS_POOL, WorkerPool
 
 
 class Comparison(Shown):

@@ -5,8 +5,9 @@ from typing import Any
 import pandas as pd
 
 from lab.results.display import Shown
-from lab.runtime import limits, selectors
-from lab.runtime.devices import Devices
+from lab.runtime.checks import limits
+from lab.runtime.hardware import selectors
+from lab.runtime.hardware.devices import Devices
 
 _COLUMNS = {
     "launch": ("launch and wait (µs)", 1e6),

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.runtime.buffer import Resident
-from lab.runtime.job import data_of, with_data
-from lab.runtime.regions import Region, regions
-from lab.runtime.work import Work, jobs_of, with_arguments
+from lab.runtime.arrays.regions import Region, regions
+from lab.runtime.jobs.job import data_of, with_data
+from lab.runtime.jobs.work import Work, jobs_of, with_arguments
+from lab.runtime.memory.buffer import Resident
 
 _WIDEST_ALIGNMENT = 128
 

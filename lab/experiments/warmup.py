@@ -5,9 +5,9 @@ from threading import Event
 
 from lab.records.plan import Plan
 from lab.results.run import Run
-from lab.runtime.execute import execute
-from lab.runtime.recorder import Recorder
-from lab.runtime.work import Work
+from lab.runtime.jobs.work import Work
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.execute import execute
 
 _MOST_RUNS = 30
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from lab.records.errors import LabError, listed
 from lab.records.paths import KERNELS
 from lab.records.units import parse_size
-from lab.runtime.job import In, InOut, Job, Out
-from lab.runtime.kernel import Kernel
-from lab.runtime.values import LocalMemory
-from lab.runtime.work import Chain, Step
+from lab.runtime.compiler.kernel import Kernel
+from lab.runtime.jobs.job import In, InOut, Job, Out
+from lab.runtime.jobs.values import LocalMemory
+from lab.runtime.jobs.work import Chain, Step
 
 Array = NDArray[Any]
 

@@ -1,7 +1,7 @@
 """Arrays that stay on the devices."""
 
 from lab.results.timeline import Timeline
-from lab.runtime.buffer import Resident
+from lab.runtime.memory.buffer import Resident
 
 
 class Buffer(Resident):

@@ -7,8 +7,8 @@ from time import perf_counter
 
 from lab.records.errors import LabError
 from lab.results.timeline import Timeline
-from lab.runtime.interception import intercepting
-from lab.runtime.tape import Tape
+from lab.runtime.capturing.interception import intercepting
+from lab.runtime.capturing.tape import Tape
 
 _running: list[Tape] = []
 

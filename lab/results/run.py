@@ -8,10 +8,10 @@ from lab.records.errors import RunError
 from lab.records.plan import Plan
 from lab.records.trace import Chunk, Trace
 from lab.results.timeline import Timeline
-from lab.runtime.execute import execute, plan_for
-from lab.runtime.ranges import Ranges
-from lab.runtime.recorder import Recorder
-from lab.runtime.work import Work
+from lab.runtime.arrays.ranges import Ranges
+from lab.runtime.jobs.work import Work
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.execute import execute, plan_for
 
 
 class Run(Timeline):

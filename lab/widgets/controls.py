@@ -8,9 +8,9 @@ import ipywidgets
 
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, label_of
 from lab.records.plan import CHOICES
-from lab.runtime import selectors
-from lab.runtime.job import Job
-from lab.runtime.work import Chain, Work
+from lab.runtime.hardware import selectors
+from lab.runtime.jobs.job import Job
+from lab.runtime.jobs.work import Chain, Work
 
 Axes = dict[str, dict[Any, Any]]
 

@@ -22,7 +22,7 @@ from lab.results.diff import diff
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.sweep import Sweep
-from lab.runtime.execute import plan_for
+from lab.runtime.running.execute import plan_for
 from lab.widgets.background import Latest
 from lab.widgets.controls import Controls, first_value, plain, plan_axes
 from lab.widgets.views import GanttView, Pictured, wrapping

@@ -9,15 +9,15 @@ from typing import Any
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.verify import verify
+from lab.experiments.verifying.verify import verify
 from lab.experiments.warmup import warm_run
 from lab.records.plan import Plan
 from lab.records.trace import Trace
 from lab.results.run import Run
-from lab.runtime import selectors
-from lab.runtime.execute import execute, plan_for, prepare
-from lab.runtime.recorder import Recorder
-from lab.runtime.work import Work, at_step, jobs_of
+from lab.runtime.hardware import selectors
+from lab.runtime.jobs.work import Work, at_step, jobs_of
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.execute import execute, plan_for, prepare
 
 
 class Bench:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lab.runtime.buffer import Resident
-from lab.runtime.devices import Device
-from lab.runtime.elements import as_bytes
-from lab.runtime.job import Job
-from lab.runtime.kernel import Kernel
-from lab.runtime.values import LocalMemory
+from lab.runtime.arrays.elements import as_bytes
+from lab.runtime.compiler.kernel import Kernel
+from lab.runtime.hardware.devices import Device
+from lab.runtime.jobs.job import Job
+from lab.runtime.jobs.values import LocalMemory
+from lab.runtime.memory.buffer import Resident
 
 _DEEPEST = 24
 

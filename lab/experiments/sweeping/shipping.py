@@ -7,9 +7,9 @@ import cloudpickle
 
 from lab.records.errors import LabError
 from lab.results.buffer import Buffer
-from lab.runtime import devices
-from lab.runtime.buffer import Resident
-from lab.runtime.values import LocalMemory
+from lab.runtime.hardware import devices
+from lab.runtime.jobs.values import LocalMemory
+from lab.runtime.memory.buffer import Resident
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

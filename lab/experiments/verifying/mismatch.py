@@ -1,0 +1,69 @@
+"""Finding where two arrays differ by more than rounding."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.runtime.arrays.elements import as_bytes, fields_of
+
+# By a float's size in bytes: room for sums taken in another order, and for fused multiply-adds.
+RELATIVE_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}
+_BLOCK = 2**20
+_SAMPLE = 2**16
+
+
+class Tolerance(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+
+
+class Mismatch(NamedTuple):
+    first: tuple[int, ...]  # the index of the first wrong element
+    wrong: int
+    total: int
+
+
+def find_mismatch(
+    actual: NDArray[Any], expected: NDArray[Any], element: np.dtype[Any], tolerance: Tolerance
+) -> Mismatch | None:
+    """Both arrays are C-ordered and hold `element`s. Integers must be equal."""
+    size = element.itemsize
+    total = expected.nbytes // size
+    pairs = []
+    for field in fields_of(element):
+        if not field.is_padding:
+            got, wanted = (field.view(as_bytes(array), size) for array in (actual, expected))
+            pairs.append((got, wanted, _filled_in(tolerance, wanted)))
+
+    first, count = None, 0
+    for start in range(0, total, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        wrong = np.zeros(min(_BLOCK, total - start), bool)
+        for got, wanted, limits in pairs:
+            if np.array_equal(got[block], wanted[block]):
+                continue
+            if limits:
+                same = np.isclose(got[block], wanted[block], *limits, equal_nan=True)
+            else:
+                same = got[block] == wanted[block]
+            wrong |= ~same.all(axis=1)
+        if first is None and wrong.any():
+            first = start + int(wrong.argmax())
+        count += int(np.count_nonzero(wrong))
+    if first is None:
+        return None
+    index = np.unravel_index(first * size // expected.itemsize, expected.shape)
+    return Mismatch(tuple(map(int, index)), count, total)
+
+
+def _filled_in(tolerance: Tolerance, expected: NDArray[Any]) -> tuple[float, float] | None:
+    """A sum that nearly cancels keeps the error of its terms, so atol follows a typical value."""
+    if expected.dtype.kind != "f":
+        return None
+    rtol = RELATIVE_TOLERANCE[expected.itemsize] if tolerance.rtol is None else tolerance.rtol
+    if tolerance.atol is not None:
+        return rtol, tolerance.atol
+    sample = np.abs(expected[:: len(expected) // _SAMPLE | 1].astype(np.float64))
+    sample = sample[np.isfinite(sample) & (sample > 0)]
+    return rtol, rtol * float(np.median(sample)) if sample.size else 0.0

@@ -1,0 +1,94 @@
+"""Checking a chain, a list, or a job with buffers: each job by itself, and then the whole."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from lab.experiments.scratch import Scratch
+from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
+from lab.experiments.verifying.oracle import NothingWritten, call_reference
+from lab.records.errors import WrongResult
+from lab.records.plan import Plan
+from lab.runtime.hardware import selectors
+from lab.runtime.jobs.arguments import Overlap
+from lab.runtime.jobs.job import Job, data_of
+from lab.runtime.jobs.work import Chain, Work, at_step, jobs_of
+from lab.runtime.memory.buffer import Resident
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.execute import execute
+
+
+def check_sequence(
+    work: Work, plan: Plan, tolerance: Tolerance, check_job: Callable[[Job], object]
+) -> str:
+    """Returns what the whole was compared with."""
+    first = selectors.devices(plan.devices)[0]
+    plainly = Plan(devices=first.whole or first, how="wait", transfer="copy", timeout=plan.timeout)
+    idle = _check_each(Scratch(work, as_arrays=True).work, plainly, check_job)
+
+    expected = Scratch(work, as_arrays=True).work
+    chain = expected if isinstance(expected, Chain) else Chain(jobs_of(expected))
+    if all(job.reference for job in chain.jobs):
+        against = "its references"
+        for repetition in range(chain.repeat):
+            for job in chain.jobs:
+                call_reference(job, repetition)
+    else:
+        against = "its jobs run one by one"
+        execute(chain, plainly, Recorder())
+
+    # One step of a chain may have nothing to do, and so may its whole first repetition.
+    if idle and not (
+        isinstance(work, Chain) and _differ(Scratch(work, as_arrays=True).work, chain)
+    ):
+        raise idle[0]
+
+    actual = Scratch(work).work
+    execute(actual, plan, Recorder())
+    for number, (got, wanted) in enumerate(zip(jobs_of(actual), chain.jobs, strict=True)):
+        for position, (one, other) in enumerate(zip(got.args, wanted.args, strict=True)):
+            where = f"Argument {position} of job {number} ({got.kernel.name or 'kernel'})"
+            _compare(data_of(one), data_of(other), tolerance, f"{where} differs from {against}")
+    return against
+
+
+def _check_each(
+    work: Work, plainly: Plan, check_job: Callable[[Job], object]
+) -> list[NothingWritten]:
+    """The first repetition, each job on the data that those before it leave. Some may be idle."""
+    idle = []
+    for number, job in enumerate(jobs := jobs_of(work)):
+        try:
+            with suppress(Overlap):  # views of one buffer can only be checked as part of the whole
+                check_job(at_step(job, 0))
+        except NothingWritten as error:
+            idle.append(error)
+        except WrongResult as error:
+            raise WrongResult(f"In job {number}: {error}" if len(jobs) > 1 else error) from None
+        execute(Chain([job]), plainly, Recorder())
+    return idle
+
+
+def _differ(one: Work, other: Work) -> bool:
+    arrays = ([data_of(arg) for job in jobs_of(work) for arg in job.args] for work in (one, other))
+    return any(
+        isinstance(a, np.ndarray) and a.tobytes() != b.tobytes()
+        for a, b in zip(*arrays, strict=True)
+    )
+
+
+def _compare(got: Any, wanted: Any, tolerance: Tolerance, what: str) -> None:
+    if not isinstance(wanted, np.ndarray) or not wanted.size:
+        return
+    got = got.get() if isinstance(got, Resident) else got
+    got, wanted = (
+        np.ascontiguousarray(each, wanted.dtype.newbyteorder("=")) for each in (got, wanted)
+    )
+    if mismatch := find_mismatch(got, wanted, wanted.dtype, tolerance):
+        raise WrongResult(
+            f"{what} in {mismatch.wrong} of {mismatch.total} elements. The first is at "
+            f"{list(mismatch.first)}: {got[mismatch.first]!s}, not {wanted[mismatch.first]!s}. "
+            "Check each rows= and halo=, and what the later repetitions do."
+        )

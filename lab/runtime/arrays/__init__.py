@@ -1,0 +1,1 @@
+"""Plain numpy memory: its elements, its ranges of bytes, and what overlaps."""

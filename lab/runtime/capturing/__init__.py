@@ -1,0 +1,1 @@
+"""Taking down those of other people's pyopencl code."""

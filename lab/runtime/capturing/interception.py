@@ -1,0 +1,189 @@
+"""Stand-ins for pyopencl's calls that note each on a tape, and otherwise change nothing."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import lru_cache, wraps
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl import _cl
+
+from lab.runtime.capturing.patching import ClassStandIn, patched
+from lab.runtime.capturing.tape import Tape
+
+Function = Callable[..., Any]
+
+# A command's kind, and the place and keyword of the argument that tells its size.
+_TRANSFERS = {
+    "_enqueue_write_buffer": ("upload", 1, "hostbuf"),
+    "_enqueue_write_buffer_rect": ("upload", 4, "region"),
+    "_enqueue_write_image": ("upload", 3, "hostbuf"),
+    "_enqueue_read_buffer": ("download", 1, "hostbuf"),
+    "_enqueue_read_buffer_rect": ("download", 4, "region"),
+    "_enqueue_read_image": ("download", 3, "hostbuf"),
+    "_enqueue_copy_buffer": ("copy", 2, "byte_count"),
+    "_enqueue_copy_buffer_rect": ("copy", 4, "region"),
+    "_enqueue_copy_image": ("copy", 9, ""),
+    "_enqueue_copy_image_to_buffer": ("copy", 9, ""),
+    "_enqueue_copy_buffer_to_image": ("copy", 9, ""),
+    "_enqueue_svm_memcpy": ("copy", 9, ""),
+    "enqueue_migrate_mem_objects": ("copy", 9, ""),
+    "_enqueue_fill_buffer": ("fill", 3, "size"),
+    "_enqueue_svm_memfill": ("fill", 2, "byte_count"),
+    "enqueue_fill_image": ("fill", 9, ""),
+    "enqueue_map_buffer": ("map", 9, ""),
+    "enqueue_map_image": ("map", 9, ""),
+    "_enqueue_svm_map": ("map", 9, ""),
+    "_enqueue_svm_unmap": ("map", 9, ""),
+}
+_BLOCKED_SECONDS = 50e-6  # a call that took longer did more than enqueue
+
+
+def intercepting(tape: Tape) -> AbstractContextManager[None]:
+    names = {
+        name: _transfer(tape, name, *how) for name, how in _TRANSFERS.items() if hasattr(_cl, name)
+    }
+    names["enqueue_nd_range_kernel"] = _kernel(tape, _cl.enqueue_nd_range_kernel)
+    names["wait_for_events"] = _timed(tape, _cl.wait_for_events, "wait", "wait_for_events")
+    makers = {
+        "CommandQueue": _timed(tape, _profiled(tape, cl.CommandQueue), "setup", "queue"),
+        "Context": _timed(tape, cl.Context, "setup", "context"),
+        "Buffer": _buffer(tape, cl.Buffer),
+    }
+    names |= {name: ClassStandIn(getattr(_cl, name), make) for name, make in makers.items()}
+    methods = {
+        (cl.Event, "wait"): _timed(tape, cl.Event.wait, "wait", "event.wait"),
+        (cl.CommandQueue, "finish"): _timed(tape, cl.CommandQueue.finish, "wait", "queue.finish"),
+        (cl.Program, "build"): _build(tape, cl.Program.build),
+        (cl.MemoryMap, "release"): _unmap(tape, cl.MemoryMap.release),
+    }
+    return patched({name: (getattr(_cl, name), each) for name, each in names.items()}, methods)
+
+
+def _kernel(tape: Tape, original: Function) -> Function:
+    """Written out in full, since it may be called every few microseconds."""
+    label_of = lru_cache(maxsize=64)(lambda kernel: tape.labels["kernel", kernel.function_name])
+    latest: tuple[Any, ...] = (None, None, None, None)  # a loop mostly repeats its last launch
+
+    def enqueue(queue: cl.CommandQueue, kernel: cl.Kernel, *args: Any, **keywords: Any) -> Any:
+        nonlocal latest
+        before = perf_counter()
+        event = original(queue, kernel, *args, **keywords)
+        after = perf_counter()
+        if tape.is_on:
+            last_queue, last_kernel, lane, label = latest
+            if queue is not last_queue or kernel is not last_kernel:
+                lane, label = tape.lanes.get(queue.int_ptr) or tape.lane(queue), label_of(kernel)
+                latest = queue, kernel, lane, label
+            if lane.is_profiled:
+                lane.pending.append((event, before, after, label, 0))
+                if len(lane.pending) > lane.harvest_at:
+                    lane.harvest()
+        return event
+
+    return enqueue
+
+
+def _note(
+    tape: Tape, queue: Any, event: Any, words: tuple[str, str], size: int, before: float
+) -> None:
+    after = perf_counter()
+    if after - before > _BLOCKED_SECONDS:
+        tape.phase("wait", " ".join(dict.fromkeys(words)), before)
+    lane = tape.lane(queue)
+    if lane.is_profiled:
+        # A reference of our own: dropping a copy's event waits for it, and the user's code may
+        # count on that.
+        own = cl.Event.from_int_ptr(event.int_ptr, retain=True)
+        lane.pending.append((own, before, after, tape.labels[words], size))
+        if len(lane.pending) > lane.harvest_at:
+            lane.harvest()
+
+
+def _transfer(tape: Tape, function: str, kind: str, place: int, keyword: str) -> Function:
+    original = getattr(_cl, function)
+    title = function.strip("_").removeprefix("enqueue_").replace("_", " ")
+
+    def enqueue(queue: cl.CommandQueue, *args: Any, **keywords: Any) -> Any:
+        before = perf_counter()
+        result = original(queue, *args, **keywords)
+        if tape.is_on:
+            told: Any = args[place] if place < len(args) else keywords.get(keyword)
+            name, size, event = title, 0, result
+            if isinstance(result, tuple):
+                size, event = result[0].nbytes, result[1]
+            elif keyword == "hostbuf":
+                host = told if isinstance(told, np.ndarray) else np.frombuffer(told, np.uint8)
+                name, size = tape.array_name(host), host.nbytes
+            elif told is not None and np.min(told) >= 0:
+                size = int(np.prod(told))
+            elif function == "_enqueue_copy_buffer":
+                size = min(memory.size for memory in args[:2])
+            _note(tape, queue, event, (kind, name), size, before)
+        return result
+
+    return enqueue
+
+
+def _unmap(tape: Tape, original: Function) -> Function:
+    def release(mapped: Any, queue: Any = None, wait_for: Any = None) -> Any:
+        before = perf_counter()
+        event = original(mapped, queue, wait_for)
+        _note(tape, event.command_queue, event, ("map", "unmap"), 0, before)
+        return event
+
+    return release
+
+
+def _timed(tape: Tape, original: Function, kind: str, name: str) -> Function:
+    def call(*args: Any, **keywords: Any) -> Any:
+        start = perf_counter()
+        try:
+            return original(*args, **keywords)
+        finally:
+            if tape.is_on:
+                tape.phase(kind, name, start)
+
+    return call
+
+
+def _profiled(tape: Tape, real: Function) -> Function:
+    def make(context: Any, device: Any = None, properties: Any = 0) -> Any:
+        flag = cl.command_queue_properties.PROFILING_ENABLE if tape.is_on else 0
+        if isinstance(properties, int | None):
+            return real(context, device, (properties or 0) | flag)
+        given = dict(zip(properties[::2], properties[1::2], strict=False))
+        given[cl.queue_properties.PROPERTIES] = given.get(cl.queue_properties.PROPERTIES, 0) | flag
+        return real(context, device, [part for pair in given.items() for part in pair])
+
+    return make
+
+
+def _buffer(tape: Tape, real: Function) -> Function:
+    def make(context: Any, flags: int, size: int = 0, hostbuf: Any = None) -> Any:
+        start = perf_counter()
+        memory = real(context, flags, size, hostbuf)
+        if tape.is_on:
+            copies = flags & cl.mem_flags.COPY_HOST_PTR
+            tape.phase(
+                "alloc", "buffer with COPY_HOST_PTR" if copies else "buffer", start, memory.size
+            )
+        return memory
+
+    return make
+
+
+def _build(tape: Tape, original: Function) -> Function:
+    @wraps(original)
+    def build(program: Any, *args: Any, **keywords: Any) -> Any:
+        start, name = perf_counter(), "a program that failed"
+        try:
+            built = original(program, *args, **keywords)
+            name = ", ".join(filter(None, built.kernel_names.split(";"))) or "a program"
+            return built
+        finally:
+            tape.phase("build", name, start)
+
+    return build

@@ -1,0 +1,1 @@
+"""Trying devices and kernels outside any run."""

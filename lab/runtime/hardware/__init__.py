@@ -1,0 +1,1 @@
+"""The machine's devices: finding them, choosing them, and their drivers' oddities."""

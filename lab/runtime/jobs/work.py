@@ -1,0 +1,90 @@
+"""What can be run: a job, a chain of dependent jobs, or a list of independent ones."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lab.records.errors import LabError
+from lab.records.units import whole_number
+from lab.runtime.jobs.job import Job
+
+
+@dataclass(frozen=True)
+class Step:
+    """An argument that is `function(i)` in a chain's repetition number i."""
+
+    function: Callable[[int], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise LabError("lab.Step takes a function of the repetition's index.")
+
+    def __repr__(self) -> str:
+        return "STEP" if self.function is int else "Step(…)"
+
+
+STEP = Step(int)
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Chain:
+    """Dependent jobs, run in order `repeat` times. An array that they share is one buffer."""
+
+    jobs: tuple[Job, ...]
+    repeat: int
+
+    def __init__(self, jobs: Iterable[Job], repeat: int = 1) -> None:
+        jobs = _checked([jobs] if isinstance(jobs, Job) else jobs, "A chain")
+        vars(self).update(jobs=jobs, repeat=whole_number(repeat, "repeat", least=1))
+
+    @property
+    def name(self) -> str:
+        names = dict.fromkeys(job.kernel.name or "kernel" for job in self.jobs)
+        return f"{len(self.jobs) * self.repeat} steps of {', '.join(names)}"
+
+    def __repr__(self) -> str:
+        return f"<Chain of {self.name}>"
+
+
+Work = Job | Chain | Sequence[Job]
+
+
+def jobs_of(work: Work) -> tuple[Job, ...]:
+    if isinstance(work, Job):
+        return (work,)
+    if isinstance(work, Chain):
+        return work.jobs
+    if not isinstance(work, list | tuple):
+        raise LabError(f"Expected a lab.Job, a lab.Chain or a list, not a {type(work).__name__}.")
+    return _checked(work, "A list")
+
+
+def with_arguments(work: Work, change: Callable[[Any], Any]) -> Any:
+    """New work of the same kind, with each argument of each job changed."""
+    jobs = [replace(job, args=tuple(map(change, job.args))) for job in jobs_of(work)]
+    if isinstance(work, Chain):
+        return Chain(jobs, work.repeat)
+    return jobs[0] if isinstance(work, Job) else jobs
+
+
+def afresh(work: Work) -> Any:
+    """The same work on the same arrays, with nothing kept from earlier runs."""
+    return with_arguments(work, lambda arg: arg)
+
+
+def at_step(job: Job, index: int) -> Any:
+    return with_arguments(job, lambda arg: step_value(arg, index) if isinstance(arg, Step) else arg)
+
+
+def step_value(step: Step, index: int) -> Any:
+    try:
+        return step.function(index)
+    except Exception as error:
+        raise LabError(f"A lab.Step raised {type(error).__name__} at {index}: {error}") from error
+
+
+def _checked(jobs: object, what: str) -> tuple[Job, ...]:
+    listed = tuple(jobs) if isinstance(jobs, Iterable) else ()
+    if not listed or not all(isinstance(job, Job) for job in listed):
+        raise LabError(f"{what} takes one or more lab.Job, and nothing else.")
+    return listed

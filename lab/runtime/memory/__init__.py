@@ -1,0 +1,1 @@
+"""Where an array's data is current, and moving what is missing."""

@@ -1,0 +1,1 @@
+"""Taking down the commands and host phases of the lab's own runs."""

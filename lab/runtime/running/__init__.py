@@ -1,0 +1,1 @@
+"""A whole run: `execute` passes it to `split`, `joblist` or `chain`."""

@@ -1,0 +1,90 @@
+"""The one way in: any work, under any plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import pyopencl as cl
+
+from lab.records.errors import LabError, RunError, SplitError
+from lab.records.plan import Plan
+from lab.runtime.hardware import selectors
+from lab.runtime.jobs.binding import Binding
+from lab.runtime.jobs.job import Job
+from lab.runtime.jobs.work import Chain, Work, jobs_of
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.chain import run_chain
+from lab.runtime.running.joblist import run_list
+from lab.runtime.running.kept import kept_for
+from lab.runtime.running.split import run_split
+from lab.runtime.stations.pipeline import Decoys
+from lab.runtime.workers.pool import PROCESS_POOL, WorkerPool
+
+
+def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
+    """The plan, checked against the kind of work, and with the devices that suit that kind."""
+    plan = Plan.from_keywords(keywords)
+    if isinstance(work, Job) and not (work.kernel.runs_whole or plan.how or plan.batch):
+        return plan
+    jobs, is_chain = jobs_of(work), isinstance(work, Chain)
+    if not is_chain and (plan.how or plan.batch):
+        raise LabError("how= and batch= are for a lab.Chain.")
+    if plan.batch and plan.how != "device":
+        raise LabError("batch= is for how='device'.")
+    _refuse_keywords(work, plan)
+    plan = replace(plan, how=plan.how or "ahead") if is_chain else plan
+    on_device = plan.how == "device" or any(job.kernel.assembled.enqueues for job in jobs)
+    if keywords.get("devices") is None and (isinstance(work, Job | Chain) or on_device):
+        return replace(plan, devices=selectors.best_one(on_device))
+    return plan
+
+
+def _refuse_keywords(work: Work, plan: Plan) -> None:
+    given = set(plan.keywords())
+    if isinstance(work, Chain):
+        what, unfit = (
+            "A chain keeps one cut throughout",
+            {"chunks", "depth", "on_kernel", "on_read"},
+        )
+        unfit |= {"policy"} if plan.policy != "static" else set()
+    else:
+        what = "Each job of a list runs whole"
+        unfit = {"share", "chunks"} | ({"policy"} if plan.policy != "dynamic" else set())
+        if isinstance(work, Job):
+            what = "A binary, or a kernel that enqueues others, is never split"
+    if refused := sorted(given & unfit, key=lambda name: name == "policy"):
+        raise (SplitError if isinstance(work, Job) else LabError)(f"{what}. Drop {refused[0]}=.")
+
+
+def execute(
+    work: Work,
+    plan: Plan,
+    recorder: Recorder,
+    pool: WorkerPool = PROCESS_POOL,
+    decoys: Decoys | None = None,
+) -> None:
+    try:
+        recorder.devices = selectors.devices(plan.devices)
+        if isinstance(work, Chain):
+            run_chain(work, plan, recorder, pool)
+        elif isinstance(work, Job) and not work.kernel.runs_whole:
+            run_split(work, plan, recorder, pool, decoys)
+        else:
+            run_list(jobs_of(work), plan, recorder, pool)
+    except (cl.MemoryError, MemoryError) as error:
+        raise RunError(
+            f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you keep."
+        ) from error
+    except cl.Error as error:
+        raise RunError(f"The OpenCL driver failed: {error}") from error
+    finally:
+        recorder.ended = perf_counter()
+
+
+def prepare(job: Job, plan: Plan) -> Binding:
+    """Build and check a job for all of a plan's devices, without running it."""
+    recorder = Recorder()
+    recorder.devices = selectors.devices(plan.devices)
+    workers = PROCESS_POOL.workers(dict(enumerate(recorder.devices)), plan, recorder)
+    return kept_for(job).binding(job, workers, recorder)

@@ -1,0 +1,61 @@
+"""What a job or a chain keeps for its next run."""
+
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from lab.records.errors import LabError
+from lab.runtime.jobs.binding import Binding, bind
+from lab.runtime.jobs.job import Job
+from lab.runtime.jobs.work import Chain
+from lab.runtime.memory.store import Store, name_stores
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.scheduling.auto.tuner import Tuner
+from lab.runtime.scheduling.replay import Replay
+from lab.runtime.workers.pool import Worker
+
+
+class Kept:
+    """It goes when its owner does, so must not refer to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._is_running = False
+        self._bindings: dict[tuple[object, ...], Binding] = {}
+        self.has_run = False
+        self.replay: Replay | None = None
+        self.stores: list[Store] = []
+        self.tuners: dict[object, Tuner] = {}
+        self.last: dict[object, Any] = {}  # only the last set-up: they share kernels and stores
+        self.placed: Chain | None = None  # a chain, with its arrays in their stores
+
+    def __enter__(self) -> "Kept":
+        self._lock.acquire()
+        if self._is_running:
+            self._lock.release()
+            raise LabError("This job is already running. A hook or policy may run only other jobs.")
+        self._is_running = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_running = False
+        self._lock.release()
+
+    def binding(self, job: Job, workers: dict[int, Worker], recorder: Recorder) -> Binding:
+        key = tuple(workers.values())
+        if key not in self._bindings:
+            labels = recorder.devices.labels
+            self._bindings[key] = bind(job, {labels[i]: w for i, w in workers.items()}, recorder)
+        binding = self._bindings[key]
+        self.stores = self.stores or [
+            use.store or Store(use.array, use.name, use.writes) for use in binding.uses
+        ]
+        name_stores(zip(self.stores, (use.name for use in binding.uses), strict=True))
+        return binding
+
+
+_kept: WeakKeyDictionary[Job | Chain, Kept] = WeakKeyDictionary()
+
+
+def kept_for(owner: Job | Chain) -> Kept:
+    return _kept.get(owner) or _kept.setdefault(owner, Kept())

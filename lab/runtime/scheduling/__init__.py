@@ -1,0 +1,1 @@
+"""Deciding which device gets which chunk, and waiting for them."""

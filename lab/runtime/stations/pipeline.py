@@ -1,0 +1,188 @@
+"""One worker's part in a run: each chunk is uploaded, computed and downloaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import pyopencl as cl
+
+from lab.records.errors import LabError
+from lab.records.trace import Chunk
+from lab.records.units import format_bytes
+from lab.runtime.arrays.elements import Bytes
+from lab.runtime.arrays.ranges import Ranges
+from lab.runtime.jobs.binding import Binding
+from lab.runtime.memory import transfer
+from lab.runtime.memory.store import Move, Store
+from lab.runtime.recording.pace import Pace
+from lab.runtime.recording.recorder import Call, Log, Recorder
+from lab.runtime.stations.station import Held, Station, copy_for, may_share
+from lab.runtime.stations.windows import Windows
+from lab.runtime.workers.pool import Worker
+
+Decoys = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A chunk in flight."""
+
+    chunk: Chunk
+    worker: Worker
+    log: Log
+    is_last: bool
+    windows: Sequence[cl.Buffer] = ()  # kept alive until the chunk is done
+    from_windows: Sequence[Move] = ()
+
+    @property
+    def is_only(self) -> bool:
+        """With nothing to overlap, one queue serves, and saves the handing over between queues."""
+        return self.is_last and self.chunk.offset == 0 and not self.worker.device.replicas
+
+
+class Lane(Protocol):
+    """What the scheduler needs of a worker's part in a run."""
+
+    worker: Worker
+    depth: int
+    launch_blocks: bool
+    blocks_midway: bool
+    pace: Pace
+    most_items: int | None  # in one chunk
+
+    def launch(self, task: Task) -> cl.Event: ...
+    def collect_blocks(self, task: Task) -> bool: ...
+    def collect(self, task: Task) -> cl.Event | None: ...
+    def finish(self, task: Task) -> Chunk: ...
+
+
+class Pipeline(Station):
+    """Routes and memory are settled when it is made. It serves run after run if `is_final`."""
+
+    def __init__(
+        self,
+        index: int,
+        worker: Worker,
+        binding: Binding,
+        stores: Sequence[Store],
+        wanted_route: str,
+        recorder: Recorder,
+        decoys: Decoys | None = None,
+    ) -> None:
+        pairs = list(zip(binding.uses, stores, strict=True))
+        _check_room(worker, [store for use, store in pairs if not binding.is_windowed(use)])
+        arrays = [
+            Held(
+                use,
+                store,
+                copy_for(store, worker, wanted_route, may_share(binding, use, store), recorder),
+            )
+            for use, store in pairs
+            if not binding.is_windowed(use)
+        ]
+        super().__init__(index, worker, binding, arrays)
+        large = [(use, store) for use, store in pairs if binding.is_windowed(use)]
+        self._windows = Windows(worker, binding, large, wanted_route, recorder)
+        self.most_items = self._windows.most_items
+        self.routes |= self._windows.routes
+        self._decoys = decoys
+        self.pace = Pace({held.store.name for held in arrays if held.use.rows is None})
+        self.calls: dict[Chunk, list[Call]] | None = None  # kept only when asked for
+        self.is_final = all(transfer.is_final(wanted_route, h.store, h.copy) for h in arrays)
+
+        copied = [held for held in arrays if held.copy.route != "zero-copy"]
+        # Changes are found by comparing with the start, so a merged output is uploaded too.
+        needs_start = decoys is not None or not binding.has_one_memory
+        self._inputs = [h for h in copied if h.use.reads or (h.use.is_merged and needs_start)]
+        self._inputs.sort(key=lambda held: held.use.rows is not None)
+        written = [h for h in copied if h.use.writes and (h.use.rows or binding.has_one_memory)]
+        self._staying = [held for held in written if held.store.is_resident]
+        self._sliced_outputs = [h for h in written if h.use.rows and not h.store.is_resident]
+        self.whole_outputs = [h for h in written if not (h.use.rows or h.store.is_resident)]
+        self._proxied = [
+            (u, s) for u, s in pairs if s.is_proxied and u.writes and u.rows and not u.store
+        ]
+
+        # A chunk for each stage, and one more to hide the time that the host takes to react.
+        self.depth = 4 if copied or large else 2
+        slow = [held for held in self._inputs if held.store.raw.size >= transfer.SMALL_BYTES]
+        self.launch_blocks = self._windows.blocks or self._blocks(slow)
+        self.blocks_midway = self.launch_blocks or self._blocks(self._sliced_outputs)
+
+    def collect_blocks(self, task: Task) -> bool:
+        return self._windows.blocks or self._blocks(self._due(task))
+
+    def launch(self, task: Task) -> cl.Event:
+        """Enqueue a chunk's uploads and its kernel."""
+        chunk, worker, log = task.chunk, self.worker, task.log
+        if self._decoys:
+            self._lay_decoys(self._decoys)
+        moves, task.from_windows, task.windows = self._windows.open(chunk)
+        for held in self._inputs:
+            extent = self.extent(held, chunk)
+            if held.store.is_resident:
+                transfer.gather_for(held.store, held.copy, *extent, log.recorder)
+            moves += held.store.to_device(held.copy, *extent)
+        queue = worker.kernels if task.is_only else worker.uploads
+        waits = bool(transfer.carry("upload", moves, worker, queue, log)) and not task.is_only
+        if worker.device.replicas and self._inputs and not waits:
+            # Another replica may have sent what this one reads, and it may not be there yet.
+            log.enqueue(Call(partial(cl.enqueue_marker, queue), "marker", ""))
+            waits = True
+        if waits:
+            queue.flush()
+        for call in self.launches(chunk, log.recorder, waits):
+            kernel = log.enqueue(call)
+        worker.kernels.flush()
+        for held in self._staying:
+            held.store.written(held.copy, *self.extent(held, chunk))
+        return kernel
+
+    def collect(self, task: Task) -> cl.Event | None:
+        """Enqueue a chunk's downloads behind its kernel. None: nothing is left to wait for."""
+        moves = list(task.from_windows)
+        for held in self._due(task):
+            start, end = self.extent(held, task.chunk)
+            held.store.written(held.copy, start, end)
+            moves += held.store.to_host(held.copy, start, end)
+        if not moves:
+            return None
+        worker = self.worker
+        queue = worker.kernels if task.is_only else worker.downloads
+        event = transfer.carry("download", moves, worker, queue, task.log, not task.is_only)
+        queue.flush()
+        return event
+
+    def finish(self, task: Task) -> Chunk:
+        """The chunk, timed. Its rows go on to any array that the device wrote by proxy."""
+        chunk = task.chunk
+        if self.calls is not None:
+            self.calls[chunk] = [call for _, call, *_ in task.log.pending]
+        for use, store in self._proxied:
+            with task.log.recorder.phase("stage", f"scatter {use.name}", chunk=chunk.number):
+                store.publish(*self.binding.geometry.rows_touched(use, chunk.offset, chunk.size))
+        return self.pace.measure(chunk, task.log.settle())
+
+    def _blocks(self, arrays: Sequence[Held]) -> bool:
+        return any(transfer.blocks_caller(held.copy.route, self.worker) for held in arrays)
+
+    def _due(self, task: Task) -> list[Held]:
+        """An output without rows comes down once, after the last chunk. Replicas' come later."""
+        is_the_end = task.is_last and len(self.binding.kernels) == 1
+        return self._sliced_outputs + self.whole_outputs if is_the_end else self._sliced_outputs
+
+    def _lay_decoys(self, decoys: Decoys) -> None:
+        for use, _, copy in self.arrays:
+            if use.name in decoys:
+                cl.enqueue_copy(self.worker.uploads, copy.memory, decoys[use.name])
+                copy.current = Ranges()
+
+
+def _check_room(worker: Worker, stores: Sequence[Store]) -> None:
+    needed, device = sum(store.raw.size for store in set(stores)), worker.device
+    if needed > device.memory:
+        raise LabError(
+            f"The arrays that must be whole take {format_bytes(needed)}, but {device.name} has "
+            f"{format_bytes(device.memory)}. Declare rows=, so that they can stream, or use less."
+        )

@@ -1,0 +1,85 @@
+"""Arrays too large for a device: each chunk gets a window, and a pointer moved to match."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from lab.records.errors import LabError
+from lab.records.trace import Chunk
+from lab.records.units import format_bytes
+from lab.runtime.jobs.arguments import Use
+from lab.runtime.jobs.binding import Binding
+from lab.runtime.memory import transfer
+from lab.runtime.memory.store import Move, Store
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.stations.station import may_share
+from lab.runtime.workers.pool import Worker
+
+_LARGEST_BYTES = 2**28  # more would only make the pipeline slow to fill
+_IN_FLIGHT = 8  # windows of each array that the device must have room for
+
+
+class Windows:
+    """One worker's. A window is made for its chunk, and goes when the chunk's commands do."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        binding: Binding,
+        arrays: Sequence[tuple[Use, Store]],
+        wanted: str,
+        recorder: Recorder,
+    ) -> None:
+        self._worker, self._binding, self._arrays = worker, binding, arrays
+        self.routes = {store.name: self._route(use, store, wanted) for use, store in arrays}
+        if "staged" in self.routes.values():
+            worker.staging(recorder)
+        self.blocks = any(transfer.blocks_caller(route, worker) for route in self.routes.values())
+        self.most_items = min((self._most_items(use) for use, _ in arrays), default=None)
+
+    def open(self, chunk: Chunk) -> tuple[list[Move], list[Move], list[cl.Buffer]]:
+        """Point the kernel at a chunk's windows. Returns their uploads, downloads and memory."""
+        uploads, downloads, memories = [], [], []
+        kernel, context = self._binding.kernels[self._worker], self._worker.context.handle
+        for use, store in self._arrays:
+            start, end = self._binding.bytes_touched(use, chunk.offset, chunk.size)
+            host, route = store.raw[start:end], self.routes[store.name]
+            if route == "zero-copy" and host.size:
+                access = cl.mem_flags.READ_WRITE if use.writes else cl.mem_flags.READ_ONLY
+                memory = cl.Buffer(context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+            else:
+                memory = cl.Buffer(context, cl.mem_flags.READ_WRITE, max(host.size, 1))
+                move = [Move(store.name, host, memory, 0, route)] * bool(host.size)
+                uploads += move * use.reads
+                downloads += move * use.writes
+            memories.append(memory)
+            for position in use.positions:
+                kernel.set_arg(position, memory)
+                kernel.set_arg(self._binding.shift_of[position], np.int64(-start))
+        return uploads, downloads, memories
+
+    def _route(self, use: Use, store: Store, wanted: str) -> str:
+        if wanted in ("copy", "staged"):
+            return wanted
+        if not self._worker.in_host_memory:
+            return "staged"  # pinning takes a buffer over the whole array
+        return "zero-copy" if may_share(self._binding, use, store) else "copy"
+
+    def _most_items(self, use: Use) -> int:
+        device, group = self._worker.device, self._binding.geometry.group_size
+        row = use.array.nbytes // len(use.array)
+        group_bytes, halo_bytes = (
+            row * (1 if use.rows == "group" else group * int(use.rows or 1)),
+            2 * use.halo * row,
+        )
+        if group_bytes + halo_bytes > device.max_allocation:
+            raise LabError(
+                f"One work-group touches {format_bytes(group_bytes + halo_bytes)} of "
+                f"{use.name!r}, but {device.name} allows {format_bytes(device.max_allocation)}. "
+                "Give a smaller local_size."
+            )
+        room = min(
+            device.max_allocation, device.memory // (_IN_FLIGHT * len(self._arrays)), _LARGEST_BYTES
+        )
+        return int(max((room - halo_bytes) // group_bytes, 1) * group)

@@ -1,0 +1,1 @@
+"""What is kept for each device while the process lives: queues, programs, pins and threads."""

@@ -1,0 +1,158 @@
+"""Workers, and the contexts, queues and programs that are kept for them."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import partial
+from weakref import WeakValueDictionary
+
+import pyopencl as cl
+
+from lab.records.errors import LabError
+from lab.records.plan import Plan
+from lab.runtime.arrays.elements import Bytes
+from lab.runtime.compiler.building import build
+from lab.runtime.compiler.signature import Parameter, read_signature
+from lab.runtime.compiler.source import Source
+from lab.runtime.hardware import quirks
+from lab.runtime.hardware.devices import Device
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.workers.pinning import Pin, Staging
+
+_PROGRAMS_KEPT = 256
+_DEVICE_QUEUE_BYTES = 2**22
+_PROPERTIES = cl.command_queue_properties
+
+
+class Program:
+    """A built source, with its kernels' signatures: reading one may take another build."""
+
+    def __init__(self, handle: cl.Program, source: Source) -> None:
+        self.handle, self._source = handle, source
+        self.kernel_names = [name for name in handle.kernel_names.split(";") if name]
+        self._signatures: dict[str, list[Parameter]] = {}
+
+    def signature(
+        self, kernel: cl.Kernel, queue: cl.CommandQueue, recorder: Recorder
+    ) -> list[Parameter]:
+        name = kernel.function_name
+        if name not in self._signatures:
+            self._signatures[name] = read_signature(kernel, self._source, queue, recorder)
+        return self._signatures[name]
+
+
+class Context:
+    """An OpenCL context, with what may be shared by everything in it."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.handle = cl.Context([device.handle for device in devices])
+        self.pins: WeakValueDictionary[tuple[int, int], Pin] = WeakValueDictionary()
+        self._programs: dict[object, Program] = {}
+
+    def program(self, text: str, source: Source, recorder: Recorder, name: str) -> Program:
+        key = text, source.options, source.binary
+        program = self._programs.pop(key, None)
+        if program is None:
+            with recorder.phase("build", name):
+                program = Program(build(self.handle, text, source), source)
+        self._programs[key] = program  # last, as the most recently used
+        if len(self._programs) > _PROGRAMS_KEPT:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+
+class Worker:
+    """A device with a queue each for uploads, kernels and downloads, so that they can overlap."""
+
+    def __init__(self, device: Device, context: Context, owner: "Worker | None" = None) -> None:
+        """A replica has one queue of its own, and the memory and the uploads of its `owner`."""
+        self.device, self.context, self.owner = device, context, owner or self
+        new_queue = partial(
+            cl.CommandQueue, context.handle, device.handle, _PROPERTIES.PROFILING_ENABLE
+        )
+        self.kernels: cl.CommandQueue = new_queue()
+        self.uploads: cl.CommandQueue = owner.uploads if owner else new_queue()
+        self.downloads: cl.CommandQueue = self.kernels if owner else new_queue()
+        self.in_host_memory = quirks.works_in_host_memory(self.kernels)
+        self._staging: Staging | None = None
+        self._device_queue: tuple[int, cl.CommandQueue] | None = None
+
+    def staging(self, recorder: Recorder) -> Staging:
+        owner = self.owner
+        if owner._staging is None:
+            with recorder.phase("alloc", "staging blocks"):
+                owner._staging = Staging(self.uploads)
+        return owner._staging
+
+    def device_queue_size(self, wanted: int | None) -> int:
+        most = self.device.max_device_queue
+        if wanted and wanted > most:
+            raise LabError(
+                f"queue_size={wanted} is over {self.device.name}'s limit of {most} bytes."
+            )
+        return wanted or min(most, _DEVICE_QUEUE_BYTES)
+
+    def device_queue(self, wanted: int | None) -> cl.CommandQueue:
+        """The default on-device queue. A context has one, so another size replaces it."""
+        owner, size = self.owner, self.device_queue_size(wanted)
+        if not owner._device_queue or owner._device_queue[0] != size:
+            owner._device_queue = None
+            owner._device_queue = (
+                size,
+                new_device_queue(self.context.handle, self.device.handle, size),
+            )
+        return owner._device_queue[1]
+
+    def pin(self, raw: Bytes, name: str, recorder: Recorder) -> Pin:
+        """Jobs that share an array share its pin: memory cannot be locked twice."""
+        key = raw.ctypes.data, raw.nbytes
+        pin = self.context.pins.get(key)
+        if pin is None:
+            with recorder.phase("alloc", f"pin {name}", raw.nbytes):
+                pin = self.context.pins[key] = Pin(self.uploads, raw)
+        return pin
+
+
+def new_device_queue(context: cl.Context, device: cl.Device, size: int = 0) -> cl.CommandQueue:
+    flags = (
+        _PROPERTIES.ON_DEVICE
+        | _PROPERTIES.ON_DEVICE_DEFAULT
+        | _PROPERTIES.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    )
+    sized = [cl.queue_properties.SIZE, size] if size else []
+    return cl.CommandQueue(context, device, [cl.queue_properties.PROPERTIES, flags, *sized])
+
+
+class WorkerPool:
+    """Makes each worker once. The process has one pool; a cold run gets a new one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._contexts: dict[tuple[Device, ...], Context] = {}
+        self._workers: dict[tuple[Device, Context], Worker] = {}
+
+    def workers(
+        self, devices: Mapping[int, Device], plan: Plan, recorder: Recorder
+    ) -> dict[int, Worker]:
+        wholes = {index: device.whole or device for index, device in devices.items()}
+        shared = tuple(dict.fromkeys(wholes.values())) if plan.context == "shared" else None
+        return {i: self.worker(d, shared or (wholes[i],), recorder) for i, d in devices.items()}
+
+    def worker(self, device: Device, among: tuple[Device, ...], recorder: Recorder) -> Worker:
+        """A worker for `device`, in a context that holds the devices `among`."""
+        owner = self.worker(device.whole, among, recorder) if device.whole else None
+        with self._lock:
+            context = self._contexts.get(among)
+            if context is None or (device, context) not in self._workers:
+                if len({member.handle.platform for member in among}) > 1:
+                    drivers = " and ".join(dict.fromkeys(member.driver for member in among))
+                    raise LabError(
+                        f"context='shared' needs devices of one platform, but these are {drivers}. "
+                        "Use context='separate'."
+                    )
+                with recorder.phase("setup", f"context and queues for {device.name}"):
+                    context = self._contexts[among] = context or Context(among)
+                    self._workers[device, context] = Worker(device, context, owner)
+            return self._workers[device, context]
+
+
+PROCESS_POOL = WorkerPool()
