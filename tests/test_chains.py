@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from jobs import ADD, job_of, moved, spin_job
 
@@ -191,6 +192,15 @@ def test_the_launcher_keeps_within_the_least_that_a_device_may_offer(able):
     assert (x == expected).all()
     assert (run.spans.kind == "kernel").sum() == 3
     assert "so it is 512" in run.notes[0]
+
+
+def test_the_launcher_builds_where_there_is_no_opencl_c_2(able, monkeypatch):
+    versions = [each for each in able.handle.opencl_c_all_versions if each.version >> 22 != 2]
+    monkeypatch.setattr(cl.Device, "opencl_c_all_versions", versions)
+    source = """kernel void k(global int *x) { *x += __OPENCL_C_VERSION__; }"""
+    x = np.zeros(1, np.int32)
+    lab.run(lab.Chain([job_of(source, 1, [x])], 3), devices=able, how="device")
+    assert x[0] == 900
 
 
 def test_the_launcher_passes_every_kind_of_argument(able):

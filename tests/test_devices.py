@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import pyopencl as cl
 import pytest
 
 import lab
+from lab.runtime.hardware.devices import discover
 
 
 def test_a_listing_shows_as_a_table():
@@ -84,3 +87,28 @@ def test_the_command_names_a_driver_that_does_not_load(tmp_path):
     )
     assert child.returncode == 1
     assert b"gone.icd names a driver that does not load" in child.stderr
+
+
+def test_platforms_of_one_name_are_both_listed_unless_their_devices_are_the_same(monkeypatch):
+    """Intel gives an integrated and a discrete GPU a platform each, named alike."""
+    handles = [device.handle for device in (*lab.devices("cpu"), *lab.devices("cpu/2"))]
+    platforms = [
+        SimpleNamespace(name="Graphics", version="3.0", get_devices=lambda own=own: own)
+        for own in (handles[:1], handles[1:], handles[:1])
+    ]
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
+    assert [device.handle for device in discover.__wrapped__()] == handles
+
+
+def test_pyopencl_may_be_built_for_opencl_1_2_as_it_is_on_macos():
+    script = """
+import numpy as np, pyopencl as cl, pyopencl.array
+cl.get_cl_header_version = lambda: (1, 2)
+del cl.SVM, cl.SVMAllocation, cl.SVMPointer, cl.Device.opencl_c_features
+del cl.profiling_info.COMPLETE, cl.kernel_arg_type_qualifier.PIPE
+import lab
+with lab.capture():
+    print(lab.verify(lab.workload("vector_add", 4096), devices="cpu/2"))
+"""
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Verified" in child.stdout, child.stderr

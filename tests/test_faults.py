@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 import pyopencl as cl
 import pytest
-from jobs import add_job, spin_job
+from jobs import ADD, add_job, spin_job
 
 import lab
 from lab.runtime.recording import recorder
@@ -147,3 +147,77 @@ except lab.RunTimeout as error:
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
     )
     assert (child.returncode, "still running" in child.stdout) == (0, True)
+
+
+def fail_the_next(kind, error, monkeypatch):
+    real, check = recorder.Log.enqueue, failing(0, error)
+    monkeypatch.setattr(
+        recorder.Log,
+        "enqueue",
+        lambda log, call: (call.kind == kind and check(0)) or real(log, call),
+    )
+
+
+@pytest.mark.parametrize("transfer", ["copy", "staged"])
+@pytest.mark.parametrize("wrap", [lambda job: job, lambda job: [job], lambda job: lab.Chain([job])])
+def test_a_buffer_whose_upload_was_cut_short_is_sent_again(wrap, transfer, monkeypatch):
+    a, b = np.random.default_rng(0).integers(1, 10**6, (2, 4096), np.int32)
+    expected, buffers = a + b, [lab.Buffer(a), lab.Buffer(b)]
+    work = wrap(lab.Job(ADD, a.size, [lab.InOut(buffers[0], rows=1), lab.In(buffers[1], rows=1)]))
+    fail_the_next("upload", cl.RuntimeError("injected"), monkeypatch)
+    with pytest.raises(lab.RunError):
+        lab.run(work, devices="cpu", transfer=transfer)
+    lab.run(work, devices="cpu", transfer=transfer)
+    assert np.array_equal(buffers[0].get(), expected)
+
+
+def test_a_buffer_whose_download_was_cut_short_loses_nothing(monkeypatch):
+    a, b = np.arange(4096, dtype=np.int32), np.ones(4096, np.int32)
+    expected, buffer = a + b, lab.Buffer(a)
+    lab.run(lab.Job(ADD, a.size, [lab.InOut(buffer, rows=1), lab.In(b, rows=1)]), devices="cpu")
+    fail_the_next("download", KeyboardInterrupt(), monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.get()
+    assert np.array_equal(buffer.get(), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda job: job, lambda job: lab.Chain([job])])
+def test_a_failed_run_flushes_what_it_waits_for(wrap, monkeypatch):
+    """A driver may hold a command back until then, as this stand-in holds an upload."""
+    real_copy, real_flush, held = cl.enqueue_copy, cl.CommandQueue.flush, {}
+    interrupt = failing(0, KeyboardInterrupt())
+
+    def copy(queue, *args, wait_for, **keywords):
+        gate = held.setdefault(queue, cl.UserEvent(queue.context))
+        return real_copy(queue, *args, wait_for=[gate], **keywords)
+
+    def flush(queue):
+        if gate := held.pop(queue, None):
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        real_flush(queue)
+
+    monkeypatch.setattr(cl, "enqueue_copy", copy)
+    monkeypatch.setattr(cl.CommandQueue, "flush", flush)
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *_, **__: interrupt(0))
+    rescue = threading.Timer(20, lambda: [flush(queue) for queue in list(held)])
+    rescue.start()
+    with pytest.raises(KeyboardInterrupt):
+        lab.run(wrap(add_job(1024)[0]), devices="cpu", share=1, transfer="copy")
+    assert rescue.is_alive()
+    rescue.cancel()
+
+
+def test_two_threads_may_run_the_same_jobs_in_lists_of_another_order():
+    jobs = [spin_job(64, 1) for _ in range(30)]
+    lab.run(jobs, devices="cpu")
+    threads = [
+        threading.Thread(
+            target=lambda work=work: [lab.run(work, devices="cpu") for _ in range(30)], daemon=True
+        )
+        for work in (jobs, jobs[::-1])
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(20)
+    assert not any(thread.is_alive() for thread in threads)

@@ -30,7 +30,7 @@ def splittable(text: str, global_size: tuple[int, ...]) -> str:
 
 def build(context: cl.Context, text: str, source: Source) -> cl.Program:
     """Build `text`, which is `source` with whatever the lab adds around it."""
-    options = [*source.options, "-cl-kernel-arg-info"]
+    options = [*_options(source, context.devices[0]), "-cl-kernel-arg-info"]
     names = " and ".join(dict.fromkeys(device.name.strip() for device in context.devices))
     try:
         with quirks.quiet_compiler():
@@ -52,6 +52,16 @@ def build(context: cl.Context, text: str, source: Source) -> cl.Program:
 
 def build_binary(device: cl.Device, text: str, source: Source) -> bytes:
     return bytes(build(cl.Context([device]), text, source).binaries[0])
+
+
+def _options(source: Source, device: cl.Device) -> list[str]:
+    """Drivers compile as OpenCL C 1.2 unless told otherwise, and that cannot enqueue."""
+    if not source.enqueues:
+        return list(source.options)
+    options = [option for option in source.options if not option.startswith("-cl-std=CL1")]
+    if not any(option.startswith("-cl-std") for option in options):
+        options.append(f"-cl-std={quirks.language_with_device_enqueue(device)}")
+    return options
 
 
 def _log(error: cl.Error, built: str, source: Source) -> str:

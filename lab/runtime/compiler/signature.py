@@ -10,6 +10,7 @@ import pyopencl as cl
 from lab.records.errors import BuildError, SplitError
 from lab.runtime.compiler.building import build, internal_source
 from lab.runtime.compiler.source import Source
+from lab.runtime.hardware import quirks
 from lab.runtime.recording.recorder import Recorder
 
 # The first ten are in the order of kernels/internal/type_probe.cl.
@@ -75,7 +76,7 @@ def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
     what = next(
         (what for key, what in _UNSPLITTABLE.items() if re.search(rf"\b{key}", type_name)), ""
     )
-    if what or qualifiers & cl.kernel_arg_type_qualifier.PIPE:
+    if what or qualifiers & quirks.PIPE_QUALIFIER:
         raise cannot_be_split(name, what or "a pipe")
     parameter = Parameter(
         name=name,

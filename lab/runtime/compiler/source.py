@@ -7,7 +7,7 @@ trip over spaces in paths and byte-order marks in headers, and cache a build by 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -34,20 +34,13 @@ class Source:
         """Whether its kernels launch others from the device."""
         return "enqueue_kernel" in self.text and bool(_ENQUEUE.search(without_comments(self.text)))
 
-    def with_device_enqueue(self) -> "Source":
-        """Drivers compile as OpenCL C 1.2 unless told otherwise."""
-        others = tuple(option for option in self.options if not option.startswith("-cl-std=CL1"))
-        has_version = any(option.startswith("-cl-std") for option in others)
-        return replace(self, options=others + ("-cl-std=CL2.0",) * (not has_version))
-
     @classmethod
     def assemble(cls, text: str, options: str | Sequence[str], path: Path | None) -> "Source":
         defines, folders, others = _sort_options(options)
         files: dict[str, str] = {}
         lines = _expand(text, path, folders, files, ())
         text = "\n".join([*defines, *lines]) + "\n"
-        source = cls(text, others, tuple(files.items()))
-        return source.with_device_enqueue() if source.enqueues else source
+        return cls(text, others, tuple(files.items()))
 
     def line(self, file: str, number: int) -> str | None:
         lines = dict(self.files).get(file, "").split("\n")

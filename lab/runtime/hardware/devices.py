@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -109,12 +110,12 @@ def discover() -> Devices:
             platforms = cl.get_platforms()
     except cl.Error:  # the loader reports "no platforms" as an error
         platforms = []
-    found: dict[tuple[str, str], list[cl.Device]] = {}
-    for platform in platforms:  # a driver that is registered twice is listed twice
-        try:
-            found.setdefault((platform.name, platform.version), list(platform.get_devices()))
-        except cl.Error:  # a driver without its hardware
-            continue
+    found: dict[tuple[str, ...], list[cl.Device]] = {}
+    for platform in platforms:
+        with suppress(cl.Error):  # a driver without its hardware
+            handles = platform.get_devices()
+            # A driver that is registered twice is listed twice, but two may also share a name.
+            found.setdefault((platform.name, platform.version, *(h.name for h in handles)), handles)
     devices = [describe(handle) for handles in found.values() for handle in handles]
     order = ["cpu", "gpu", "accelerator", "simulator"]
     return Devices(sorted(devices, key=lambda d: (order.index(d.kind), _driver_rank(d))))

@@ -15,6 +15,10 @@ from lab.records.errors import LabError
 # pyopencl's binary cache loses the parameters' names and types on Intel's runtime.
 NO_BINARY_CACHE = False
 
+# On macOS pyopencl is built for OpenCL 1.2, and lacks the names that came later.
+PIPE_QUALIFIER = getattr(cl.kernel_arg_type_qualifier, "PIPE", 0)
+SVM_TYPES = (cl.SVMPointer,) if hasattr(cl, "SVMPointer") else ()
+
 
 def keep_pocl_threads_on_their_cores() -> None:
     """Left to the OS, two sub-devices' threads often share a core and take turns.
@@ -33,10 +37,21 @@ def let_nvidia_queues_overlap() -> None:
 
 def has_device_enqueue(device: cl.Device) -> bool:
     """Asked of the compiler's features: NVIDIA answers the device's own query with garbage."""
-    major = int(device.version.split()[1].partition(".")[0])
-    if major < 3:
+    if (major := _major_version(device)) < 3:
         return major == 2 and bool(device.max_on_device_queues)
     return any(each.name == "__opencl_c_device_enqueue" for each in device.opencl_c_features)
+
+
+def language_with_device_enqueue(device: cl.Device) -> str:
+    """A version 3 device may have the feature without having OpenCL C 2.0."""
+    if _major_version(device) < 3:
+        return "CL2.0"
+    majors = {each.version >> 22 for each in device.opencl_c_all_versions}
+    return "CL2.0" if 2 in majors else "CL3.0"
+
+
+def _major_version(device: cl.Device) -> int:
+    return min(int(device.version.split()[1].partition(".")[0]), int(cl.get_cl_header_version()[0]))
 
 
 def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:

@@ -78,9 +78,9 @@ def refuse_without_device_enqueue(device: Device) -> None:
 
 
 def bind(
-    job: Job, workers: Mapping[str, Worker], recorder: Recorder, in_chain: bool = False
+    job: Job, workers: Mapping[int, Worker], recorder: Recorder, in_chain: bool = False
 ) -> Binding:
-    """`workers` are by label."""
+    """`workers` are by their index among the recorder's devices."""
     source = job.kernel.assembled
     if pipe := pipe_parameter(source.text, job.kernel.name):
         raise cannot_be_split(pipe, "a pipe")
@@ -96,7 +96,8 @@ def bind(
     if shifts and source.binary:
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
     kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
-    for label, worker in workers.items():
+    for index, worker in workers.items():
+        label = recorder.devices.labels[index]
         quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)

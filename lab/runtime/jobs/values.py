@@ -11,6 +11,7 @@ import pyopencl.array
 
 from lab.records.errors import LabError, SplitError
 from lab.runtime.compiler.signature import Parameter
+from lab.runtime.hardware.quirks import SVM_TYPES
 from lab.runtime.jobs.job import Access
 from lab.runtime.jobs.work import Step, step_value
 from lab.runtime.memory.store import Place
@@ -20,7 +21,7 @@ LocalMemory = cl.LocalMemory
 _DEVICE_OBJECTS: dict[Any, str] = {
     cl.Image: "an image",
     cl.Pipe: "a pipe",
-    cl.SVMPointer: "shared virtual memory (SVM)",
+    SVM_TYPES: "shared virtual memory (SVM)",
     cl.MemoryObjectHolder: "a pyopencl buffer",
     pyopencl.array.Array: "a pyopencl array",
 }
@@ -30,7 +31,7 @@ def refuse_device_object(parameter: Parameter, value: object) -> None:
     array = value.array if isinstance(value, Access) else value
     owner = getattr(array, "base", None)  # pyopencl hands out SVM as numpy arrays
     for kind, what in _DEVICE_OBJECTS.items():
-        if isinstance(array, kind) or (kind is cl.SVMPointer and isinstance(owner, kind)):
+        if isinstance(array, kind) or (kind is SVM_TYPES and isinstance(owner, kind)):
             raise SplitError(
                 f"Argument {parameter.name!r} is {what}, which belongs to one context and cannot "
                 "be split across devices. Pass an ordinary numpy array."

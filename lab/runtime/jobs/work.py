@@ -6,7 +6,7 @@ from typing import Any
 
 from lab.records.errors import LabError
 from lab.records.units import whole_number
-from lab.runtime.jobs.job import Job
+from lab.runtime.jobs.job import Job, data_of
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ def jobs_of(work: Work) -> tuple[Job, ...]:
     if not isinstance(work, list | tuple):
         raise LabError(f"Expected a lab.Job, a lab.Chain or a list, not a {type(work).__name__}.")
     return _checked(work, "A list")
+
+
+def data_in(work: Work) -> list[Any]:
+    """Each argument of each job, without its declaration."""
+    return [data_of(arg) for job in jobs_of(work) for arg in job.args]
 
 
 def with_arguments(work: Work, change: Callable[[Any], Any]) -> Any:

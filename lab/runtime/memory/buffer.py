@@ -36,7 +36,7 @@ class Resident:
             raise LabError(
                 "lab.Buffer takes a C-ordered array: pass np.ascontiguousarray(x) or x.T."
             )
-        self._store = store = Store(x, "", writes=True, is_resident=True)
+        self.store = store = Store(x, "", writes=True, is_resident=True)
         store.host[...] = x
         self.rows = slice(0, len(x))
         self.viewed: Resident | None = None  # which a view keeps alive
@@ -54,20 +54,20 @@ class Resident:
         chosen = range(self.rows.start, self.rows.stop)[rows] if isinstance(rows, slice) else None
         if not chosen or chosen.step != 1:
             raise LabError(f"A view of a Buffer is buf[start:end], with 1 to {len(self)} rows.")
-        self._store.check_usable()
+        self.store.check_usable()
         view = object.__new__(type(self))
         vars(view).update(vars(self), rows=slice(chosen.start, chosen.stop), viewed=self)
         return view
 
     @property
     def place(self) -> Place:
-        self._store.check_usable()
-        return Place(self._store, self._store.host[self.rows])
+        self.store.check_usable()
+        return Place(self.store, self.store.host[self.rows])
 
     @property
     def holders(self) -> pd.DataFrame:
         """Who has the current data, a row for each range of the array's rows."""
-        store, row = self._store, self._store.row_bytes
+        store, row = self.store, self.store.row_bytes
         store.check_open()
         held = {"array": store.published, "host": store.on_host}
         held |= dict(
@@ -87,15 +87,15 @@ class Resident:
 
     def get(self) -> NDArray[Any]:
         """Bring the data back into the array, and return that."""
-        self._store.check_open()
-        if not self._store.open_views:  # or it would undo what the user is writing
-            _publish(self._store, self.rows)
-        return self._store.array if self.viewed is None else self._store.array[self.rows]
+        self.store.check_open()
+        if not self.store.open_views:  # or it would undo what the user is writing
+            _publish(self.store, self.rows)
+        return self.store.array if self.viewed is None else self.store.array[self.rows]
 
     @contextmanager
     def host(self) -> Iterator[NDArray[Any]]:
         """The array, current, to read or change. The devices get it anew afterwards."""
-        store, view = self._store, self.get()
+        store, view = self.store, self.get()
         store.open_views += 1
         try:
             yield view
@@ -108,12 +108,12 @@ class Resident:
 
     def snapshot(self) -> NDArray[Any]:
         """A copy of the whole buffer's current data. The array stays as it is."""
-        transfer.bring_home(self._store, 0, self._store.raw.size, Recorder())
-        return self._store.host.copy()
+        transfer.bring_home(self.store, 0, self.store.raw.size, Recorder())
+        return self.store.host.copy()
 
     def overwrite(self, values: NDArray[Any]) -> None:
         """Replace the whole buffer's data, wherever it is current, so that it stays there."""
-        store = self._store
+        store = self.store
         store.host[...] = values
         for copy in store.copies:
             for start, end in copy.current.within(0, store.raw.size):
@@ -123,7 +123,7 @@ class Resident:
 
     def close(self) -> None:
         """Bring the data back, and release the devices' memory."""
-        if self._store.open_views:
+        if self.store.open_views:
             raise LabError("A Buffer cannot be closed inside its own `with buf.host():`.")
         self._release()
 
@@ -134,9 +134,9 @@ class Resident:
         self.close()
 
     def __repr__(self) -> str:
-        x = self._store.array[self.rows]
+        x = self.store.array[self.rows]
         title = f"Buffer of {x.dtype}{list(x.shape)}"
-        if self._store.is_closed:
+        if self.store.is_closed:
             return f"{title}, closed"
         lines = (
             f"  [{start}:{end}] is current on: {who}" for start, end, who in self.holders.values

@@ -124,6 +124,13 @@ class Store:
         for copy in self._copies.values():
             copy.current = Ranges()
 
+    def distrust_uploads(self) -> None:
+        """After a failure: an upload counts as done once planned, so what may be one goes again."""
+        with self.lock:
+            for span in self.on_host.within(0, self.raw.size):
+                for copy in self._copies.values():
+                    copy.current.remove(*span)
+
     def is_copied_to(self, worker: Worker) -> bool:
         return (worker.owner, False) in self._copies
 

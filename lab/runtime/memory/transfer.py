@@ -72,12 +72,17 @@ def carry(
 def bring_home(store: Store, start: int, end: int, recorder: Recorder) -> None:
     """Make a range current on the host, from whichever devices hold it. No kernel is writing it."""
     with store.lock:
-        for copy in store.copies if store.on_host.gaps(start, end) else ():
-            moves = [
-                m for part in copy.current.within(start, end) for m in store.to_host(copy, *part)
-            ]
-            if moves:
-                _download_now(moves, copy.worker, recorder)
+        if not (missing := store.on_host.gaps(start, end)):
+            return
+        try:
+            for copy in store.copies:
+                held = copy.current.within(start, end)
+                if moves := [move for span in held for move in store.to_host(copy, *span)]:
+                    _download_now(moves, copy.worker, recorder)
+        except BaseException:  # a download counts as done once planned
+            for span in missing:
+                store.on_host.remove(*span)
+            raise
 
 
 def gather_for(store: Store, copy: DeviceCopy, start: int, end: int, recorder: Recorder) -> None:

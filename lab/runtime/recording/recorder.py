@@ -29,8 +29,8 @@ from lab.records.trace import (
 )
 from lab.runtime.hardware.devices import Device, Devices
 
-_QUEUED, _SUBMIT, _START, _END, _COMPLETE = (
-    getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END", "COMPLETE")
+_QUEUED, _SUBMIT, _START, _END = (
+    getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END")
 )
 NANOSECOND = 1e-9
 _MOST_EVENTS = 2**16
@@ -109,18 +109,13 @@ class Log:
         return commands
 
     def is_running(self) -> bool:
-        return any(event.command_execution_status > 0 for event, *_ in self.pending)
+        return any(event.command_execution_status > 0 for event, *_ in self.pending[::-1])
 
 
 def read_stamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
-    read = event.get_profiling_info
+    read, last = event.get_profiling_info, cl.profiling_info.COMPLETE if with_children else _END
     try:
-        return (
-            read(_QUEUED),
-            read(_SUBMIT),
-            read(_START),
-            read(_COMPLETE if with_children else _END),
-        )
+        return read(_QUEUED), read(_SUBMIT), read(_START), read(last)
     except cl.Error:  # it failed, or has not ended
         return 0, 0, 0, 0
 

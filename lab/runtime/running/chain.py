@@ -19,7 +19,8 @@ from lab.runtime.memory.store import name_stores
 from lab.runtime.recording.recorder import Call, Log, Recorder
 from lab.runtime.running.device_launcher import Launcher
 from lab.runtime.running.kept import kept_for
-from lab.runtime.running.throttle import Pacer, drain
+from lab.runtime.running.throttle import Pacer
+from lab.runtime.scheduling.stopping import wind_down
 from lab.runtime.stations.merge import merge_outputs
 from lab.runtime.stations.station import Held, Station, copy_for, may_share
 from lab.runtime.workers.pool import Worker, WorkerPool
@@ -52,11 +53,10 @@ class _Runner:
         self._repeat, self._plan, self._width = chain.repeat, plan, 2
         shares = {i: share for i, share in enumerate(plan.shares(len(recorder.devices))) if share}
         self._workers = pool.workers({i: recorder.devices[i] for i in shares}, plan, recorder)
-        by_label = {recorder.devices.labels[i]: worker for i, worker in self._workers.items()}
         self._launcher = None
         if plan.how == "device":
             Launcher.check(list(self._workers.values()))
-        bindings = [bind(job, by_label, recorder, in_chain=True) for job in chain.jobs]
+        bindings = [bind(job, self._workers, recorder, in_chain=True) for job in chain.jobs]
         for binding in bindings if len(shares) > 1 else ():
             refuse_unsplittable(binding)
         self._stores = name_stores(
@@ -125,7 +125,7 @@ class _Runner:
                     store.publish_changes(recorder)
         except BaseException as error:
             recorder.unfinished = [part.chunk for part in self._steps[0]]
-            drain([worker.kernels for worker in self._workers.values()], error, (self, logs))
+            wind_down(error, self, self._workers.values(), logs.values())
             recorder.read_later(*logs.values())
             raise
         self._width = pacer.width

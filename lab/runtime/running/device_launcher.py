@@ -155,7 +155,7 @@ class Launcher:
         text = "\n".join([*pieces, '#line 1 "<launcher>"', parent])
         options = tuple(option for source in sources for option in source.options)
         files = tuple(file for source in sources for file in source.files)
-        together = Source(text, options, files).with_device_enqueue()
+        together = Source(text, options, files)
         try:
             program = self._worker.context.program(text, together, recorder, "launcher")
         except BuildError as error:

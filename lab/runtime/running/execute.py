@@ -12,7 +12,8 @@ from lab.records.plan import Plan
 from lab.runtime.hardware import selectors
 from lab.runtime.jobs.binding import Binding
 from lab.runtime.jobs.job import Job
-from lab.runtime.jobs.work import Chain, Work, jobs_of
+from lab.runtime.jobs.work import Chain, Work, data_in, jobs_of
+from lab.runtime.memory.buffer import Resident
 from lab.runtime.recording.recorder import Recorder
 from lab.runtime.running.chain import run_chain
 from lab.runtime.running.joblist import run_list
@@ -72,12 +73,18 @@ def execute(
             run_split(work, plan, recorder, pool, decoys)
         else:
             run_list(jobs_of(work), plan, recorder, pool)
-    except (cl.MemoryError, MemoryError) as error:
-        raise RunError(
-            f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you keep."
-        ) from error
-    except cl.Error as error:
-        raise RunError(f"The OpenCL driver failed: {error}") from error
+    except BaseException as error:
+        for data in data_in(work):
+            if isinstance(data, Resident):
+                data.store.distrust_uploads()
+        if isinstance(error, cl.MemoryError | MemoryError):
+            raise RunError(
+                f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you "
+                "keep."
+            ) from error
+        if isinstance(error, cl.Error):
+            raise RunError(f"The OpenCL driver failed: {error}") from error
+        raise
     finally:
         recorder.ended = perf_counter()
 

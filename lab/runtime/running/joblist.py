@@ -77,7 +77,8 @@ def run_list(jobs: Sequence[Job], plan: Plan, recorder: Recorder, pool: WorkerPo
     names = dict.fromkeys(binding.name for _, binding in bound)
     recorder.title = f"{len(jobs)} job(s) of {', '.join(names)}"
     with ExitStack() as stack:
-        for kept in dict.fromkeys(kept for kept, _ in bound):
+        # In one order for every list, or two threads could each hold a job that the other needs.
+        for kept in sorted({kept for kept, _ in bound}, key=id):
             stack.enter_context(kept)
             kept.replay, kept.last = None, {}
             for store in kept.stores:

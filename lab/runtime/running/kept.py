@@ -43,15 +43,13 @@ class Kept:
 
     def binding(self, job: Job, workers: dict[int, Worker], recorder: Recorder) -> Binding:
         key = tuple(workers.values())
-        if key not in self._bindings:
-            labels = recorder.devices.labels
-            self._bindings[key] = bind(job, {labels[i]: w for i, w in workers.items()}, recorder)
-        binding = self._bindings[key]
-        self.stores = self.stores or [
-            use.store or Store(use.array, use.name, use.writes) for use in binding.uses
-        ]
-        name_stores(zip(self.stores, (use.name for use in binding.uses), strict=True))
-        return binding
+        with self._lock:
+            if key not in self._bindings:
+                self._bindings[key] = bind(job, workers, recorder)
+            uses = self._bindings[key].uses
+            self.stores = self.stores or [u.store or Store(u.array, u.name, u.writes) for u in uses]
+            name_stores(zip(self.stores, (use.name for use in uses), strict=True))
+            return self._bindings[key]
 
 
 _kept: WeakKeyDictionary[Job | Chain, Kept] = WeakKeyDictionary()

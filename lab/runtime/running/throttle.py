@@ -1,6 +1,5 @@
 """Enqueueing far ahead of a device, and still stopping soon when told to."""
 
-from collections.abc import Iterable
 from time import perf_counter, sleep
 
 import pyopencl as cl
@@ -8,7 +7,6 @@ import pyopencl as cl
 from lab.records.errors import RunTimeout
 from lab.runtime.recording.recorder import Recorder
 from lab.runtime.scheduling.auto.costs import LONGEST_SECONDS
-from lab.runtime.scheduling.scheduler import GRACE_SECONDS, abandon
 
 _WIDEST = 1024
 
@@ -47,20 +45,6 @@ class Pacer:
                 "incomplete. Raise timeout=, or repeat less."
             )
         event.wait()  # which raises if it failed
-
-
-def drain(queues: Iterable[cl.CommandQueue], error: BaseException, memory: object) -> None:
-    """Wait until no device can still write to the user's arrays."""
-    deadline = perf_counter() + (GRACE_SECONDS if isinstance(error, RunTimeout) else float("inf"))
-    try:
-        for queue in queues:
-            marker = cl.enqueue_marker(queue)
-            queue.flush()
-            if not _ends_by(marker, deadline):
-                raise error
-    except BaseException as last:
-        abandon(memory, last)
-        raise
 
 
 def _ends_by(event: cl.Event, deadline: float) -> bool:

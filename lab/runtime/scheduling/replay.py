@@ -10,6 +10,7 @@ from time import perf_counter
 from lab.records.plan import Plan
 from lab.runtime.recording.recorder import Log, Recorder
 from lab.runtime.scheduling.auto.costs import LONGEST_SECONDS
+from lab.runtime.scheduling.stopping import wind_down
 from lab.runtime.stations.pipeline import Pipeline
 
 
@@ -38,7 +39,6 @@ class Replay:
         """False if it took so much longer than its model that the job should be planned anew."""
         recorder.title, recorder.devices, recorder.notes, recorder.routes = self._description
         pipeline, worker = self._pipeline, self._pipeline.worker
-        queues = (worker.uploads, worker.kernels, worker.downloads) if len(self._calls) > 1 else ()
         logs = []
         recorder.prepared = perf_counter()
         try:
@@ -46,17 +46,15 @@ class Replay:
                 logs.append(log := Log(recorder, pipeline.index, chunk.number))
                 for call in calls:
                     log.enqueue(call)
-                for queue in queues:
-                    queue.flush()
+                if len(self._calls) > 1:  # an only chunk has one queue, which the wait flushes
+                    worker.flush()
             pipeline.pace.reset()
             for (chunk, _), log in zip(self._calls, logs, strict=True):
                 log.pending[-1][0].wait()
                 recorder.chunks.append(pipeline.pace.measure(chunk, log.settle()))
-        except BaseException:
-            recorder.unfinished = [
-                chunk for chunk, _ in self._calls[len(recorder.chunks) : len(logs)]
-            ]
-            for queue in queues or [worker.kernels]:
-                queue.finish()  # or it might yet write to the user's arrays
+        except BaseException as error:
+            begun = self._calls[len(recorder.chunks) : len(logs)]
+            recorder.unfinished = [chunk for chunk, _ in begun]
+            wind_down(error, self, [worker], logs)
             raise
         return perf_counter() - recorder.origin < self._too_long

@@ -11,27 +11,23 @@ holds up another.
 """
 
 import math
-import threading
 from collections.abc import Callable, Mapping
 from queue import Empty
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any
 
 from lab.records.errors import RunError, RunTimeout
 from lab.records.plan import MOST_CHUNKS, Plan
 from lab.records.trace import Chunk
 from lab.records.units import is_number
-from lab.runtime.hardware.quirks import outlive_the_interpreter
 from lab.runtime.jobs.geometry import Geometry
 from lab.runtime.recording.recorder import Log, Recorder
 from lab.runtime.scheduling import drives
 from lab.runtime.scheduling.drives import Notice
 from lab.runtime.scheduling.policies import Policy, State
+from lab.runtime.scheduling.stopping import wind_down
 from lab.runtime.stations.pipeline import Lane, Task
 from lab.runtime.workers.threads import Helper, helper
-
-GRACE_SECONDS = 1.0  # after a timeout, for the chunks in flight to end
-STILL_RUNNING = "A kernel is still running, and may yet write to the arrays."
 
 
 class Scheduler:
@@ -218,29 +214,13 @@ class Scheduler:
                 _call(f"The {name} hook", hook, chunk)
 
     def _stop(self, error: BaseException) -> None:
-        """Wait until no device or helper can still write to the user's arrays."""
         self._stopping = True
-        idle = [threading.Event() for _ in self._helpers]
-        for thread, flag in zip(self._helpers, idle, strict=True):
-            thread.submit(flag.set)
-        logs = [task.log for task in self._in_flight.values()]
         self._recorder.unfinished = [task.chunk for task in self._in_flight.values()]
-        give_up = perf_counter() + (GRACE_SECONDS if isinstance(error, RunTimeout) else math.inf)
-        try:
-            while not all(flag.is_set() for flag in idle) or any(log.is_running() for log in logs):
-                if perf_counter() > give_up:
-                    raise error
-                sleep(0.001)
-        except BaseException as last:  # the grace is over, or a second Ctrl-C has come
-            abandon(self, last)
-            raise
+        logs = [task.log for task in self._in_flight.values()]
+        workers = [pipeline.worker for pipeline in self._pipelines.values()]
+        wind_down(error, self, workers, logs, self._helpers)
         for log in logs:
             log.settle()
-
-
-def abandon(memory: object, error: BaseException) -> None:
-    outlive_the_interpreter(memory)
-    error.args = (f"{error} {STILL_RUNNING}",)
 
 
 def _call(what: str, function: Callable[[Any], Any], argument: object) -> Any:

@@ -76,6 +76,10 @@ class Worker:
         self._staging: Staging | None = None
         self._device_queue: tuple[int, cl.CommandQueue] | None = None
 
+    def flush(self) -> None:
+        for queue in (self.uploads, self.kernels, self.downloads):
+            queue.flush()
+
     def staging(self, recorder: Recorder) -> Staging:
         owner = self.owner
         if owner._staging is None:
