@@ -10,7 +10,8 @@ import lab
 from benchmarks.handwritten import Call, Host, is_array
 from benchmarks.race import Contestant, Track, fastest
 from lab.experiments.warmup import warm_run
-from lab.runtime.hardware.devices import Device, leaving_cores_for
+from lab.runtime.hardware.devices import Device
+from lab.runtime.hardware.parts import leaving_cores_for
 
 
 def splitlab(track: Track, **plan: Any) -> Contestant:

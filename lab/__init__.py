@@ -67,7 +67,7 @@ __all__ = [
     "sweep",
     "verify",
     "workload",
-]  # fmt: skip
+]
 
 if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
     load_ipython_extension(_shell)

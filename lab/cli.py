@@ -17,6 +17,7 @@ import lab
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
 from lab.experiments.workloads import CHAINS, WORKLOADS
+from lab.records.errors import trying_to
 from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
 from lab.results.timeline import load_timeline
@@ -31,6 +32,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+_NOTEBOOK_FOLDER = Path("splitlab-notebooks")
 
 TraceFile = Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")]
 PlotFile = Annotated[Path | None, typer.Option(help="Save the Gantt chart: .png, .svg, .pdf.")]
@@ -49,9 +52,9 @@ def list_devices(
     if not found:
         raise lab.LabError("\n".join([NO_DEVICE, *health.hints()]))
     print(found, end="\n\n")
-    faults = {each: health.fault_of(each) for each in dict.fromkeys(d.whole or d for d in found)}
+    faults = {each: health.fault_of(each) for each in found.physical}
     for index, device in enumerate(found):
-        fault = faults[device.whole or device]
+        fault = faults[device.physical]
         print(f"{index}: fails: {fault}" if fault else f"{index}: works")
     print(*health.hints(), sep="\n")
     if all(faults.values()):
@@ -89,9 +92,8 @@ def run_job(
         "transfer": transfer, "depth": depth, "drive": drive, "context": context,
         "timeout": timeout, "how": how, "batch": batch,
     }  # fmt: skip
-    lab.Plan.from_keywords(plan).shares(
-        len(lab.devices(devices))
-    )  # before making gigabytes of data
+    # Whatever can be refused is, before gigabytes of data are made.
+    lab.Plan.from_keywords(plan).shares(len(lab.devices(devices)))
     _check_folders(trace, plot)
     job = _job(workload, n)
 
@@ -159,9 +161,9 @@ def report(
     if not notebook.exists():
         notebook = next(NOTEBOOKS.glob(f"{glob.escape(notebook.name)}*"), notebook)
     # Read first, since the baseline may be this very folder.
-    old = baseline and lab.Sweep.from_store(
-        baseline / "results.jsonl" if baseline.is_dir() else baseline
-    )
+    if baseline and baseline.is_dir():
+        baseline /= "results.jsonl"
+    old = baseline and lab.Sweep.from_store(baseline)
     try:
         from lab import reports
     except ModuleNotFoundError as error:
@@ -180,21 +182,17 @@ def report(
 @app.command("open", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def open_notebooks(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(help="Where the copies go.")] = Path(
-        "splitlab-notebooks"
-    ),
+    folder: Annotated[Path, typer.Argument(help="Where the copies go.")] = _NOTEBOOK_FOLDER,
 ) -> None:
     """Copy the notebooks, never over yours, and start JupyterLab with any further flags."""
     flags = context.args
     if str(folder).startswith("-"):
-        folder, flags = Path("splitlab-notebooks"), [str(folder), *flags]
-    try:
+        folder, flags = _NOTEBOOK_FOLDER, [str(folder), *flags]
+    with trying_to("copy the notebooks to", folder):
         folder.mkdir(parents=True, exist_ok=True)
         for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
             if not (folder / notebook.name).exists():
                 shutil.copyfile(notebook, folder / notebook.name)
-    except OSError as error:
-        raise lab.LabError(f"Cannot copy the notebooks to {folder}: {error.strerror}.") from error
     if not find_spec("jupyterlab"):
         raise lab.LabError(
             f"They are in {folder}. To open them: pip install 'splitlab[notebooks]'."

@@ -21,6 +21,7 @@ from lab.records.points import Point, append_points
 from lab.results.sweep import Sweep
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 _STATUSES = {"WrongResult": "wrong", "AssertionError": "wrong", "RunTimeout": "timeout"}
 
 
@@ -39,9 +40,8 @@ def report(notebook: Path, grid: Mapping[str, Sequence[Any]], folder: Path) -> S
     if store.exists():
         shutil.move(store, folder / "results.previous.jsonl")
     points: list[Point] = []
-    for number, values in enumerate(
-        tqdm(list(product(*grid.values())), unit="notebook", leave=False), 1
-    ):
+    combinations = list(product(*grid.values()))
+    for number, values in enumerate(tqdm(combinations, unit="notebook", leave=False), 1):
         parameters = dict(zip(grid, values, strict=True))
         stem = re.sub(r"[^\w.+-]+", "_", "-".join(map(str, [notebook.stem, number, *values])))[:120]
         found = list(_run(notebook, parameters, folder / f"{stem}.ipynb"))
@@ -54,9 +54,7 @@ def report(notebook: Path, grid: Mapping[str, Sequence[Any]], folder: Path) -> S
 
 def hidden_errors(notebook: Any) -> list[str]:
     """papermill passes a notebook whose widgets or threads failed."""
-    states = notebook.metadata.get("widgets", {}).get(
-        "application/vnd.jupyter.widget-state+json", {}
-    )
+    states = notebook.metadata.get("widgets", {}).get(_WIDGET_STATE, {})
     widgets = [each["state"] for each in states.get("state", {}).values()]
     outputs = [
         output for owner in (*notebook.cells, *widgets) for output in owner.get("outputs", [])
@@ -108,9 +106,7 @@ def _write_html(notebook: Any, path: Path) -> None:
             ]
             for output in cell.outputs:
                 output.get("data", {}).pop(_WIDGET_VIEW, None)
-    exporter = HTMLExporter(
-        preprocessors=[CoalesceStreamsPreprocessor]
-    )  # which drops old progress bars
+    exporter = HTMLExporter(preprocessors=[CoalesceStreamsPreprocessor])  # drops old progress bars
     path.write_text(exporter.from_notebook_node(notebook)[0], encoding="utf-8")
 
 

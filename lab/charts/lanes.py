@@ -70,9 +70,9 @@ _layouts: WeakKeyDictionary[Trace, Layout] = WeakKeyDictionary()
 
 def layout(trace: Trace) -> Layout:
     if trace not in _layouts:
-        flagged = int((~trace.spans.valid).sum())
-        warning = [f"{flagged} command(s) with impossible timestamps are not drawn"] * bool(flagged)
-        subtitle = " · ".join([*warning, provenance(trace), *trace.notes])
+        subtitle = " · ".join([provenance(trace), *trace.notes])
+        if flagged := (~trace.spans.valid).sum():
+            subtitle = f"{flagged} command(s) with impossible timestamps are not drawn · {subtitle}"
         _layouts[trace] = Layout(run_headline(trace), subtitle, _lanes(trace), breakdown(trace))
     return _layouts[trace]
 
@@ -87,17 +87,15 @@ def _lanes(trace: Trace) -> list[Lane]:
     for device, record in enumerate(trace.devices):
         own = spans[spans.device == device]
         # Captured code has a lane for each of its queues, unless it has one or too many.
-        groups: dict[Any, Any] = dict(
-            iter(own.groupby("lane" if 1 < own.lane.nunique() <= _MOST_QUEUES else "kind"))
-        )
+        column = "lane" if 1 < own.lane.nunique() <= _MOST_QUEUES else "kind"
+        groups: dict[Any, Any] = dict(iter(own.groupby(column)))
         for name in sorted(groups, key=lambda name: (*DEVICE_KINDS, name).index(name)):
             lanes.append(_lane(f"{record.label} {name}", device, groups[name], True))
         edges, causes = stretches(trace, device)
         kinds = pd.Categorical.from_codes(causes, CAUSES)
         idle = pd.DataFrame({"kind": kinds, "name": kinds, "start": edges[:-1], "end": edges[1:]})
-        lanes.append(
-            _lane(f"{record.label} idle", device, idle[~idle.kind.isin(DEVICE_KINDS)], False)
-        )
+        idle = idle[~idle.kind.isin(DEVICE_KINDS)]
+        lanes.append(_lane(f"{record.label} idle", device, idle, False))
     return lanes
 
 

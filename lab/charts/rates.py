@@ -11,9 +11,8 @@ def draw_rates(transfers: pd.DataFrame, managed: bool) -> Figure:
     devices = list(transfers.groupby("device", sort=False))
     panels = stacked_axes([1.8] * len(devices), managed)
     for ax, (label, own) in zip(panels, devices, strict=True):
-        for place, ((path, direction), line) in enumerate(
-            own.groupby(["path", "direction"], sort=False)
-        ):
+        lines = own.groupby(["path", "direction"], sort=False)
+        for place, ((path, direction), line) in enumerate(lines):
             style = "o-" if direction == "upload" else "o--"
             name = f"{path} {'up' if direction == 'upload' else 'down'}"
             ax.plot(

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from html import escape
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from lab.charts.canvas import COLOURS, DARK, FAINT, INK
 from lab.charts.lanes import Bars, Lane, layout
-from lab.records.trace import Trace
+from lab.records.trace import NO_CHUNK, Trace
 from lab.records.units import format_bytes, format_seconds, time_unit
 
 _WIDTH, _LEFT, _RIGHT, _ROW = 920, 130, 16, 22  # pixels
@@ -47,9 +48,8 @@ def breakdown_svg(trace: Trace) -> str:
         widths = seconds / trace.wall * _PLOT
         for cause, each, width, end in zip(table, seconds, widths, widths.cumsum(), strict=True):
             words = f"{cause} {format_seconds(each)}"
-            parts += [_box(_LEFT + end - width, width, row * _ROW, cause, words, words)] * bool(
-                each
-            )
+            if each:
+                parts.append(_box(_LEFT + end - width, width, row * _ROW, cause, words, words))
     return _framed("<b>Where each device's time went</b>", parts, len(table) * _ROW, "")
 
 
@@ -58,29 +58,30 @@ def _bars(lane: Lane, bars: Bars, top: int, left: float, right: float) -> Iterat
         return _LEFT + min(max((seconds - left) / (right - left), 0), 1) * _PLOT
 
     shown = bars.table.iloc[bars.within(left, right)]
-    for span in map(dict, (zip(shown, row, strict=True) for row in shown.to_numpy())):
+    for row in shown.to_numpy():
+        span = dict(zip(shown, row, strict=True))
         start, end = span["start"], span["end"]
-        words = (
-            f"{span['name'] if bars.kind == 'work' else bars.kind} {format_seconds(end - start)}"
-        )
+        name = span["name"] if bars.kind == "work" else bars.kind
+        words = f"{name} {format_seconds(end - start)}"
         tip = [f"{words}, from {format_seconds(start)}"]
-        if "bytes" in span:
-            tip += [span["name"], *[f"chunk {span['chunk']}"] * (span["chunk"] >= 0)]
-            if (size := span["bytes"]) and end > start:
-                tip.append(f"{format_bytes(size)} at {size / (end - start) / 1e9:.3g} GB/s")
+        if "bytes" in span:  # idle time has no such details
+            tip += _details(span)
         if lane.has_commands:
             tip.append(f"queued for {format_seconds(start - span['queued'])}")
             line = f"M{x(span['queued']):.1f} {top + 20.5}H{x(start):.1f}"
             yield f'<path d="{line}" stroke="{FAINT}"/>'
         if end >= left:
-            yield _box(
-                x(start),
-                x(end) - x(start),
-                top,
-                bars.kind,
-                "\n".join(tip),
-                words * (not lane.has_commands),
-            )
+            label = "" if lane.has_commands else words
+            yield _box(x(start), x(end) - x(start), top, bars.kind, "\n".join(tip), label)
+
+
+def _details(span: dict[str, Any]) -> Iterator[str]:
+    yield span["name"]
+    if span["chunk"] != NO_CHUNK:
+        yield f"chunk {span['chunk']}"
+    size, seconds = span["bytes"], span["end"] - span["start"]
+    if size and seconds:
+        yield f"{format_bytes(size)} at {size / seconds / 1e9:.3g} GB/s"
 
 
 def _density(_lane: Lane, bars: Bars, top: int, left: float, right: float) -> Iterator[str]:
@@ -96,7 +97,7 @@ def _density(_lane: Lane, bars: Bars, top: int, left: float, right: float) -> It
 
 
 def _box(x: float, width: float, top: int, kind: str, tip: str, label: str) -> str:
-    edge = ' stroke="white" stroke-width="0.5"' * bool(width > 4)
+    edge = ' stroke="white" stroke-width="0.5"' if width > 4 else ""
     where = f'x="{x:.1f}" y="{top + 3}" width="{max(width, 0.6):.1f}" height="16"'
     box = f'<rect {where} fill="{COLOURS[kind]}"{edge}><title>{escape(tip)}</title></rect>'
     if not label or 6.5 * len(label) > width:
@@ -111,9 +112,8 @@ def _axis(left: float, right: float, top: int) -> Iterator[str]:
     for tick in MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(left * scale, right * scale):
         if left <= tick / scale <= right:
             x = _LEFT + (tick / scale - left) / (right - left) * _PLOT
-            yield f'<path d="M{x:.1f} {top + 2}v4" stroke="{FAINT}"/>' + _text(
-                x, top + 19, f"{tick:.8g}", "middle"
-            )
+            yield f'<path d="M{x:.1f} {top + 2}v4" stroke="{FAINT}"/>'
+            yield _text(x, top + 19, f"{tick:.8g}", "middle")
 
 
 def _text(x: float, y: int, text: str, anchor: str, colour: str = INK) -> str:

@@ -10,6 +10,8 @@ from matplotlib.colors import LogNorm
 from lab.charts.canvas import FAINT, FONT_POINTS, SERIES, add_legend, new_axes, title_axes
 from lab.records.units import format_seconds, time_unit
 
+_MOST_LABELLED_COLUMNS = 14
+
 
 def draw_lines(
     table: pd.DataFrame, x: str, others: Sequence[str], title: str, ax: Axes | None, managed: bool
@@ -53,11 +55,11 @@ def draw_heatmap(table: pd.DataFrame, x: str, y: str, title: str, ax: Axes | Non
         cells, cmap="cividis_r", norm=LogNorm() if np.isfinite(cells).any() else None, aspect="auto"
     )
     halfway = np.sqrt(np.prod(image.get_clim()))
-    for (row, column), seconds in np.ndenumerate(cells) if len(columns) <= 14 else ():
-        is_timed = np.isfinite(seconds)
-        colour = "white" if is_timed and seconds > halfway else "black"
-        text = format_seconds(seconds) if is_timed else "–"
-        ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
+    if len(columns) <= _MOST_LABELLED_COLUMNS:
+        for (row, column), seconds in np.ndenumerate(cells):
+            colour = "white" if seconds > halfway else "black"
+            text = format_seconds(seconds) if np.isfinite(seconds) else "–"
+            ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
     ax.set_xticks(range(len(columns)), columns, parse_math=False)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
     _label(ax, x, y)

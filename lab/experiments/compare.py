@@ -106,15 +106,14 @@ class Comparison(Shown):
         return f"{trace.title}, {runs}, efficiency {self.efficiency:.2f} · {provenance(trace)}"
 
     def __repr__(self) -> str:
+        times = self.table.drop(columns="share").rename(columns={"seconds": "median"})
         visible = self.losses[self.losses.abs() > self.together / 1000]
         return "\n".join(
             [
                 self.headline,
                 self._method(),
                 "",
-                seconds_table(
-                    self.table.drop(columns="share").rename(columns={"seconds": "median"})
-                ),
+                seconds_table(times),
                 "",
                 f"The ideal is {format_seconds(self.ideal)}. Lost to:",
                 *(f"  {cause:<24}{format_seconds(lost):>10}" for cause, lost in visible.items()),
@@ -147,7 +146,8 @@ def compare(job: Work, cold: bool = False, repeats: int | None = None, **plan: A
         execute(subject, plan, recorder, pool)
         return Run(recorder, plan)
 
-    for subject, each in () if cold else zip(subjects, plans, strict=True):
-        warm_run(subject, each, scratch.restore)
+    if not cold:
+        for subject, each in zip(subjects, plans, strict=True):
+            warm_run(subject, each, scratch.restore)
     rounds = [list(map(measure, subjects, plans)) for _ in range(repeats)]
     return Comparison(list(zip(*rounds, strict=True)), cold)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.runtime.arrays.regions import Region, regions
-from lab.runtime.jobs.job import data_of, with_data
-from lab.runtime.jobs.work import Work, jobs_of, with_arguments
+from lab.runtime.jobs.job import Out, data_of
+from lab.runtime.jobs.work import Work, data_in, jobs_of, with_stand_ins, written_in
 from lab.runtime.memory.buffer import Resident
 
 _WIDEST_ALIGNMENT = 128
@@ -21,20 +21,16 @@ class Scratch:
     """
 
     def __init__(self, work: Work, as_arrays: bool = False) -> None:
-        args = [arg for job in jobs_of(work) for arg in job.args]
-        changing = {id(data_of(a)) for a in args if getattr(a, "writes", True)}
-        if len(jobs_of(work)) == 1:  # and so nothing reads what a lab.Out held
-            changing = {
-                id(data_of(a))
-                for a in args
-                if getattr(a, "writes", True) and getattr(a, "reads", True)
-            }
+        jobs, every = jobs_of(work), data_in(work)
+        changing = set(map(id, written_in(work)))
+        if len(jobs) == 1:  # and so nothing reads what a lab.Out held
+            changing &= {id(data_of(arg)) for arg in jobs[0].args if not isinstance(arg, Out)}
         self._twins: dict[int, Any] = {}
         self._restorers: list[Callable[[], object]] = []
-        for region in regions(data for arg in args if isinstance(data := data_of(arg), np.ndarray)):
+        for region in regions(data for data in every if isinstance(data, np.ndarray)):
             self._copy_region(region, changing)
         wholes: dict[object, Any] = {}
-        for buffer in (data for arg in args if isinstance(data := data_of(arg), Resident)):
+        for buffer in (data for data in every if isinstance(data, Resident)):
             store = buffer.place.store
             if store not in wholes:
                 start = buffer.snapshot()
@@ -42,9 +38,7 @@ class Scratch:
                 put: Any = np.copyto if as_arrays else Resident.overwrite
                 self._restorers.append(partial(put, wholes[store], start))
             self._twins[id(buffer)] = wholes[store][buffer.rows]
-        self.work = with_arguments(
-            work, lambda arg: with_data(arg, self._twins.get(id(data_of(arg)), data_of(arg)))
-        )
+        self.work = with_stand_ins(work, self._twins)
 
     def restore(self) -> None:
         """Undo what a run did to its own inputs, so that the next does the same work."""

@@ -1,6 +1,7 @@
 """Every way in which the lab says no."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -44,3 +45,17 @@ class Stopped(RunError):
 def listed(names: Iterable[object]) -> str:
     """The choices, as they appear in a message."""
     return ", ".join(map(repr, names))
+
+
+def message_of(error: BaseException) -> str:
+    """The lab's own errors speak for themselves; any other goes with its type."""
+    return str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def trying_to(verb: str, path: object) -> Iterator[None]:
+    """Around the reading or writing of a file."""
+    try:
+        yield
+    except OSError as error:
+        raise LabError(f"Cannot {verb} {path}: {error.strerror}.") from error

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab.records.errors import LabError
+from lab.records.errors import LabError, trying_to
 from lab.records.units import format_bytes
 
 LARGEST_BYTES = 2 * 2**30  # unpacked; about ten million spans
@@ -15,18 +15,29 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = b"" if path.stat().st_size > LARGEST_BYTES else file.read()
-        if data.startswith(b"\x1f\x8b"):  # unlike gzip.open, this gives what a cut file holds
+    with trying_to("read", path):
+        _refuse_if_too_large(path, path.stat().st_size)
+        data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        try:  # unlike gzip.open, this gives what a cut file holds
             data = zlib.decompressobj(wbits=31).decompress(data, LARGEST_BYTES + 1)
-    except OSError as error:
-        raise LabError(f"Cannot read {path}: {error.strerror}.") from error
-    except zlib.error as error:
-        raise LabError(f"{path} is a damaged gzip file: {error}.") from error
-    if max(len(data), path.stat().st_size) > LARGEST_BYTES:
-        raise LabError(f"{path} holds over {format_bytes(LARGEST_BYTES)}. Trace a shorter run.")
+        except zlib.error as error:
+            raise LabError(f"{path} is a damaged gzip file: {error}.") from error
+        _refuse_if_too_large(path, len(data))
     return data.decode(json.detect_encoding(data), errors="replace").lstrip()
+
+
+def refuse_if_newer(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise LabError(
+            f"{path} has format version {version}, and this Splitlab reads up to {newest}. "
+            "Upgrade Splitlab."
+        )
+
+
+def _refuse_if_too_large(path: Path, size: int) -> None:
+    if size > LARGEST_BYTES:
+        raise LabError(f"{path} holds over {format_bytes(LARGEST_BYTES)}. Trace a shorter run.")
 
 
 class OpenArray:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lab.records.errors import LabError
-from lab.records.jsonfile import read_text
+from lab.records.errors import LabError, trying_to
+from lab.records.jsonfile import read_text, refuse_if_newer
 from lab.records.trace import Trace
 from lab.records.tracefile import document_of, trace_of
 
@@ -28,6 +28,11 @@ class Point:
     samples: list[float] = field(default_factory=list)
     done: bool = False
     trace: Trace | None = None  # of its median run
+
+    @property
+    def place(self) -> str:
+        """Equal for points with the same labels, in any order."""
+        return repr(sorted(self.labels.items()))
 
 
 def store_file(path: Path) -> Path:
@@ -54,12 +59,9 @@ def read_points(path: Path) -> list[Point]:
     header, *lines = read_text(path).split("\n")
     points, number = [], 1
     try:
-        if (version := json.loads(header)[_MARK]) > STORE_VERSION:
-            raise LabError(
-                f"{path} has format version {version}, and this Splitlab reads up to "
-                f"{STORE_VERSION}. Upgrade Splitlab."
-            )
-        for number, line in enumerate(lines, 2):  # noqa: B007
+        refuse_if_newer(path, json.loads(header)[_MARK], STORE_VERSION)
+        for line in lines:
+            number += 1
             if line.strip() and (record := _unless_torn(line)):
                 points.append(_point(record, path))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -70,7 +72,7 @@ def read_points(path: Path) -> list[Point]:
 def append_points(path: Path, points: Iterable[Point]) -> None:
     """Each write starts a new line, so that one which was torn harms no other."""
     path = store_file(path)
-    try:
+    with trying_to("write", path):
         if path.exists() and b"\0" in _head(path):
             raise LabError(f"{path} has been saved as UTF-16. Save it as UTF-8 to add to it.")
         with path.open("a", encoding="utf-8") as file:
@@ -81,8 +83,6 @@ def append_points(path: Path, points: Iterable[Point]) -> None:
                 file.write("\n" + json.dumps({**vars(point), "trace": trace}))
             file.flush()
             os.fsync(file.fileno())
-    except OSError as error:
-        raise LabError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _unless_torn(line: str) -> Any:

@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from lab.records.errors import LabError
+from lab.records.errors import LabError, trying_to
 from lab.records.intercept import read_intercept
-from lab.records.jsonfile import OpenArray, read_text
+from lab.records.jsonfile import OpenArray, read_text, refuse_if_newer
 from lab.records.trace import (
     DEVICE_KINDS,
     HOST,
@@ -44,10 +44,8 @@ def document_of(trace: Trace) -> dict[str, Any]:
 
 
 def write_trace(trace: Trace, path: Path) -> None:
-    try:
+    with trying_to("write", path):
         path.write_text(json.dumps(document_of(trace)) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise LabError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def read_trace(path: Path) -> Trace:
@@ -58,7 +56,7 @@ def read_trace(path: Path) -> Trace:
         if text.startswith("["):
             events = OpenArray(text)
             trace = read_intercept(events)
-            return replace(trace, notes=("the file was cut short",) * events.was_cut)
+            return replace(trace, notes=("the file was cut short",)) if events.was_cut else trace
         document = json.loads(text)
         if not isinstance(document, dict) or "splitlab" not in document:
             return read_intercept(document["traceEvents"])
@@ -108,11 +106,7 @@ def _events(trace: Trace) -> Iterator[dict[str, Any]]:
 
 def trace_of(document: dict[str, Any], path: Path) -> Trace:
     header = document["splitlab"]
-    if header["version"] > FORMAT_VERSION:
-        raise LabError(
-            f"{path} has format version {header['version']}, and this Splitlab reads up to "
-            f"{FORMAT_VERSION}. Upgrade Splitlab."
-        )
+    refuse_if_newer(path, header["version"], FORMAT_VERSION)
     devices = tuple(map(_device, header["devices"]))
     spans = span_table(
         Span(kind=event["cat"], name=event["name"], **event["args"])

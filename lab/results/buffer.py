@@ -1,5 +1,7 @@
 """Arrays that stay on the devices."""
 
+import html
+
 from lab.results.timeline import Timeline
 from lab.runtime.memory.buffer import Resident
 
@@ -18,5 +20,5 @@ class Buffer(Resident):
 
     def _repr_html_(self) -> str:
         title = repr(self).partition("\n")[0]
-        table = "" if title.endswith("closed") else self.holders.to_html(index=False)
-        return f"<p>{title.replace('<', '&lt;')}</p>{table}"
+        table = "" if self.store.is_closed else self.holders.to_html(index=False)
+        return f"<p>{html.escape(title)}</p>{table}"

@@ -11,6 +11,7 @@ from lab.results.timeline import Timeline
 from lab.runtime.arrays.ranges import Ranges
 from lab.runtime.jobs.work import Work
 from lab.runtime.recording.recorder import Recorder
+from lab.runtime.recording.tables import trace_of
 from lab.runtime.running.execute import execute, plan_for
 
 
@@ -22,7 +23,7 @@ class Run(Timeline):
 
     @cached_property
     def trace(self) -> Trace:
-        return self._recorder.trace(self._plan)
+        return trace_of(self._recorder, self._plan)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -82,4 +83,4 @@ def _joined(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
 
 def _spelled(ranges: Sequence[tuple[int, int]]) -> str:
     words = [f"{start} to {end}" for start, end in ranges]
-    return ", ".join(words[:4] + ["…"] * (len(words) > 4)) or "none"
+    return ", ".join(words if len(words) <= 4 else [*words[:4], "…"]) or "none"

@@ -26,30 +26,22 @@ class Sweep(Shown):
 
     @classmethod
     def from_store(cls, path: Path) -> "Sweep":
-        latest = {repr(sorted(point.labels.items())): point for point in read_points(path)}
+        latest = {point.place: point for point in read_points(path)}
         return cls(list(latest.values()))
 
     @property
     def table(self) -> pd.DataFrame:
-        rows = [
-            [
-                *self._place(p),
-                *median_interval(p.samples),
-                p.status,
-                p.message,
-                len(p.samples),
-                p.host,
-                p.device,
-            ]
-            for p in self.points
-        ]
+        rows = []
+        for point in self.points:
+            outcome = point.status, point.message, len(point.samples), point.host, point.device
+            rows.append([*self._labels(point), *median_interval(point.samples), *outcome])
         return pd.DataFrame(rows, columns=[*self.names, *COLUMNS])
 
     @property
     def samples(self) -> pd.DataFrame:
         """A row for each timed run."""
         rows = [
-            [*self._place(p), run, seconds]
+            [*self._labels(p), run, seconds]
             for p in self.points
             for run, seconds in enumerate(p.samples)
         ]
@@ -85,8 +77,8 @@ class Sweep(Shown):
     ) -> pd.DataFrame:
         """The points that became slower: by more than `tolerance`, and with intervals apart."""
         old = baseline if isinstance(baseline, Sweep) else Sweep.from_store(Path(baseline))
-        before = {repr(sorted(point.labels.items())): point for point in old.points}
-        matched = [before.get(repr(sorted(point.labels.items()))) for point in self.points]
+        before = {point.place: point for point in old.points}
+        matched = [before.get(point.place) for point in self.points]
         if not any(matched):
             raise LabError("The baseline has no point of this sweep. Use one with the same grid.")
         then = pd.DataFrame(
@@ -100,18 +92,18 @@ class Sweep(Shown):
     @property
     def headline(self) -> str:
         failed = sum(point.status != "ok" for point in self.points)
-        failures = f"; {failed} of {len(self.points)} points failed" * bool(failed)
+        failures = f"; {failed} of {len(self.points)} points failed" if failed else ""
         if self._timed().empty:
             return f"No point has been timed{failures}"
         best, *tied = (
             ", ".join(f"{name}={value}" for name, value in self.points[row].labels.items())
             for row in self.ties.index
         )
-        others = f"; {len(tied)} more cannot be told from it"
-        others = f"; {' and '.join(tied)} cannot be told from it" if len(tied) < 3 else others
-        return (
-            f"Best: {best} at {format_seconds(self.best['median'])}{others * bool(tied)}{failures}"
-        )
+        sentence = f"Best: {best} at {format_seconds(self.best['median'])}"
+        if tied:
+            others = " and ".join(tied) if len(tied) < 3 else f"{len(tied)} more"
+            sentence += f"; {others} cannot be told from it"
+        return sentence + failures
 
     def plot(self, x: str | None = None, ax: Any = None) -> Any:
         """Medians with their intervals against `x`, a line for each value of the other names."""
@@ -132,9 +124,8 @@ class Sweep(Shown):
         from lab.charts.sweeps import draw_lines
 
         x = self._axis(x, self.names)
-        return draw_lines(
-            self.table, x, [n for n in self.names if n != x], self.headline, ax, managed
-        )
+        others = [name for name in self.names if name != x]
+        return draw_lines(self.table, x, others, self.headline, ax, managed)
 
     def _axis(self, name: str | None, free: Sequence[str]) -> str:
         if not free or name not in (None, *free):
@@ -142,7 +133,7 @@ class Sweep(Shown):
         table = self.table
         return name or max(free, key=lambda each: table[each].nunique(dropna=False))
 
-    def _place(self, point: Point) -> list[Any]:
+    def _labels(self, point: Point) -> list[Any]:
         return [point.labels.get(name) for name in self.names]
 
     def _timed(self) -> pd.DataFrame:

@@ -27,18 +27,11 @@ def timeline_text(trace: Trace) -> str:
     bars = [f"{label:<{width}} |{_bar(trace, device)}|" for device, label in enumerate(labels)]
     table = breakdown(trace).set_axis(labels)
     shown = table.loc[:, (table > trace.wall / 1000).any()]
-    return "\n".join(
-        [
-            run_headline(trace),
-            provenance(trace),
-            *(f"Note: {note}" for note in trace.notes),
-            "",
-            *bars,
-            f"{'':<{width}}  ^ upload  # kernel  v download  = copy, fill or map  . waiting",
-            "",
-            seconds_table(shown),
-        ][: None if labels else -4]
-    )
+    lines = [run_headline(trace), provenance(trace), *(f"Note: {note}" for note in trace.notes)]
+    if labels:
+        key = f"{'':<{width}}  ^ upload  # kernel  v download  = copy, fill or map  . waiting"
+        lines += ["", *bars, key, "", seconds_table(shown)]
+    return "\n".join(lines)
 
 
 def seconds_table(table: pd.DataFrame) -> str:

@@ -32,10 +32,13 @@ def plain(value: Any) -> Any:
 def plan_axes(work: Work) -> Axes:
     """The plan's keywords that this kind of work takes. None leaves one to the lab."""
     present = selectors.devices()
-    kinds = dict.fromkeys(device.kind for device in present)
-    halves = ["cpu/2"] * any(device.kind == "cpu" and device.max_parts > 1 for device in present)
+    choices = list(dict.fromkeys(device.kind for device in present))
+    if any(device.kind == "cpu" and device.max_parts > 1 for device in present):
+        choices.append("cpu/2")
+    if "cpu" in choices and "gpu" in choices:
+        choices.append("cpu+gpu")
     values: dict[str, list[Any]] = {
-        "devices": [None, *kinds, *halves, *["cpu+gpu"] * ({"cpu", "gpu"} <= set(kinds)), "pair"],
+        "devices": [None, *choices, "pair"],
         "policy": [None, *CHOICES["policy"][1:]],
         "transfer": [None, *CHOICES["transfer"][1:]],
         "share": [None, *(step / 20 for step in range(21))],

@@ -15,7 +15,7 @@ from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Grid, Maker, Setting, labelled
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.warmup import warm_run
-from lab.records.errors import LabError, Stopped
+from lab.records.errors import Stopped, message_of
 from lab.records.finding import Finding
 from lab.records.points import Point
 from lab.results.diff import diff
@@ -46,9 +46,8 @@ class Explorer(Pictured):
         self._scratch: Scratch | None = Scratch(job(**self._made_with) if callable(job) else job)
         self.controls = Controls(axes | plan_axes(self._scratch.work) | axes, start, self._moved)
         self._lay_out()
-        self._run(
-            self.controls.for_job, self.controls.plan, None
-        )  # here, so that errors reach the cell
+        # The first run is on this thread, so that its errors reach the cell.
+        self._run(self.controls.for_job, self.controls.plan, None)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until it has caught up with its controls. False if that took too long."""
@@ -99,9 +98,9 @@ class Explorer(Pictured):
         if error is None or isinstance(error, Stopped):
             self.status.value = str(error or "")
             return
-        message = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
+        message = html.escape(message_of(error))
         style = "color: #B00020; white-space: pre-wrap; line-height: 1.4"
-        self.status.value = f'<pre class="lab-error" style="{style}">{html.escape(message)}</pre>'
+        self.status.value = f'<pre class="lab-error" style="{style}">{message}</pre>'
 
     def _run(self, for_job: dict[str, Any], plan: dict[str, Any], stop: Event | None) -> None:
         is_same = all(value is self._made_with[name] for name, value in for_job.items())
@@ -122,10 +121,10 @@ class Explorer(Pictured):
     def _draw(self) -> None:
         self.gantt.show({"": self.run, **({"Pinned: ": self.pinned} if self.pinned else {})})
         self._breakdown.value = breakdown_svg(self.run.trace)
-        is_other = self.pinned and self.pinned is not self.run
-        self._change.value = (
-            html.escape(diff(self.pinned or self.run, self.run).headline) if is_other else ""
-        )
+        if self.pinned and self.pinned is not self.run:
+            self._change.value = html.escape(diff(self.pinned, self.run).headline)
+        else:
+            self._change.value = ""
 
     def _finding(self, finding: Finding) -> Any:
         text = ipywidgets.HTML(f'<div style="line-height: 1.4">{finding._repr_html_()}</div>')
@@ -142,25 +141,18 @@ class Explorer(Pictured):
         self._show_code(not self._code.value)
 
     def _show_code(self, is_shown: bool) -> None:
-        self._code.value = (
-            f'<code style="user-select: all">{html.escape(self.code)}</code>' * is_shown
-        )
+        code = f'<code style="user-select: all">{html.escape(self.code)}</code>'
+        self._code.value = code if is_shown else ""
 
     def _start_sweep(self) -> None:
         name, controls, settings = self.swept.value, self.controls, []
         for label, option in controls[name].options:
-            value, is_plan = plain(option), name in PLAN_KEYWORDS
-            plan = controls.plan | (
-                controls.following(name, value) | {name: value} if is_plan else {}
-            )
-            for_job = controls.for_job | ({} if is_plan else {name: value})
-            settings.append(
-                Setting(
-                    {each: label if each == name else None for each in [*for_job, name]},
-                    plan,
-                    for_job,
-                )
-            )
+            value, plan, for_job = plain(option), controls.plan, controls.for_job
+            if name in PLAN_KEYWORDS:
+                plan |= controls.following(name, value) | {name: value}
+            else:
+                for_job[name] = value
+            settings.append(Setting(dict.fromkeys(for_job) | {name: label}, plan, for_job))
         self._start(f"Sweeping {html.escape(name)}…", partial(self._sweep, name, settings))
 
     def _sweep(self, name: str, settings: list[Setting], stop: Event) -> None:
@@ -188,14 +180,11 @@ def _button(label: str, action: Callable[[], None]) -> Any:
 
 def _close(widget: Any) -> None:
     """A widget lives until it is closed, and so do its layout and style."""
-    for part in (
-        *getattr(widget, "children", ()),
-        widget.layout,
-        getattr(widget, "style", None),
-        widget,
-    ):
+    for child in getattr(widget, "children", ()):
+        _close(child)
+    for part in (widget.layout, getattr(widget, "style", None), widget):
         if part is not None:
-            _close(part) if part is not widget and hasattr(part, "layout") else part.close()
+            part.close()
 
 
 def _keywords(values: dict[str, Any]) -> str:

@@ -43,20 +43,11 @@ def _parts(value: Any) -> list[Any] | None:
         case Job():
             return [value.kernel, value.global_size, value.local_size, value.axis, value.args]
         case Kernel():
-            return [
-                value.name,
-                value.assembled.text,
-                value.assembled.options,
-                value.assembled.binary,
-            ]
+            source = value.assembled
+            return [value.name, source.text, source.options, source.binary]
         case Device():
-            return [
-                value.name,
-                value.platform,
-                value.driver_version,
-                value.compute_units,
-                value.replicas,
-            ]
+            model = value.name, value.platform, value.driver_version
+            return [*model, value.compute_units, value.replicas]
         case Resident():
             return [value.snapshot(), value.rows]
         case LocalMemory():

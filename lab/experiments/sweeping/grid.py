@@ -51,7 +51,8 @@ def labelled(job: Maker, grid: Grid) -> dict[str, dict[Any, Any]]:
 
 def settings(job: Maker, grid: Grid, plan: Mapping[str, Any]) -> list[Setting]:
     axes = labelled(job, grid)
-    if not 0 < (count := math.prod(map(len, axes.values())) * bool(axes)) <= MOST_POINTS:
+    count = math.prod(map(len, axes.values())) if axes else 0
+    if not 0 < count <= MOST_POINTS:
         raise LabError(f"The grid has {count} points. A sweep takes 1 to {MOST_POINTS}.")
     found = []
     for labels in product(*axes.values()):

@@ -14,9 +14,9 @@ from typing import IO, Any
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.shipping import shipped
-from lab.records.errors import LabError, RunError, RunTimeout
+from lab.records.errors import LabError, RunError, RunTimeout, message_of
+from lab.runtime.checks.children import calling
 
-_CHILD = "from lab.experiments.sweeping.isolated import serve; serve()"
 # The time allowed for a stage, as a multiple of the timeout and seconds on top.
 _ALLOWANCES = {"make": (1, 120), "first run": (1, 2), "verify": (10, 30), "run": (1, 0)}
 
@@ -42,7 +42,8 @@ class IsolatedBench:
             child.kill()
             child.wait()
             with suppress(OSError):  # what was not yet sent
-                child.stdin and child.stdin.close()
+                assert child.stdin
+                child.stdin.close()
 
     def _call(self, method: str, index: int) -> Any:
         try:
@@ -55,21 +56,19 @@ class IsolatedBench:
         return value
 
     def _ask(self, method: str, index: int) -> tuple[str, Any]:
-        messages: list[object] = (
-            [(method, index)] if self._child else [self._cargo, (method, index)]
-        )
+        is_new = self._child is None
         child = self._child = self._child or self._start()
         assert child.stdin
         with suppress(BrokenPipeError):  # its death is noticed below
-            for message in messages:
-                _send(child.stdin, message)
+            if is_new:
+                _send(child.stdin, self._cargo)
+            _send(child.stdin, (method, index))
         what, value = "stage", "make"
         while what == "stage":
             times, extra = _ALLOWANCES[value]
+            allowed = None if self._timeout is None else times * self._timeout + extra
             try:
-                what, value = self._answers.get(
-                    timeout=self._timeout and times * self._timeout + extra
-                )
+                what, value = self._answers.get(timeout=allowed)
             except Empty:
                 raise RunTimeout(
                     f"It passed the timeout of {self._timeout:g} s ({value})."
@@ -82,11 +81,7 @@ class IsolatedBench:
         return what, value
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        pipe = subprocess.PIPE
-        child = subprocess.Popen(
-            [sys.executable, "-c", _CHILD], stdin=pipe, stdout=pipe, env=environment
-        )
+        child = subprocess.Popen(**calling(serve), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._answers = SimpleQueue()
         threading.Thread(target=_relay, args=(child.stdout, self._answers), daemon=True).start()
         return child
@@ -110,11 +105,7 @@ def serve() -> None:
         try:
             _send(answers, ("returned", getattr(bench, method)(index)))
         except Exception as error:
-            plain = (
-                error
-                if isinstance(error, LabError)
-                else LabError(f"{type(error).__name__}: {error}")
-            )
+            plain = error if isinstance(error, LabError) else LabError(message_of(error))
             _send(answers, ("raised", plain))
 
 

@@ -3,12 +3,11 @@
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lab.analysis.intervals import median_interval
 from lab.experiments.sweeping.isolated import Crashed
-from lab.records.errors import LabError, RunTimeout, Stopped, WrongResult
+from lab.records.errors import RunTimeout, Stopped, WrongResult, message_of
 from lab.records.points import Point
 
 _FEWEST, _USUAL, _MOST = 6, 10, 200
@@ -39,13 +38,12 @@ def measure(
         with _failures_into(point := points[index]):
             point.key, point.host, point.device = bench.identify(index)
             if stored := known.get(point.key):
-                vars(point).update(
-                    vars(replace(stored, labels=point.labels, samples=[*stored.samples]))
-                )
+                vars(point).update(vars(stored), labels=point.labels, samples=[*stored.samples])
                 point.done &= len(point.samples) >= (effort.repeats or 0)
             else:
                 bench.check(index)
-        waiting += [index] * (not point.done)
+        if not point.done:
+            waiting.append(index)
         yield point
     while waiting:
         for index in shuffle(waiting, len(waiting)):
@@ -65,10 +63,6 @@ def _failures_into(point: Point) -> Iterator[None]:
     except Stopped:
         raise
     except Exception as error:
-        point.status = next(
-            (s for kind, s in _STATUSES.items() if isinstance(error, kind)), "error"
-        )
-        point.message = (
-            str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
-        )
+        statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+        point.status, point.message = next(statuses, "error"), message_of(error)
         point.samples, point.done = [], True

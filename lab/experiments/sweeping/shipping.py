@@ -7,7 +7,7 @@ import cloudpickle
 
 from lab.records.errors import LabError
 from lab.results.buffer import Buffer
-from lab.runtime.hardware import devices
+from lab.runtime.hardware import parts
 from lab.runtime.jobs.values import LocalMemory
 from lab.runtime.memory.buffer import Resident
 
@@ -17,12 +17,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, LocalMemory):
             return _local_memory, (value.size,)
         if isinstance(value, Resident):
-            whole = value.viewed
-            return (
-                (_view, (whole, value.rows)) if whole is not None else (Buffer, (value.snapshot(),))
-            )
-        if address := devices.address_of(value):
-            return devices.at_address, address
+            if value.viewed is None:
+                return Buffer, (value.snapshot(),)
+            return _view, (value.viewed, value.rows)
+        if address := parts.address_of(value):
+            return parts.at_address, address
         return super().reducer_override(value)
 
 

@@ -19,7 +19,7 @@ from lab.experiments.sweeping.grid import Grid, Maker, Setting, settings
 from lab.experiments.sweeping.isolated import IsolatedBench
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.sweeping.shipping import shipped
-from lab.records.errors import LabError, listed
+from lab.records.errors import LabError, listed, message_of
 from lab.records.plan import Plan
 from lab.records.points import Point, append_points, read_points, store_file
 from lab.records.units import is_number, whole_number
@@ -68,9 +68,7 @@ def sweep(
         )
     if not is_number(budget) or budget < 0:
         raise LabError(f"budget={budget!r} must be a number of seconds.")
-    effort = Effort(
-        None if repeats is None else whole_number(repeats, "repeats", least=1), budget, seed
-    )
+    repeats = None if repeats is None else whole_number(repeats, "repeats", least=1)
     path = store_file(Path(store).expanduser()) if store is not None else None
     stored = read_points(path) if path and path.exists() and path.stat().st_size else []
     known = {point.key: point for point in stored if point.status == "ok" and point.samples}
@@ -78,7 +76,7 @@ def sweep(
         append_points(path, [])  # to fail now, if it cannot be written
 
     points = [Point(setting.labels) for setting in wanted]
-    task = _Task(job, wanted, known, effort, timeout)
+    task = _Task(job, wanted, known, Effort(repeats, budget, seed), timeout)
     changes = _elsewhere(executor, task, points) if executor else _here(task, points)
     _follow(changes, points, path, stored, progress)
     return Sweep(points)
@@ -87,16 +85,15 @@ def sweep(
 def _follow(
     changes: Any, points: list[Point], path: Path | None, stored: list[Point], progress: bool
 ) -> None:
-    saved = {repr(point.labels): _state(point) for point in stored}
+    """Show the progress, and save each point that ends, and now and then all the others."""
+    saved = {point.place: _state(point) for point in stored}
     saved_at = monotonic()
 
     def save(which: Sequence[Point]) -> None:
-        news = [
-            p for p in which if (p.samples or p.done) and saved.get(repr(p.labels)) != _state(p)
-        ]
+        news = [p for p in which if (p.samples or p.done) and saved.get(p.place) != _state(p)]
         if path and news:
             append_points(path, news)
-            saved.update({repr(point.labels): _state(point) for point in news})
+            saved.update({point.place: _state(point) for point in news})
 
     shape = "sweep {percentage:3.0f}%|{bar:30}| {elapsed}"
     bar = tqdm(
@@ -146,7 +143,7 @@ def _elsewhere(executor: Any, task: _Task, points: Sequence[Point]) -> Iterator[
             except Exception as error:
                 died = isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker"
                 point.status, point.done = "crashed" if died else "error", True
-                point.message = f"{type(error).__name__}: {error}"
+                point.message = message_of(error)
             if point.status == "ok" and not point.trace:
                 point.trace = task.known[point.key].trace
             yield point

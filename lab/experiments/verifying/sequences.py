@@ -14,7 +14,7 @@ from lab.records.plan import Plan
 from lab.runtime.hardware import selectors
 from lab.runtime.jobs.arguments import Overlap
 from lab.runtime.jobs.job import Job, data_of
-from lab.runtime.jobs.work import Chain, Work, at_step, jobs_of
+from lab.runtime.jobs.work import Chain, Work, at_step, data_in, jobs_of
 from lab.runtime.memory.buffer import Resident
 from lab.runtime.recording.recorder import Recorder
 from lab.runtime.running.execute import execute
@@ -25,7 +25,7 @@ def check_sequence(
 ) -> str:
     """Returns what the whole was compared with."""
     first = selectors.devices(plan.devices)[0]
-    plainly = Plan(devices=first.whole or first, how="wait", transfer="copy", timeout=plan.timeout)
+    plainly = Plan(devices=first.physical, how="wait", transfer="copy", timeout=plan.timeout)
     idle = _check_each(Scratch(work, as_arrays=True).work, plainly, check_job)
 
     expected = Scratch(work, as_arrays=True).work
@@ -40,9 +40,7 @@ def check_sequence(
         execute(chain, plainly, Recorder())
 
     # One step of a chain may have nothing to do, and so may its whole first repetition.
-    if idle and not (
-        isinstance(work, Chain) and _differ(Scratch(work, as_arrays=True).work, chain)
-    ):
+    if idle and not (isinstance(work, Chain) and _has_changed(work, chain)):
         raise idle[0]
 
     actual = Scratch(work).work
@@ -71,11 +69,11 @@ def _check_each(
     return idle
 
 
-def _differ(one: Work, other: Work) -> bool:
-    arrays = ([data_of(arg) for job in jobs_of(work) for arg in job.args] for work in (one, other))
+def _has_changed(original: Work, after_running: Work) -> bool:
+    start = data_in(Scratch(original, as_arrays=True).work)
     return any(
-        isinstance(a, np.ndarray) and a.tobytes() != b.tobytes()
-        for a, b in zip(*arrays, strict=True)
+        isinstance(before, np.ndarray) and before.tobytes() != after.tobytes()
+        for before, after in zip(start, data_in(after_running), strict=True)
     )
 
 
@@ -83,9 +81,8 @@ def _compare(got: Any, wanted: Any, tolerance: Tolerance, what: str) -> None:
     if not isinstance(wanted, np.ndarray) or not wanted.size:
         return
     got = got.get() if isinstance(got, Resident) else got
-    got, wanted = (
-        np.ascontiguousarray(each, wanted.dtype.newbyteorder("=")) for each in (got, wanted)
-    )
+    native = wanted.dtype.newbyteorder("=")
+    got, wanted = np.ascontiguousarray(got, native), np.ascontiguousarray(wanted, native)
     if mismatch := find_mismatch(got, wanted, wanted.dtype, tolerance):
         raise WrongResult(
             f"{what} in {mismatch.wrong} of {mismatch.total} elements. The first is at "

@@ -35,4 +35,6 @@ class Ranges:
     def _paint(self, start: int, end: int, inside: bool) -> None:
         if start < end:
             first, last = bisect_left(self._edges, start), bisect_right(self._edges, end)
-            self._edges[first:last] = [start] * (first % 2 != inside) + [end] * (last % 2 != inside)
+            opening = [] if first % 2 == inside else [start]
+            closing = [] if last % 2 == inside else [end]
+            self._edges[first:last] = opening + closing

@@ -1,5 +1,6 @@
 """Stand-ins for pyopencl's calls that note each on a tape, and otherwise change nothing."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import lru_cache, wraps
@@ -15,6 +16,7 @@ from lab.runtime.capturing.tape import Tape
 
 Function = Callable[..., Any]
 
+_UNSIZED = (sys.maxsize, "")
 # A command's kind, and the place and keyword of the argument that tells its size.
 _TRANSFERS = {
     "_enqueue_write_buffer": ("upload", 1, "hostbuf"),
@@ -25,18 +27,18 @@ _TRANSFERS = {
     "_enqueue_read_image": ("download", 3, "hostbuf"),
     "_enqueue_copy_buffer": ("copy", 2, "byte_count"),
     "_enqueue_copy_buffer_rect": ("copy", 4, "region"),
-    "_enqueue_copy_image": ("copy", 9, ""),
-    "_enqueue_copy_image_to_buffer": ("copy", 9, ""),
-    "_enqueue_copy_buffer_to_image": ("copy", 9, ""),
-    "_enqueue_svm_memcpy": ("copy", 9, ""),
-    "enqueue_migrate_mem_objects": ("copy", 9, ""),
+    "_enqueue_copy_image": ("copy", *_UNSIZED),
+    "_enqueue_copy_image_to_buffer": ("copy", *_UNSIZED),
+    "_enqueue_copy_buffer_to_image": ("copy", *_UNSIZED),
+    "_enqueue_svm_memcpy": ("copy", *_UNSIZED),
+    "enqueue_migrate_mem_objects": ("copy", *_UNSIZED),
     "_enqueue_fill_buffer": ("fill", 3, "size"),
     "_enqueue_svm_memfill": ("fill", 2, "byte_count"),
-    "enqueue_fill_image": ("fill", 9, ""),
-    "enqueue_map_buffer": ("map", 9, ""),
-    "enqueue_map_image": ("map", 9, ""),
-    "_enqueue_svm_map": ("map", 9, ""),
-    "_enqueue_svm_unmap": ("map", 9, ""),
+    "enqueue_fill_image": ("fill", *_UNSIZED),
+    "enqueue_map_buffer": ("map", *_UNSIZED),
+    "enqueue_map_image": ("map", *_UNSIZED),
+    "_enqueue_svm_map": ("map", *_UNSIZED),
+    "_enqueue_svm_unmap": ("map", *_UNSIZED),
 }
 _BLOCKED_SECONDS = 50e-6  # a call that took longer did more than enqueue
 
@@ -166,10 +168,8 @@ def _buffer(tape: Tape, real: Function) -> Function:
         start = perf_counter()
         memory = real(context, flags, size, hostbuf)
         if tape.is_on:
-            copies = flags & cl.mem_flags.COPY_HOST_PTR
-            tape.phase(
-                "alloc", "buffer with COPY_HOST_PTR" if copies else "buffer", start, memory.size
-            )
+            name = "buffer with COPY_HOST_PTR" if flags & cl.mem_flags.COPY_HOST_PTR else "buffer"
+            tape.phase("alloc", name, start, memory.size)
         return memory
 
     return make

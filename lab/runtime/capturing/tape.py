@@ -15,7 +15,8 @@ from lab.analysis.clocks import on_host_clock
 from lab.analysis.pauses import compile_pauses
 from lab.records.trace import HOST, NO_CHUNK, Trace, tidy_spans
 from lab.runtime.hardware.devices import Device, Devices, describe
-from lab.runtime.recording.recorder import machine, read_stamps
+from lab.runtime.recording.recorder import read_stamps
+from lab.runtime.recording.tables import machine
 
 # Reading stamps costs as much as enqueueing, so it is put off until after the capture if it can be.
 # But an event takes up to a kilobyte. Each further queue holds half as many as the one before.
@@ -130,7 +131,7 @@ class Tape:
         spans = pd.concat(tables, ignore_index=True)
         tables.clear()  # so that `tidy_spans` can free each column as it goes
         wall = max(self.ended - self.origin, float(spans.end.max()) if len(spans) else 0)
-        notes = (_UNPROFILED,) * (len(lanes) < len(self.lanes))
+        notes = (_UNPROFILED,) if len(lanes) < len(self.lanes) else ()
         return Trace(wall, tidy_spans(spans), tuple(records), (), self.title, machine(), {}, notes)
 
     def _host_spans(self) -> pd.DataFrame:

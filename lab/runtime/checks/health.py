@@ -10,9 +10,11 @@ import numpy as np
 
 from lab.records.errors import LabError
 from lab.records.paths import KERNELS
+from lab.runtime.checks.children import calling
 from lab.runtime.compiler.kernel import Kernel
 from lab.runtime.hardware import loader
-from lab.runtime.hardware.devices import Device, address_of, at_address, discover
+from lab.runtime.hardware.devices import Device, discover
+from lab.runtime.hardware.parts import address_of, at_address
 from lab.runtime.jobs.job import Job, Out
 from lab.runtime.recording.recorder import Recorder
 from lab.runtime.running.execute import execute, plan_for
@@ -27,20 +29,16 @@ _LIBRARIES = {
 
 def fault_of(device: Device) -> str | None:
     """Why a tiny kernel fails on it, if it does. In a child, since a broken driver may crash."""
-    command = [
-        sys.executable,
-        "-c",
-        f"from {__name__} import attempt; attempt(*{address_of(device)})",
-    ]
+    command = calling(attempt, *address_of(device) or ())
     try:
         child = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+            **command, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS
         )
     except subprocess.TimeoutExpired:
         return f"it did not answer in {_PATIENCE_SECONDS} s"
     if child.returncode < 0:
         return f"its driver crashed, with signal {-child.returncode}"
-    return child.stderr.strip()[-600:] if child.returncode else None
+    return str(child.stderr).strip()[-600:] if child.returncode else None
 
 
 def attempt(*address: int) -> None:
@@ -68,8 +66,8 @@ def hints() -> Iterator[str]:
             ctypes.CDLL(library)
         except OSError as error:
             yield f"{path} names a driver that does not load ({error}). Reinstall it."
-    for maker, (short, library) in _LIBRARIES.items() if folders else ():
-        if maker not in present and find_library(short):
+    for maker, (short, library) in _LIBRARIES.items():
+        if folders and maker not in present and find_library(short):
             if any(short in each for each in registered.values()):
                 yield f"{maker}'s driver finds no device. Is its kernel module loaded?"
             else:

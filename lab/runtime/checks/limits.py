@@ -50,7 +50,7 @@ def measure(device: Device) -> list[Rate]:
 class _Bench:
     def __init__(self, device: Device) -> None:
         self._recorder = Recorder()
-        self._worker = PROCESS_POOL.worker(device, (device.whole or device,), self._recorder)
+        self._worker = PROCESS_POOL.worker(device, (device.physical,), self._recorder)
         source = Source.assemble(internal_source("probe"), "", None)
         self._program = self._worker.context.program(source.text, source, self._recorder, "probe")
         self._queue, self._room = self._worker.kernels, device.max_allocation // 2

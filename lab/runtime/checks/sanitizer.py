@@ -3,7 +3,6 @@
 It runs in a child process, because Oclgrind reads its settings when loaded and reports on stderr.
 """
 
-import os
 import pickle
 import re
 import shutil
@@ -15,10 +14,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lab.records.errors import LabError, RunTimeout
+from lab.runtime.checks.children import calling
 from lab.runtime.checks.unsplit import Unsplit
 from lab.runtime.hardware import selectors
 
-_CHILD = "from lab.runtime.checks.sanitizer import serve; serve()"
 _REPORT = re.compile(r"^(\S.*)\n((?:\t.*\n)+)", re.MULTILINE)
 _PLACE = re.compile(r"At line (\d+)(?: \(column \d+\))? of (.*):")
 
@@ -33,13 +32,11 @@ def sanitize(launch: Unsplit, timeout: float | None) -> list[str]:
             "OCLGRIND_GLOBAL_MEM_SIZE": str(2**31),
             "OCLGRIND_LOCAL_MEM_SIZE": str(2**24),
             "OCLGRIND_MAX_WGSIZE": "8192",
-            "PYTHONPATH": os.pathsep.join(sys.path),
         }
         try:
             child = subprocess.run(
-                [sys.executable, "-c", _CHILD],
+                **calling(serve, **settings),
                 input=pickle.dumps(launch),
-                env=os.environ | settings,
                 capture_output=True,
                 timeout=timeout,
             )

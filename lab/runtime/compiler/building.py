@@ -35,9 +35,8 @@ def build(context: cl.Context, text: str, source: Source) -> cl.Program:
     try:
         with quirks.quiet_compiler():
             if source.binary:
-                return cl.Program(
-                    context, context.devices, [source.binary] * context.num_devices
-                ).build()
+                binaries = [source.binary] * context.num_devices
+                return cl.Program(context, context.devices, binaries).build()
             return cl.Program(context, text).build(options, cache_dir=quirks.NO_BINARY_CACHE)
     except cl.Error as error:
         if source.binary:

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from lab.runtime.compiler.source import without_comments
+from lab.runtime.compiler.source import LITERAL, without_comments
 
 WORD = re.compile(r"[A-Za-z_]\w*")
-_STRING = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""")
 DIRECTIVE = re.compile(r"^[ \t]*#.*$", re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(\([^)]*\))?(.*)$", re.MULTILINE)
 _BRANCH = re.compile(r"\s*#\s*(if|elif|else|endif)(\w*)\s*(.*?)\s*$")
@@ -45,7 +44,7 @@ class Reach(NamedTuple):
 @lru_cache(maxsize=64)
 def code_of(text: str) -> str:
     """Without comments, strings or continued lines."""
-    return _STRING.sub('""', without_comments(text.replace("\\\n", "")))
+    return re.sub(LITERAL, '""', without_comments(text.replace("\\\n", "")))
 
 
 def macros_of(code: str) -> list[Macro]:
@@ -100,8 +99,10 @@ def _live_lines(code: str) -> Iterator[str]:
             word, suffix, condition = branch.groups()
             asked = _IS_DEFINED.fullmatch(f"{suffix} {condition}".strip())
             is_false = asked and asked[1] not in defined and not has_hidden_macros
-            is_dead = is_dead if word == "if" else is_dead[:-1]
-            is_dead += [bool(is_false) or condition == "0"] * (word != "endif")
+            if word != "if":
+                del is_dead[-1:]
+            if word != "endif":
+                is_dead.append(bool(is_false) or condition == "0")
         elif not any(is_dead):
             yield line
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from lab.records.errors import LabError, listed
+from lab.records.errors import LabError, listed, trying_to
 from lab.records.units import whole_number
 from lab.runtime.compiler.building import build_binary
 from lab.runtime.compiler.kernel_copies import with_copies
@@ -49,10 +49,8 @@ class Kernel:
     @classmethod
     def from_binary(cls, path: str | PathLike[str], name: str | None = None) -> "Kernel":
         """A kernel of a built program. It runs whole, on the device that it was built for."""
-        try:
+        with trying_to("read", path):
             binary = Path(path).expanduser().read_bytes()
-        except OSError as error:
-            raise LabError(f"Cannot read {path}: {error.strerror}.") from error
         if not binary:
             raise LabError(f"{path} is empty, and so no built program.")
         kernel = cls("", name)
@@ -75,16 +73,13 @@ class Kernel:
     def save_binary(self, path: str | PathLike[str], devices: object) -> None:
         """Build it for one device, or for replicas such as "gpu*10", and write the program."""
         chosen = selectors.devices(devices)
-        if len({device.whole or device for device in chosen}) > 1:
+        if len(chosen.physical) > 1:
             raise LabError("A binary is for one device. Choose one, or replicas of one: 'gpu*10'.")
         count = chosen[0].replicas
         text = self.replicated(count) if count else self.assembled.text
-        try:
-            Path(path).expanduser().write_bytes(
-                build_binary(chosen[0].handle, text, self.assembled)
-            )
-        except OSError as error:
-            raise LabError(f"Cannot write {path}: {error.strerror}.") from error
+        binary = build_binary(chosen[0].handle, text, self.assembled)
+        with trying_to("write", path):
+            Path(path).expanduser().write_bytes(binary)
 
     def pick_from(self, names: Sequence[str]) -> str:
         """Which of the source's kernels is meant."""

@@ -9,11 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from lab.records.errors import LabError
 from lab.runtime.compiler.c_text import ATTRIBUTE, WORD, arguments_at
-from lab.runtime.compiler.source import without_comments
+from lab.runtime.compiler.source import LITERAL, without_comments
 
-_STRING_OR_DIRECTIVE = re.compile(
-    r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|^[ \t]*#(?:\\\n|[^\n])*""", re.MULTILINE
-)
+_STRING_OR_DIRECTIVE = re.compile(rf"{LITERAL}|^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
 _LINE = re.compile(r'^#line (\d+) (".*")$', re.MULTILINE)
 
 
@@ -72,9 +70,8 @@ def _shifting(definition: str, shifted: Sequence[int], name: str) -> str:
     for position in shifted:
         *_, word = WORD.finditer(parameters[position].partition("[")[0])
         own, base, shift = word[0], f"lab_base{position}", f"lab_shift{position}"
-        parameters[position] = (
-            word.string[: word.start()] + base + parameters[position][word.end() :]
-        )
+        declared = parameters[position]
+        parameters[position] = declared[: word.start()] + base + declared[word.end() :]
         parameters.append(f"long {shift}")
         moves.append(f"__typeof__({base}) {own} = {base} + {shift} / (long)sizeof(*{base});")
     return f"({', '.join(parameters)})" + definition[after:].replace("{", "{" + " ".join(moves), 1)

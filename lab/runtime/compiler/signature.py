@@ -20,10 +20,7 @@ _SCALARS = {
 }  # fmt: skip
 _BUILT_IN = re.compile(rf"({'|'.join(_SCALARS)})(2|3|4|8|16)?")
 UNKNOWN = "unknown"  # the space of each parameter of a binary that does not describe them
-_UNSPLITTABLE = {
-    r"image\w*_t": "an image",
-    "sampler_t": "an image sampler",
-}
+_UNSPLITTABLE = {r"\bimage\w*_t": "an image", r"\bsampler_t": "an image sampler"}
 
 
 @dataclass(frozen=True)
@@ -73,11 +70,11 @@ def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
     qualifiers = kernel.get_arg_info(index, info.TYPE_QUALIFIER)
     space = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
 
-    what = next(
-        (what for key, what in _UNSPLITTABLE.items() if re.search(rf"\b{key}", type_name)), ""
-    )
-    if what or qualifiers & quirks.PIPE_QUALIFIER:
-        raise cannot_be_split(name, what or "a pipe")
+    for pattern, what in _UNSPLITTABLE.items():
+        if re.search(pattern, type_name):
+            raise cannot_be_split(name, what)
+    if qualifiers & quirks.PIPE_QUALIFIER:
+        raise cannot_be_split(name, "a pipe")
     parameter = Parameter(
         name=name,
         type_name=type_name,

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from lab.records.errors import LabError
+from lab.records.errors import LabError, trying_to
 
-_COMMENT_OR_LITERAL = re.compile(
-    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL
-)
+LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""  # a string or a character
+_COMMENT_OR_LITERAL = re.compile(rf"//(?:\\\n|[^\n])*|/\*.*?\*/|{LITERAL}", re.DOTALL)
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 _ENQUEUE = re.compile(r"\benqueue_kernel\s*\(")
@@ -54,10 +53,8 @@ class Source:
 
 def read_source(path: Path) -> str:
     """Bytes that are not UTF-8 can only be in comments and strings, so they are let through."""
-    try:
+    with trying_to("read", path):
         text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise LabError(f"Cannot read {path}: {error.strerror}.") from error
     if "\0" in text:
         raise LabError(f"{path} is UTF-16 or binary, not OpenCL C source. Save it as UTF-8.")
     return text
@@ -91,9 +88,7 @@ def _expand(
     search = [path.parent if path else Path(), *folders]
     for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
         include = _INCLUDE.match(bare)
-        header = include and next(
-            (f / include[1] for f in search if (f / include[1]).is_file()), None
-        )
+        header = _find(include[1], search) if include else None
         # The rest of a replaced line stays, since a comment may open there.
         if include and header:
             if header.resolve() not in parents:
@@ -106,6 +101,10 @@ def _expand(
                 yield f'#line {number + 1} "{name}"'  # a skipped branch skips its #line too
     if guard:
         yield "#endif"
+
+
+def _find(header: str, folders: list[Path]) -> Path | None:
+    return next((folder / header for folder in folders if (folder / header).is_file()), None)
 
 
 def _continues(line: str) -> bool:

@@ -1,15 +1,14 @@
-"""Finding the machine's devices, and cutting them into sub-devices."""
+"""Finding the machine's devices, and what each can do."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 import pandas as pd
 import pyopencl as cl
 
-from lab.records.errors import LabError
 from lab.records.trace import DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 from lab.runtime.hardware import loader, quirks
@@ -17,8 +16,6 @@ from lab.runtime.hardware import loader, quirks
 quirks.keep_pocl_threads_on_their_cores()
 quirks.let_nvidia_queues_overlap()
 
-MOST_REPLICAS = 256
-_SPARE_CORES = 1
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}
 
 
@@ -47,6 +44,11 @@ class Device:
     replicas: int = field(repr=False, default=0)
     limits: dict[str, float] = field(repr=False, default_factory=dict)  # once it has been probed
 
+    @property
+    def physical(self) -> "Device":
+        """Itself, unless it is a replica."""
+        return self.whole or self
+
     def record(self, label: str, clock_error: float | None, routes: dict[str, str]) -> DeviceRecord:
         driver, limits = f"{self.driver} {self.driver_version}", dict(self.limits)
         return DeviceRecord(label, self.name, self.kind, driver, clock_error, routes, limits)
@@ -71,6 +73,11 @@ class Devices(tuple[Device, ...]):
             for device in self
         ]
         return distinct_labels(names)
+
+    @property
+    def physical(self) -> tuple[Device, ...]:
+        """Replicas of one device count once."""
+        return tuple(dict.fromkeys(device.physical for device in self))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -144,70 +151,6 @@ def describe(handle: cl.Device) -> Device:
         max_device_queue=handle.queue_on_device_max_size if enqueues else 0,
         handle=handle,
     )
-
-
-def partition(device: Device, parts: int) -> tuple[Device, ...]:
-    """Equal sub-devices."""
-    if parts == 1:
-        return (device,)
-    if not 1 < parts <= device.max_parts:
-        limit = f"at most {device.max_parts}" if device.max_parts > 1 else "no"
-        raise LabError(
-            f"{device.name} cannot be cut in {parts}: it allows {limit} sub-devices. "
-            "Ask for fewer, or use it whole."
-        )
-    return _sub_devices(device, device.compute_units // parts)[:parts]
-
-
-@cache
-def replicate(device: Device, count: int) -> tuple[Device, ...]:
-    """Places for copies of a kernel, with a queue each and one memory."""
-    if not 1 <= count <= MOST_REPLICAS:
-        raise LabError(f"A device takes 1 to {MOST_REPLICAS} replicas, not {count}.")
-    return tuple(replace(device, whole=device, replica=i, replicas=count) for i in range(count))
-
-
-def leaving_cores_for(team: Sequence[Device], device: Device) -> Device:
-    """A whole CPU beside a GPU gives up a core, or the GPU would starve for commands."""
-    spare = min(device.compute_units // 4, _SPARE_CORES)
-    is_whole_cpu = device.kind == "cpu" and device.max_parts > 1 and device in discover()
-    if spare and is_whole_cpu and any(other.kind != "cpu" for other in team):
-        return _sub_devices(device, device.compute_units - spare)[0]
-    return device
-
-
-@cache
-def _sub_devices(device: Device, units: int) -> tuple[Device, ...]:
-    """Cached, since partitioning twice gives sub-devices that are unequal."""
-    equally = [cl.device_partition_property.EQUALLY, units]
-    return tuple(map(describe, device.handle.create_sub_devices(equally)))
-
-
-def address_of(value: object) -> tuple[int, ...] | None:
-    """For a device, the numbers by which `at_address` finds it in another process."""
-    device = describe(value) if isinstance(value, cl.Device) else value
-    if not isinstance(device, Device):
-        return None
-    part = device.whole or device
-    for index, root in enumerate(discover()):
-        is_cut = part is not root and (root.name, root.platform) == (part.name, part.platform)
-        parts = (
-            _sub_devices(root, part.compute_units) if is_cut and part not in discover() else (root,)
-        )
-        if part in parts:
-            return (
-                index,
-                part.compute_units * is_cut,
-                parts.index(part),
-                device.replicas,
-                device.replica,
-            )
-    return None
-
-
-def at_address(index: int, units: int, part: int, replicas: int, replica: int) -> Device:
-    device = _sub_devices(discover()[index], units)[part] if units else discover()[index]
-    return replicate(device, replicas)[replica] if replicas else device
 
 
 def _driver_rank(device: Device) -> bool:

@@ -17,8 +17,8 @@ def vendor_folders() -> list[Path]:
         return []
     if chosen := os.environ.get(_VARIABLE):
         return [Path(chosen)]
-    own = Path(sys.prefix, "etc/OpenCL/vendors")
-    return [Path("/etc/OpenCL/vendors"), *[own] * Path(sys.prefix, "conda-meta").is_dir()]
+    roots = ["/", sys.prefix] if Path(sys.prefix, "conda-meta").is_dir() else ["/"]
+    return [Path(root, "etc/OpenCL/vendors") for root in roots]
 
 
 @contextmanager

@@ -61,9 +61,8 @@ def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     offset. It tells binaries apart by their options.
     """
     is_pocl = "Portable Computing" in device.platform.name
-    return (f"-DLAB_WORKER={place}",) * bool(
-        place and is_pocl and re.match(r"[0-6]\.", device.driver_version)
-    )
+    is_old_pocl = is_pocl and re.match(r"[0-6]\.", device.driver_version)
+    return (f"-DLAB_WORKER={place}",) if place and is_old_pocl else ()
 
 
 def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:

@@ -13,9 +13,8 @@ from lab.runtime.hardware.devices import (
     Devices,
     describe,
     discover,
-    partition,
-    replicate,
 )
+from lab.runtime.hardware.parts import partition, replicate
 
 _KINDS = ("cpu", "gpu", "accelerator")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,9 @@ class Binding:
         return use.offset + first * row, use.offset + end * row
 
     def give_device_queue(self, size: int | None) -> None:
-        for worker, kernel in self.kernels.items() if self.has_children else ():
+        if not self.has_children:
+            return
+        for worker, kernel in self.kernels.items():
             queue = worker.device_queue(size)
             for position, parameter in enumerate(self.parameters):
                 if parameter.type_name == "queue_t":
@@ -89,29 +91,20 @@ def bind(
         for i, arg in enumerate(job.args)
         if (place := place_of(arg)) and place.offset
     }
-    windowed = (
-        frozenset() if in_chain or job.kernel.runs_whole else _too_large(job, workers.values())
-    )
+    windowed = frozenset[int]()
+    if not (in_chain or job.kernel.runs_whole):
+        windowed = _too_large(job, workers.values())
     shifts |= dict.fromkeys(sorted(windowed), 0)
     if shifts and source.binary:
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
     kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
     for index, worker in workers.items():
-        label = recorder.devices.labels[index]
         quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)
         apart = quirks.options_to_keep_apart(worker.device.handle, owners.index(worker.owner))
-        build = partial(
-            _program, job, replace(source, options=source.options + apart), worker, label, recorder
-        )
-        name = job.kernel.name or job.kernel.pick_from(build().kernel_names)
-        copies = 0 if source.binary else worker.device.replicas or bool(shifts)
-        program = build(name, copies, list(shifts))
-        name = job.kernel.pick_from(program.kernel_names) if job.kernel.name else name
-        entry = copy_name(name, worker.device.replica)
-        if not (copies or (source.binary and entry in program.kernel_names)):
-            entry = name if name in program.kernel_names else copy_name(name, 0)
+        own = replace(source, options=source.options + apart)
+        program, name, entry = _built(job, own, worker, list(shifts), index, recorder)
         kernels[worker] = cl.Kernel(program.handle, entry)
 
     original = cl.Kernel(program.handle, name) if shifts else kernels[worker]
@@ -128,19 +121,19 @@ def bind(
     whole_groups = traits.asks_about_group or any(use.rows == "group" for use in uses)
     geometry = plan_geometry(job, uses, _limits(kernels), whole_groups or job.kernel.runs_whole)
     return Binding(
-        name,
-        traits,
-        parameters,
-        uses,
-        values,
-        steps,
-        geometry,
-        whole_groups,
-        source.enqueues,
-        job.kernel.runs_whole,
-        shift_of,
-        windowed,
-        kernels,
+        name=name,
+        traits=traits,
+        parameters=parameters,
+        uses=uses,
+        values=values,
+        steps=steps,
+        geometry=geometry,
+        whole_groups=whole_groups,
+        has_children=source.enqueues,
+        is_whole=job.kernel.runs_whole,
+        shift_of=shift_of,
+        windowed=windowed,
+        kernels=kernels,
     )
 
 
@@ -160,13 +153,27 @@ def _too_large(job: Job, workers: Iterable[Worker]) -> frozenset[int]:
     )
 
 
-def _program(
-    job: Job, source: Source, worker: Worker, label: str, recorder: Recorder,
-    name: str = "kernel", copies: int = 0, shifted: Sequence[int] = (),
-) -> Program:  # fmt: skip
-    text = with_copies(source.text, name, copies, shifted) if copies else source.text
-    text = text if job.kernel.runs_whole else splittable(text, job.global_size)
-    return worker.context.program(text, source, recorder, f"{name} for {label}")
+def _built(
+    job: Job, source: Source, worker: Worker, shifted: Sequence[int], index: int, recorder: Recorder
+) -> tuple[Program, str, str]:
+    """A worker's program, the kernel's name, and that of the copy of it which the worker runs."""
+
+    def build(text: str, name: str) -> Program:
+        text = text if job.kernel.runs_whole else splittable(text, job.global_size)
+        title = f"{name} for {recorder.devices.labels[index]}"
+        return worker.context.program(text, source, recorder, title)
+
+    name = job.kernel.name or job.kernel.pick_from(build(source.text, "kernel").kernel_names)
+    copies = 0 if source.binary else worker.device.replicas or bool(shifted)
+    program = build(
+        with_copies(source.text, name, copies, shifted) if copies else source.text, name
+    )
+    if job.kernel.name:
+        name = job.kernel.pick_from(program.kernel_names)
+    entry = copy_name(name, worker.device.replica)
+    if not (copies or (source.binary and entry in program.kernel_names)):
+        entry = name if name in program.kernel_names else copy_name(name, 0)
+    return program, name, entry
 
 
 def _set_arguments(kernel: cl.Kernel, parameters: list[Parameter], values: dict[int, Any]) -> None:

@@ -46,9 +46,8 @@ class Geometry:
 
     def wave(self, compute_units: int) -> int:
         """The fewest items along the axis that give every compute unit a work-group."""
-        groups = [
-            -(-n // local) for n, local in zip(self.global_size, self.local_size, strict=True)
-        ]
+        sizes = zip(self.global_size, self.local_size, strict=True)
+        groups = [-(-size // local) for size, local in sizes]
         return -(-compute_units // (prod(groups) // groups[self.axis])) * self.group_size
 
     def launches(self, offset: int, size: int) -> list[Launch]:
@@ -57,9 +56,8 @@ class Geometry:
             return [Launch((offset,), (size,), self.local_size)]
         spans = []
         for dimension, local in enumerate(self.local_size):
-            first, count = (
-                (offset, size) if dimension == self.axis else (0, self.global_size[dimension])
-            )
+            is_cut = dimension == self.axis
+            first, count = (offset, size) if is_cut else (0, self.global_size[dimension])
             rest = count % local
             # Groups of one cost no new compile per size, but only a 1-D remainder is that small.
             rest_local = 1 if len(self.local_size) == 1 else rest

@@ -1,7 +1,7 @@
 """A job, and the declarations of how its kernel uses each array."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -35,10 +35,8 @@ class Access:
 
     def __post_init__(self) -> None:
         if self.rows is not None and self.rows != "group":
-            object.__setattr__(
-                self, "rows", whole_number(self.rows, "rows (if not 'group')", least=1)
-            )
-        object.__setattr__(self, "halo", whole_number(self.halo, "halo", least=0))
+            vars(self).update(rows=whole_number(self.rows, "rows (if not 'group')", least=1))
+        vars(self).update(halo=whole_number(self.halo, "halo", least=0))
         if not isinstance(self.array, np.ndarray | Resident | Place):
             given = type(self.array).__name__
             raise LabError(
@@ -141,17 +139,10 @@ def data_of(arg: object) -> Any:
     return arg.array if isinstance(arg, Access) else arg
 
 
-def with_data(arg: Any, data: object) -> Any:
-    """The same declaration for other data."""
-    return replace(arg, array=data) if isinstance(arg, Access) else data
-
-
 def _brief(arg: object) -> str:
-    return (
-        f"{arg.dtype}{list(arg.shape)}"
-        if isinstance(arg, np.ndarray)
-        else repr(arg).partition("\n")[0]
-    )
+    if isinstance(arg, np.ndarray):
+        return f"{arg.dtype}{list(arg.shape)}"
+    return repr(arg).partition("\n")[0]
 
 
 def _sizes(value: Any, name: str) -> tuple[int, ...]:

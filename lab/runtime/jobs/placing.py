@@ -10,25 +10,16 @@ from numpy.typing import NDArray
 from lab.records.errors import SplitError
 from lab.runtime.arrays.elements import as_bytes
 from lab.runtime.arrays.regions import Region, regions
-from lab.runtime.jobs.job import data_of, with_data
-from lab.runtime.jobs.work import Chain, with_arguments
+from lab.runtime.jobs.work import Chain, data_in, with_stand_ins, written_in
 from lab.runtime.memory.store import Place, Store, needs_proxy
 
 
 def placed(chain: Chain) -> Chain:
     """The chain with a `Place` for each numpy array."""
-    arrays = [data_of(arg) for job in chain.jobs for arg in job.args]
-    arrays = [each for each in arrays if isinstance(each, np.ndarray)]
-    written = {
-        id(data_of(arg)) for job in chain.jobs for arg in job.args if getattr(arg, "writes", True)
-    }
-    places: dict[int, Place] = {}
-    for region in regions(arrays):
+    written, places = set(map(id, written_in(chain))), dict[int, Place]()
+    for region in regions(data for data in data_in(chain) if isinstance(data, np.ndarray)):
         places |= _places(region, written)
-
-    result: Chain = with_arguments(
-        chain, lambda arg: with_data(arg, places.get(id(data_of(arg)), data_of(arg)))
-    )
+    result: Chain = with_stand_ins(chain, places)
     return result
 
 

@@ -69,10 +69,9 @@ def step_setter(
     kernel: cl.Kernel, position: int, parameter: Parameter, step: Step
 ) -> Callable[[int], None]:
     """What sets the argument for a repetition. A plain number is packed directly, for speed."""
-    is_number = parameter.scalar is not None and parameter.size == parameter.scalar.itemsize
-    pack = struct.Struct(
-        parameter.scalar.char if parameter.scalar is not None and is_number else ""
-    ).pack
+    scalar = parameter.scalar
+    code = scalar.char if scalar is not None and parameter.size == scalar.itemsize else ""
+    pack = struct.Struct(code).pack  # with no code it always fails
     function, set_bytes = step.function, kernel._set_arg_buf
 
     def set_argument(index: int) -> None:
@@ -139,9 +138,6 @@ def check_struct_size(parameter: Parameter, size: int) -> None:
 
 
 def _mismatch(parameter: Parameter, value: object, wanted: str) -> LabError:
-    given = (
-        "an array"
-        if isinstance(value, Access | Place | np.ndarray)
-        else f"a {type(value).__name__}"
-    )
+    is_array = isinstance(value, Access | Place | np.ndarray)
+    given = "an array" if is_array else f"a {type(value).__name__}"
     return LabError(f"Argument {parameter.name!r} is {given}, but `{parameter}` takes {wanted}.")

@@ -1,12 +1,12 @@
 """What can be run: a job, a chain of dependent jobs, or a list of independent ones."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lab.records.errors import LabError
 from lab.records.units import whole_number
-from lab.runtime.jobs.job import Job, data_of
+from lab.runtime.jobs.job import Access, Job, data_of
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,20 @@ def data_in(work: Work) -> list[Any]:
     return [data_of(arg) for job in jobs_of(work) for arg in job.args]
 
 
-def with_arguments(work: Work, change: Callable[[Any], Any]) -> Any:
-    """New work of the same kind, with each argument of each job changed."""
-    jobs = [replace(job, args=tuple(map(change, job.args))) for job in jobs_of(work)]
+def written_in(work: Work) -> list[Any]:
+    """Those of them that are not declared to be only read."""
+    args = [arg for job in jobs_of(work) for arg in job.args]
+    return [data_of(arg) for arg in args if not isinstance(arg, Access) or arg.writes]
+
+
+def with_stand_ins(work: Work, stand_ins: Mapping[int, Any]) -> Any:
+    """New work of the same kind on other data, which is by the `id` of what it replaces."""
+
+    def swapped(arg: Any) -> Any:
+        data = stand_ins.get(id(data_of(arg)), data_of(arg))
+        return replace(arg, array=data) if isinstance(arg, Access) else data
+
+    jobs = [replace(job, args=tuple(map(swapped, job.args))) for job in jobs_of(work)]
     if isinstance(work, Chain):
         return Chain(jobs, work.repeat)
     return jobs[0] if isinstance(work, Job) else jobs
@@ -74,11 +85,12 @@ def with_arguments(work: Work, change: Callable[[Any], Any]) -> Any:
 
 def afresh(work: Work) -> Any:
     """The same work on the same arrays, with nothing kept from earlier runs."""
-    return with_arguments(work, lambda arg: arg)
+    return with_stand_ins(work, {})
 
 
 def at_step(job: Job, index: int) -> Any:
-    return with_arguments(job, lambda arg: step_value(arg, index) if isinstance(arg, Step) else arg)
+    steps = {id(arg): step_value(arg, index) for arg in job.args if isinstance(arg, Step)}
+    return with_stand_ins(job, steps)
 
 
 def step_value(step: Step, index: int) -> Any:

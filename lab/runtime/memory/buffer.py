@@ -18,6 +18,7 @@ from lab.runtime.hardware.devices import Device, Devices
 from lab.runtime.memory import transfer
 from lab.runtime.memory.store import Place, Store
 from lab.runtime.recording.recorder import Command, Recorder
+from lab.runtime.recording.tables import trace_of
 
 _TRANSFERS_KEPT = 100_000
 
@@ -70,13 +71,11 @@ class Resident:
         store, row = self.store, self.store.row_bytes
         store.check_open()
         held = {"array": store.published, "host": store.on_host}
-        held |= dict(
-            zip(store.devices.labels, (copy.current for copy in store.copies), strict=True)
-        )
+        labels = Devices(copy.worker.device for copy in store.copies).labels
+        held |= {label: copy.current for label, copy in zip(labels, store.copies, strict=True)}
         first, last = self.rows.start * row, self.rows.stop * row
-        edges = sorted(
-            {first, last, *(e for r in held.values() for g in r.gaps(first, last) for e in g)}
-        )
+        gaps = [gap for ranges in held.values() for gap in ranges.gaps(first, last)]
+        edges = sorted({first, last}.union(*gaps))
         table = pd.DataFrame({"start": edges[:-1], "end": edges[1:]})
         table["current on"] = [
             ", ".join(name for name, ranges in held.items() if not ranges.gaps(start, end))
@@ -117,9 +116,8 @@ class Resident:
         store.host[...] = values
         for copy in store.copies:
             for start, end in copy.current.within(0, store.raw.size):
-                cl.enqueue_copy(
-                    copy.worker.uploads, copy.memory, store.raw[start:end], dst_offset=start
-                )
+                part = store.raw[start:end]
+                cl.enqueue_copy(copy.worker.uploads, copy.memory, part, dst_offset=start)
 
     def close(self) -> None:
         """Bring the data back, and release the devices' memory."""
@@ -153,7 +151,7 @@ class Resident:
             command._replace(device=recorder.devices.index(device), chunk=NO_CHUNK)
             for device, command in transfers
         ]
-        return recorder.trace(None)
+        return trace_of(recorder, None)
 
 
 def _publish(store: Store, rows: slice) -> None:

@@ -15,7 +15,7 @@ from lab.records.units import format_bytes
 from lab.runtime.arrays.elements import Bytes, as_bytes
 from lab.runtime.arrays.ranges import Ranges
 from lab.runtime.hardware import quirks
-from lab.runtime.hardware.devices import Device, Devices
+from lab.runtime.hardware.devices import Device
 from lab.runtime.recording.recorder import Command, Recorder
 from lab.runtime.workers.pinning import Pin
 from lab.runtime.workers.pool import Worker
@@ -72,9 +72,8 @@ class Store:
     ) -> None:
         self.array, self.name, self.is_resident = array, name, is_resident
         self.is_proxied = is_resident or needs_proxy(array, writes)
-        self.host = (
-            np.empty(array.shape, array.dtype.newbyteorder("=")) if self.is_proxied else array
-        )
+        native = array.dtype.newbyteorder("=")
+        self.host = np.empty(array.shape, native) if self.is_proxied else array
         self.raw = as_bytes(self.host)
         self.address = self.host.ctypes.data
         self.can_be_pinned = self.raw.flags.writeable  # mapping may write, and would fault
@@ -89,10 +88,6 @@ class Store:
     @property
     def copies(self) -> list[DeviceCopy]:
         return list(self._copies.values())
-
-    @property
-    def devices(self) -> Devices:
-        return Devices(copy.worker.device for copy in self.copies)
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -152,19 +147,16 @@ class Store:
 
     def to_device(self, copy: DeviceCopy, start: int, end: int) -> list[Move]:
         """The uploads that make a range current on a device. The caller must carry them out."""
+        if copy.route == "zero-copy":
+            return []
         with self.lock:
-            return (
-                [] if copy.route == "zero-copy" else self._missing(copy, copy.current, start, end)
-            )
+            return self._missing(copy, copy.current, start, end)
 
     def written(self, copy: DeviceCopy | None, start: int, end: int) -> None:
         """A kernel, or with None the host, has changed a range: every other holder is stale."""
         with self.lock:
-            for ranges in (
-                self.on_host,
-                self.published,
-                *(c.current for c in self._copies.values()),
-            ):
+            on_devices = [each.current for each in self._copies.values()]
+            for ranges in (self.on_host, self.published, *on_devices):
                 ranges.remove(start, end)
             (copy.current if copy and copy.route != "zero-copy" else self.on_host).add(start, end)
 
@@ -182,7 +174,8 @@ class Store:
             raise LabError(f"The kernel wrote to {self.name!r}, which is read-only. Pass a copy.")
 
     def publish_changes(self, recorder: Recorder) -> None:
-        if self.is_proxied and self.published.gaps(0, self.raw.size):
+        """At the end of a run. A `lab.Buffer`'s array changes only when its user asks."""
+        if self.is_proxied and not self.is_resident and self.published.gaps(0, self.raw.size):
             with recorder.phase("stage", f"scatter {self.name}", self.raw.size):
                 self.publish(0, len(self.array))
 

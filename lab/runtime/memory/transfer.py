@@ -93,7 +93,7 @@ def gather_for(store: Store, copy: DeviceCopy, start: int, end: int, recorder: R
 
 
 def _download_now(moves: Sequence[Move], worker: Worker, recorder: Recorder) -> None:
-    owners = [device.whole or device for device in recorder.devices]
+    owners = [device.physical for device in recorder.devices]
     is_in_run = worker.device in owners
     index = owners.index(worker.device) if is_in_run else 0
     log = Log(recorder if is_in_run else Recorder(), index)

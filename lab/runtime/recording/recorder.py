@@ -1,33 +1,22 @@
 """Taking down what happens in a run, at the least cost to the run itself."""
 
-import os
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import date
 from functools import partial
 from threading import Event
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import pandas as pd
 import pyopencl as cl
 
-from lab.analysis.clocks import on_host_clock
-from lab.analysis.pauses import compile_pauses
 from lab.records.errors import Stopped
-from lab.records.plan import Plan
 from lab.records.trace import (
     NO_CHUNK,
     Chunk,
     Span,
-    Trace,
     host_span,
-    span_table,
-    tidy_spans,
 )
-from lab.runtime.hardware.devices import Device, Devices
+from lab.runtime.hardware.devices import Devices
 
 _QUEUED, _SUBMIT, _START, _END = (
     getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END")
@@ -77,6 +66,7 @@ class Log:
 
     def __init__(self, recorder: "Recorder", device: int, chunk: int = NO_CHUNK) -> None:
         self.recorder, self.device, self.chunk = recorder, device, chunk
+        # With the host's clock before and after. Plain tuples, as a chain adds one every 5 µs.
         self.pending: list[tuple[cl.Event, Call, float, float]] = []
 
     def enqueue(self, call: Call) -> cl.Event:
@@ -89,7 +79,7 @@ class Log:
     def settle_oldest(self, keep: int) -> None:
         """Stamps are best read after a run, but an event takes half a kilobyte until then."""
         if len(self.pending) > _MOST_EVENTS + keep:
-            self.settle(len(self.pending) - max(keep, _MOST_EVENTS // 2) * bool(keep))
+            self.settle(-max(keep, _MOST_EVENTS // 2) if keep else None)
 
     def settle(self, count: int | None = None) -> list[Command]:
         """Read the stamps of the first commands, which have ended, and let go of their events."""
@@ -121,7 +111,7 @@ def read_stamps(event: cl.Event, with_children: bool = False) -> tuple[int, int,
 
 
 class Recorder:
-    """Collects tuples during a run; `trace` turns them into a table when somebody asks."""
+    """Collects tuples during a run; `tables.trace_of` makes a table of them if somebody asks."""
 
     def __init__(self, stop: Event | None = None) -> None:
         self.origin = perf_counter()
@@ -136,8 +126,8 @@ class Recorder:
         self.routes: dict[int, dict[str, str]] = {}  # by device and argument
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
         self.is_tuning = False  # auto has yet to settle on its devices
+        self.phases: list[Span] = []  # the host's, with times not yet counted from the origin
         self._unread: list[Log] = []
-        self._phases: list[tuple[str, str, str, float, float, int, int]] = []
 
     @contextmanager
     def phase(
@@ -147,7 +137,7 @@ class Recorder:
         try:
             yield
         finally:
-            self._phases.append((lane, kind, name, start, perf_counter(), size, chunk))
+            self.phases.append(host_span(lane, kind, name, start, perf_counter(), size, chunk))
 
     def check_stop(self) -> None:
         if self._stop and self._stop.is_set():
@@ -155,15 +145,17 @@ class Recorder:
 
     @property
     def was_warm(self) -> bool:
-        paid_once = any(phase[1] in ("build", "alloc") for phase in self._phases)
+        paid_once = any(phase.kind in ("build", "alloc") for phase in self.phases)
         return not (paid_once or self.first_launches or self.is_tuning)
 
     def read_later(self, *logs: Log) -> None:
         """Their kernels' stamps, when the trace is asked for. A transfer would hold its array."""
         for log in logs:
             kernels = Log(self, log.device, log.chunk)
-            kernels.pending = [each for each in log.pending if not each[1].bytes]
-            log.pending = [each for each in log.pending if each[1].bytes]
+            entries, log.pending = log.pending, []
+            for entry in entries:
+                _, call, _, _ = entry
+                (log if call.bytes else kernels).pending.append(entry)
             log.settle()
             self._unread.append(kernels)
 
@@ -178,89 +170,11 @@ class Recorder:
                 break
         queue.flush()
 
-    def trace(self, plan: Plan | None) -> Trace:
+    def settle(self) -> None:
+        """Read every stamp that was left for later."""
         for log in self._unread:
             for event, *_ in log.pending[-1:]:
                 if event.command_execution_status > 0 and not self.unfinished:
                     event.wait()
             log.settle()
         self._unread.clear()
-        spans = [span_table(self._host_spans())]
-        records = []
-        by_hardware: dict[
-            Device, tuple[str, list[pd.DataFrame]]
-        ] = {}  # replicas wait for each other
-        notes = [self.devices.note, *self.notes]
-        for index, (label, device) in enumerate(
-            zip(self.devices.labels, self.devices, strict=True)
-        ):
-            own, error = self._device_spans(index)
-            spans.append(own)
-            by_hardware.setdefault(device.whole or device, (label, []))[1].append(own)
-            routes = self.routes.get(index, {})
-            notes += [
-                f"{name} could not go {plan.transfer} to {label}, and went {route}"
-                for name, route in routes.items()
-                if plan and plan.transfer not in ("auto", route)
-            ]
-            records.append(device.record(label, error, routes))
-        for label, tables in by_hardware.values():
-            own = pd.concat(tables, ignore_index=True).sort_values("start")
-            spans.append(compile_pauses(own, own.chunk.isin(self.first_launches), label))
-        return Trace(
-            wall=self.ended - self.origin,
-            spans=tidy_spans(pd.concat(spans)),
-            devices=tuple(records),
-            chunks=tuple(sorted(self.chunks, key=lambda chunk: chunk.number)),
-            title=self.title,
-            machine=machine(),
-            plan={name: _plain(value) for name, value in vars(plan).items()} if plan else {},
-            notes=tuple(filter(None, notes)),
-        )
-
-    def _host_spans(self) -> list[Span]:
-        phases = list(self._phases)
-        # Whatever the host does before the first chunk, between the named phases, is set-up.
-        named = sorted(phase[3:5] for phase in phases if phase[3] < self.prepared)
-        position = self.origin
-        for start, end in [*named, (self.prepared, self.prepared)]:
-            if start > position:
-                phases.append(("host", "setup", "prepare", position, start, 0, NO_CHUNK))
-            position = max(position, end)
-        return [
-            host_span(lane, kind, name, start - self.origin, end - self.origin, size, chunk)
-            for lane, kind, name, start, end, size, chunk in phases
-        ]
-
-    def _device_spans(self, device: int) -> tuple[pd.DataFrame, float | None]:
-        own = [command for command in self.commands if command.device == device]
-        stamps = np.array([command[-4:] for command in own], np.uint64).reshape(-1, 4)
-        brackets = np.array([(c.before, c.after) for c in own]).reshape(-1, 2) - self.origin
-        times, valid, error = on_host_clock(stamps, brackets, perf_counter() - self.origin)
-        spans = span_table(
-            Span._make((device, c.kind, c.kind, c.name, *when, c.bytes, c.chunk, sane))
-            for c, when, sane in zip(
-                own, times.clip(0, self.ended - self.origin), valid, strict=True
-            )
-            if c.kind != "marker"
-        )
-        return spans, error if len(spans) else None
-
-
-def machine() -> dict[str, Any]:
-    return {
-        "system": f"{platform.system()} {platform.machine()}",
-        "cores": os.cpu_count(),
-        "python": platform.python_version(),
-        "pyopencl": cl.VERSION_TEXT,
-        "date": date.today().isoformat(),
-    }
-
-
-def _plain(value: object) -> object:
-    """A plan's value as JSON can hold it."""
-    if isinstance(value, tuple):
-        return [_plain(part) for part in value]
-    if isinstance(value, str | int | float | None):
-        return value
-    return getattr(value, "__name__", None) or getattr(value, "name", None) or repr(value)

@@ -1,7 +1,6 @@
 """Running a chain: the same cut of each job, step after step, moving only what is missing."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
 from time import perf_counter
 from typing import NamedTuple
 
@@ -17,9 +16,10 @@ from lab.runtime.jobs.work import Chain
 from lab.runtime.memory import transfer
 from lab.runtime.memory.store import name_stores
 from lab.runtime.recording.recorder import Call, Log, Recorder
-from lab.runtime.running.device_launcher import Launcher
+from lab.runtime.running.device_launcher import Launcher, refuse_unfit_devices
 from lab.runtime.running.kept import kept_for
-from lab.runtime.running.throttle import Pacer
+from lab.runtime.running.throttle import Throttle
+from lab.runtime.scheduling.policies import apportion
 from lab.runtime.scheduling.stopping import wind_down
 from lab.runtime.stations.merge import merge_outputs
 from lab.runtime.stations.station import Held, Station, copy_for, may_share
@@ -33,6 +33,16 @@ class _Part(NamedTuple):
     chunk: Chunk
     calls: list[Call]
     setters: list[Callable[[int], None]]  # of the arguments that change with the repetition
+
+    def gather(self, recorder: Recorder) -> None:
+        self.station.gather(self.station.inputs, self.chunk, recorder)
+
+    def upload(self, log: Log) -> cl.Event | None:
+        moves, worker = self.station.uploads(self.station.inputs, self.chunk), self.station.worker
+        return transfer.carry("upload", moves, worker, worker.kernels, log)
+
+    def mark_written(self) -> None:
+        self.station.mark_written(self.station.outputs, self.chunk)
 
 
 def run_chain(chain: Chain, plan: Plan, recorder: Recorder, pool: WorkerPool) -> None:
@@ -53,28 +63,21 @@ class _Runner:
         self._repeat, self._plan, self._width = chain.repeat, plan, 2
         shares = {i: share for i, share in enumerate(plan.shares(len(recorder.devices))) if share}
         self._workers = pool.workers({i: recorder.devices[i] for i in shares}, plan, recorder)
+        if plan.how == "device":
+            refuse_unfit_devices([worker.device for worker in self._workers.values()])
+        bindings = [bind(job, self._workers, recorder, in_chain=True) for job in chain.jobs]
+        if len(shares) > 1:
+            for binding in bindings:
+                refuse_unsplittable(binding)
+        uses = [use for binding in bindings for use in binding.uses]
+        self._stores = name_stores((use.store, use.name) for use in uses if use.store)
+        by_worker = [self._stations(i, w, bindings, recorder) for i, w in self._workers.items()]
+        by_job = list(zip(*by_worker, strict=True))
+        self._steps = [_parts(stations, list(shares.values()), recorder) for stations in by_job]
         self._launcher = None
         if plan.how == "device":
-            Launcher.check(list(self._workers.values()))
-        bindings = [bind(job, self._workers, recorder, in_chain=True) for job in chain.jobs]
-        for binding in bindings if len(shares) > 1 else ():
-            refuse_unsplittable(binding)
-        self._stores = name_stores(
-            (use.store, use.name) for b in bindings for use in b.uses if use.store
-        )
-        stations = {
-            i: self._stations(i, worker, bindings, recorder) for i, worker in self._workers.items()
-        }
-        self._steps = [
-            self._parts([stations[i][job] for i in shares], list(shares.values()), recorder)
-            for job in range(len(bindings))
-        ]
-        if plan.how == "device":
-            self._launcher = Launcher(
-                chain, [step[0].station for step in self._steps], plan, recorder
-            )
-        self.is_final = all(transfer.is_final(plan.transfer, held.store, held.copy)
-            for own in stations.values() for station in own for held in station.arrays)  # fmt: skip
+            self._launcher = Launcher(chain, by_worker[0], plan, recorder)
+        self.is_final = all(each.is_final(plan.transfer) for own in by_worker for each in own)
 
     def _stations(
         self, index: int, worker: Worker, bindings: Sequence[Binding], recorder: Recorder
@@ -85,25 +88,11 @@ class _Runner:
                 assert use.store
                 shares[use.store] &= may_share(binding, use, use.store)
         copies = {s: copy_for(s, worker, self._plan.transfer, shares[s], recorder) for s in shares}
-        return [
-            Station(
-                index, worker, b, [Held(u, u.store, copies[u.store]) for u in b.uses if u.store]
-            )
-            for b in bindings
-        ]
-
-    @staticmethod
-    def _parts(stations: list[Station], shares: list[float], recorder: Recorder) -> list[_Part]:
-        geometry, parts = stations[0].binding.geometry, []
-        groups = -(-geometry.total // geometry.group_size)
-        edges = [min(round(upto * groups) * geometry.group_size, geometry.total)
-            for upto in accumulate(shares, initial=0)]  # fmt: skip
-        for station, (start, end) in zip(stations, pairwise(edges), strict=True):
-            chunk = Chunk(station.index, station.index, start, end - start)
-            setters = [step_setter(station.kernel, *each) for each in station.binding.steps]
-            if chunk.size:
-                parts.append(_Part(station, chunk, station.launches(chunk, recorder), setters))
-        return parts
+        stations = []
+        for binding in bindings:
+            arrays = [Held(use, use.store, copies[use.store]) for use in binding.uses if use.store]
+            stations.append(Station(index, worker, binding, arrays))
+        return stations
 
     def run(self, recorder: Recorder, known_to_end: bool) -> None:
         for store in self._stores:
@@ -112,13 +101,13 @@ class _Runner:
         for part in (part for step in self._steps for part in step):
             recorder.routes.setdefault(part.chunk.device, {}).update(part.station.routes)
             part.station.binding.give_device_queue(self._plan.queue_size)
-        pacer = Pacer(recorder, self._plan.timeout, known_to_end, self._width)
+        throttle = Throttle(recorder, self._plan.timeout, known_to_end, self._width)
         recorder.prepared = perf_counter()
         try:
             if len(logs) == 1 and self._plan.how != "roundtrip":
-                self._run_in_place(logs[min(logs)], pacer)
+                self._run_in_place(logs[min(logs)], throttle)
             else:
-                self._run_through_host(logs, pacer, recorder)
+                self._run_through_host(logs, throttle, recorder)
             for store in self._stores:
                 if not store.is_resident:
                     transfer.bring_home(store, 0, store.raw.size, recorder)
@@ -128,27 +117,27 @@ class _Runner:
             wind_down(error, self, self._workers.values(), logs.values())
             recorder.read_later(*logs.values())
             raise
-        self._width = pacer.width
-        recorder.chunks = list(
-            {part.chunk.device: part.chunk for s in self._steps[::-1] for part in s}.values()
-        )
+        self._width = throttle.width
+        firsts = {part.chunk.device: part.chunk for step in self._steps[::-1] for part in step}
+        recorder.chunks = list(firsts.values())
         recorder.read_later(*logs.values())
 
-    def _run_in_place(self, log: Log, pacer: Pacer) -> None:
+    def _run_in_place(self, log: Log, throttle: Throttle) -> None:
         """On one device every upload is known beforehand, so the loop only launches."""
         for (part,) in self._steps:
-            _upload(part, log)
-            _mark_written(part)
+            part.gather(log.recorder)
+            part.upload(log)
+            part.mark_written()
         queue = part.station.worker.kernels
         if self._launcher:
-            self._launcher.run(log, pacer)
+            self._launcher.run(log, throttle)
             return
         launches = [
             (part.setters if call is part.calls[0] else (), call.enqueue, call)
             for (part,) in self._steps
             for call in part.calls
         ]
-        note, waits, left = log.pending.append, self._plan.how == "wait", pacer.width
+        note, waits, left = log.pending.append, self._plan.how == "wait", throttle.width
         for repetition in range(self._repeat):
             for setters, enqueue, call in launches:
                 for set_argument in setters:
@@ -159,19 +148,21 @@ class _Runner:
                 left -= 1
                 if waits:
                     queue.flush()
-                    pacer.wait(event)
+                    throttle.wait(event)
                 if not left:
                     queue.flush()
-                    pacer.window_ends(event)
-                    log.settle_oldest(keep=2 * pacer.width)
-                    left = pacer.width
+                    throttle.window_ends(event)
+                    log.settle_oldest(keep=2 * throttle.width)
+                    left = throttle.width
         queue.flush()
-        pacer.wait(event)
+        throttle.wait(event)
 
-    def _run_through_host(self, logs: dict[int, Log], pacer: Pacer, recorder: Recorder) -> None:
+    def _run_through_host(
+        self, logs: dict[int, Log], throttle: Throttle, recorder: Recorder
+    ) -> None:
         for repetition in range(self._repeat):
             for parts in self._steps:
-                self._step(parts, repetition, logs, pacer, recorder)
+                self._step(parts, repetition, logs, throttle, recorder)
             for log in logs.values():
                 log.settle_oldest(keep=0)
 
@@ -180,21 +171,21 @@ class _Runner:
         parts: list[_Part],
         repetition: int,
         logs: dict[int, Log],
-        pacer: Pacer,
+        throttle: Throttle,
         recorder: Recorder,
     ) -> None:
         binding = parts[0].station.binding
         merges = not binding.has_one_memory and any(use.is_merged for use in binding.uses)
         # Everything is fetched before any kernel starts, since one may work in the host's memory.
         for part in parts:
-            for held, start, end in _needed(part):
-                transfer.gather_for(held.store, held.copy, start, end, recorder)
-            for held in part.station.arrays if merges else ():
-                if held.use.is_merged:
+            part.gather(recorder)
+            for held in part.station.arrays:
+                if merges and held.use.is_merged:
                     transfer.bring_home(held.store, *held.whole, recorder)
-        uploads = [_upload(part, logs[part.chunk.device]) for part in parts]
-        for upload in filter(None, uploads if parts[0].station.worker.device.replicas else ()):
-            upload.wait()  # replicas read what the others sent
+        uploads = [part.upload(logs[part.chunk.device]) for part in parts]
+        for part, upload in zip(parts, uploads, strict=True):
+            if upload and part.station.worker.device.replicas:
+                upload.wait()  # replicas read what the others sent
         events = []
         for part in parts:
             for set_argument in part.setters:
@@ -202,35 +193,25 @@ class _Runner:
             events += [logs[part.chunk.device].enqueue(call) for call in part.calls][-1:]
             part.station.worker.kernels.flush()
         for event in events:
-            pacer.wait(event)
+            throttle.wait(event)
         for part in parts:
-            _mark_written(part)
+            part.mark_written()
         if merges:
             merge_outputs([part.station for part in parts], binding.traits, recorder)
-        for store in self._stores if self._plan.how == "roundtrip" else ():
-            transfer.bring_home(store, 0, store.raw.size, recorder)
-            store.forget_devices()
+        if self._plan.how == "roundtrip":
+            for store in self._stores:
+                transfer.bring_home(store, 0, store.raw.size, recorder)
+                store.forget_devices()
 
 
-def _needed(part: _Part) -> list[tuple[Held, int, int]]:
-    station = part.station
-    return [
-        (held, *station.extent(held, part.chunk))
-        for held in station.arrays
-        if held.use.reads or (held.use.is_merged and not station.binding.has_one_memory)
-    ]
-
-
-def _upload(part: _Part, log: Log) -> cl.Event | None:
-    moves, worker = [], part.station.worker
-    for held, start, end in _needed(part):
-        transfer.gather_for(held.store, held.copy, start, end, log.recorder)
-        moves += held.store.to_device(held.copy, start, end)
-    return transfer.carry("upload", moves, worker, worker.kernels, log)
-
-
-def _mark_written(part: _Part) -> None:
-    station = part.station
-    for held in station.arrays:
-        if held.use.writes and (held.use.rows or station.binding.has_one_memory):
-            held.store.written(held.copy, *station.extent(held, part.chunk))
+def _parts(stations: Sequence[Station], shares: list[float], recorder: Recorder) -> list[_Part]:
+    geometry, parts, offset = stations[0].binding.geometry, [], 0
+    groups = apportion(-(-geometry.total // geometry.group_size), shares)
+    for station, count in zip(stations, groups, strict=True):
+        size = min(count * geometry.group_size, geometry.total - offset)
+        if size:
+            chunk = Chunk(station.index, station.index, offset, size)
+            setters = [step_setter(station.kernel, *each) for each in station.binding.steps]
+            parts.append(_Part(station, chunk, station.launches(chunk, recorder), setters))
+        offset += size
+    return parts

@@ -8,7 +8,7 @@ before it.
 from collections.abc import Sequence
 from functools import partial
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -19,14 +19,14 @@ from lab.runtime.compiler.building import internal_source
 from lab.runtime.compiler.c_text import code_of, macros_of
 from lab.runtime.compiler.source import Source
 from lab.runtime.hardware import quirks
+from lab.runtime.hardware.devices import Device
 from lab.runtime.jobs.binding import refuse_without_device_enqueue
 from lab.runtime.jobs.geometry import Geometry
 from lab.runtime.jobs.values import kernel_value
 from lab.runtime.jobs.work import Chain, step_value
 from lab.runtime.recording.recorder import Call, Log, Recorder
-from lab.runtime.running.throttle import Pacer
+from lab.runtime.running.throttle import Throttle
 from lab.runtime.stations.station import Station
-from lab.runtime.workers.pool import Worker
 
 _USUAL_CHILDREN = 100  # for one parent
 _CHILD_BYTES = 256  # in the device's queue, besides its arguments; a guess, as no driver says
@@ -43,31 +43,41 @@ _CODES = {
 _FIXED_ARGUMENTS = 3  # failure, first, end
 
 
-class Launcher:
-    @staticmethod
-    def check(workers: Sequence[Worker]) -> None:
-        if len(workers) > 1:
-            raise LabError("how='device' runs on one device. Choose one, or use how='ahead'.")
-        refuse_without_device_enqueue(workers[0].device)
+class _Argument(NamedTuple):
+    type_name: str
+    name: str
+    value: Any
 
+
+def refuse_unfit_devices(devices: Sequence[Device]) -> None:
+    if len(devices) > 1:
+        raise LabError("how='device' runs on one device. Choose one, or use how='ahead'.")
+    refuse_without_device_enqueue(devices[0])
+
+
+class Launcher:
     def __init__(
         self, chain: Chain, stations: list[Station], plan: Plan, recorder: Recorder
     ) -> None:
         self._worker, self._repeat = stations[0].worker, chain.repeat
         self._names = [station.binding.name for station in stations]
         self._queue_size = plan.queue_size
-        self._arguments: dict[object, tuple[str, Any]] = {}  # declaration and value
+        self._arguments: dict[object, _Argument] = {}
         children = [self._child(place, station) for place, station in enumerate(stations)]
-        self._batch, self._notes = self._fitting_batch(plan.batch)
+        self._wanted, self._batch = plan.batch, self._fitting_batch(plan.batch)
         self._failure = self._memory(np.zeros(3, np.int32))
         self._kernel = self._build(chain, children, recorder)
-        for position, (_, value) in enumerate(self._arguments.values(), _FIXED_ARGUMENTS):
-            quirks.set_argument(self._kernel, position, value)
+        for position, argument in enumerate(self._arguments.values(), _FIXED_ARGUMENTS):
+            quirks.set_argument(self._kernel, position, argument.value)
         self._kernel.set_arg(0, self._failure)
 
-    def run(self, log: Log, pacer: Pacer) -> None:
+    def run(self, log: Log, throttle: Throttle) -> None:
         queue, failure = self._worker.kernels, np.zeros(3, np.int32)
-        log.recorder.notes += self._notes
+        if self._wanted and self._batch < self._wanted:
+            log.recorder.notes.append(
+                f"batch={self._wanted} would overflow the device's queue or events, so it is "
+                f"{self._batch}"
+            )
         self._worker.device_queue(self._queue_size)
         cl.enqueue_copy(queue, self._failure, failure)
         launch = partial(cl.enqueue_nd_range_kernel, queue, self._kernel, (1,), (1,))
@@ -77,9 +87,9 @@ class Launcher:
             self._kernel.set_arg(2, np.uint32(min(first + self._batch, self._repeat)))
             event = log.enqueue(call)
             queue.flush()
-            pacer.window_ends(event)
+            throttle.window_ends(event)
             log.settle(len(log.pending) - 1)  # an event may keep its children alive
-        pacer.wait(event)
+        throttle.wait(event)
         cl.enqueue_copy(queue, failure, self._failure)
         code, step, job = failure.tolist()
         if code:
@@ -97,38 +107,36 @@ class Launcher:
         for position, parameter in enumerate(binding.parameters):
             value, own = binding.values.get(position), (place, position)
             if held := arrays.get(position):
-                name = self._argument(
-                    (held.store, parameter.space), f"{parameter.space} char *", held.copy.memory
-                )
+                shared = held.store, parameter.space
+                name = self._argument(shared, f"{parameter.space} char *", held.copy.memory)
                 passed.append(f"({parameter.space} void *)({name} + {held.use.offset}UL)")
             elif position in steps:
                 table = bytearray()
                 for index in range(self._repeat):
                     table += kernel_value(parameter, step_value(steps[position], index))
-                name = self._argument(
-                    own, f"global const {parameter.type_name} *", self._memory(table)
-                )
-                passed.append(f"{name}[lab_step]")
+                pointer = f"global const {parameter.type_name} *"
+                passed.append(f"{self._argument(own, pointer, self._memory(table))}[lab_step]")
             elif isinstance(value, cl.LocalMemory):
                 block.append(f"local void *lab_local{position}")
                 sizes.append(f", {value.size}u")
                 passed.append(f"lab_local{position}")
+            elif value is None:
+                passed.append("0")
             else:
-                passed.append(
-                    "0" if value is None else self._argument(own, f"{parameter.type_name} ", value)
-                )
+                passed.append(self._argument(own, parameter.type_name, value))
         body = f"^({', '.join(block) or 'void'}) {{ {binding.name}({', '.join(passed)}); }}"
         declared, ndrange = _range(binding.geometry)
         return f"{{ {declared} LAB_ENQUEUE({place}, {ndrange}, {body}{''.join(sizes)}) }}"
 
     def _argument(self, key: object, type_name: str, value: Any) -> str:
-        name = f"lab_argument{len(self._arguments)}"
-        return self._arguments.setdefault(key, (type_name + name, value))[0].split()[-1].strip("*")
+        """The name of the parent's parameter for it."""
+        new = _Argument(type_name, f"lab_argument{len(self._arguments)}", value)
+        return self._arguments.setdefault(key, new).name
 
     def _memory(self, contents: Any) -> cl.Buffer:
         return cl.Buffer(self._worker.context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=contents)
 
-    def _fitting_batch(self, wanted: int | None) -> tuple[int, list[str]]:
+    def _fitting_batch(self, wanted: int | None) -> int:
         device, jobs = self._worker.device, len(self._names)
         size = self._worker.device_queue_size(self._queue_size)
         room = min(device.max_device_events, size // (_CHILD_BYTES + 16 * len(self._arguments)))
@@ -137,9 +145,7 @@ class Launcher:
                 f"{device.name} has room for {room} kernels in its queue, and one repetition has "
                 f"{jobs}. Raise queue_size=, or use how='ahead'."
             )
-        batch = min(wanted or max(_USUAL_CHILDREN // jobs, 1), room // jobs)
-        note = f"batch={wanted} would overflow the device's queue or events, so it is {batch}"
-        return batch, [note] * bool(wanted and batch < wanted)
+        return min(wanted or max(_USUAL_CHILDREN // jobs, 1), room // jobs)
 
     def _build(self, chain: Chain, children: list[str], recorder: Recorder) -> cl.Kernel:
         sources = list(dict.fromkeys(job.kernel.assembled for job in chain.jobs))
@@ -149,7 +155,9 @@ class Launcher:
         for source in sources:  # one's macros must not reach the next
             pieces += [source.text, *(f"#undef {m.name}" for m in macros_of(code_of(source.text)))]
         parent = Template(internal_source("launcher")).substitute(
-            arguments="".join(f", {declaration}" for declaration, _ in self._arguments.values()),
+            arguments="".join(
+                f", {each.type_name} {each.name}" for each in self._arguments.values()
+            ),
             children="\n".join(children),
         )
         text = "\n".join([*pieces, '#line 1 "<launcher>"', parent])
@@ -166,9 +174,8 @@ class Launcher:
 
 def _range(geometry: Geometry) -> tuple[str, str]:
     """The declaration of a launch's sizes, and its ndrange."""
-    whole, group = (
-        ", ".join(map(str, each)) for each in (geometry.global_size, geometry.local_size)
-    )
+    whole = ", ".join(map(str, geometry.global_size))
+    group = ", ".join(map(str, geometry.local_size))
     dimensions = len(geometry.global_size)
     sizes = "lab_whole, lab_group" if dimensions > 1 else "*lab_whole, *lab_group"
     return (

@@ -42,20 +42,19 @@ def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
 
 
 def _refuse_keywords(work: Work, plan: Plan) -> None:
-    given = set(plan.keywords())
     if isinstance(work, Chain):
-        what, unfit = (
-            "A chain keeps one cut throughout",
-            {"chunks", "depth", "on_kernel", "on_read"},
-        )
-        unfit |= {"policy"} if plan.policy != "static" else set()
+        why, policy = "A chain keeps one cut throughout", "static"
+        unfit = ["chunks", "depth", "on_kernel", "on_read"]
     else:
-        what = "Each job of a list runs whole"
-        unfit = {"share", "chunks"} | ({"policy"} if plan.policy != "dynamic" else set())
+        why, policy, unfit = "Each job of a list runs whole", "dynamic", ["share", "chunks"]
+    if plan.policy != policy:
+        unfit.append("policy")  # last, since another keyword may have implied it
+    if refused := next((name for name in unfit if name in plan.keywords()), None):
         if isinstance(work, Job):
-            what = "A binary, or a kernel that enqueues others, is never split"
-    if refused := sorted(given & unfit, key=lambda name: name == "policy"):
-        raise (SplitError if isinstance(work, Job) else LabError)(f"{what}. Drop {refused[0]}=.")
+            raise SplitError(
+                f"A binary, or a kernel that enqueues others, is never split. Drop {refused}=."
+            )
+        raise LabError(f"{why}. Drop {refused}=.")
 
 
 def execute(

@@ -5,7 +5,7 @@ To the scheduler a list is a range with a work-item for each job.
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import combinations
+from itertools import product
 from time import perf_counter
 
 import numpy as np
@@ -15,13 +15,13 @@ from lab.records.errors import SplitError
 from lab.records.plan import Plan
 from lab.records.trace import Chunk
 from lab.runtime.arrays.regions import regions
+from lab.runtime.jobs.arguments import Use
 from lab.runtime.jobs.binding import Binding
 from lab.runtime.jobs.geometry import Geometry
 from lab.runtime.jobs.job import Job
 from lab.runtime.recording.pace import Pace
 from lab.runtime.recording.recorder import Recorder
 from lab.runtime.running.kept import Kept, kept_for
-from lab.runtime.running.split import publish_whole_outputs
 from lab.runtime.scheduling.scheduler import Scheduler
 from lab.runtime.stations.pipeline import Pipeline, Task
 from lab.runtime.workers.pool import Worker, WorkerPool
@@ -66,7 +66,7 @@ class _Server:
     def finish(self, task: Task) -> Chunk:
         pipeline, inner = self._running.pop(task.chunk.number)
         timed = pipeline.finish(inner)
-        publish_whole_outputs(pipeline, task.log.recorder)
+        pipeline.publish_whole_outputs(task.log.recorder)
         return timed._replace(offset=task.chunk.offset, size=1)
 
 
@@ -90,18 +90,17 @@ def run_list(jobs: Sequence[Job], plan: Plan, recorder: Recorder, pool: WorkerPo
 
 
 def _refuse_dependence(bindings: Sequence[Binding]) -> None:
-    users: dict[int, list[tuple[int, str, bool]]] = {}
+    users: dict[int, list[tuple[int, Use]]] = {}  # by array: the jobs' numbers, and their uses
     for number, binding in enumerate(bindings):
         for use in binding.uses:
-            users.setdefault(id(use.array), []).append((number, use.name, use.writes))
+            users.setdefault(id(use.array), []).append((number, use))
     for region in regions(use.array for binding in bindings for use in binding.uses):
-        uses = [(array, *user) for array in region.arrays for user in users[id(array)]]
-        if not any(writes for *_, writes in uses):
-            continue
-        for one, other in combinations(sorted(uses, key=lambda use: not use[3]), 2):
-            if one[3] and one[1] != other[1] and np.shares_memory(one[0], other[0]):
+        uses = [user for array in region.arrays for user in users[id(array)]]
+        writers = [(number, use) for number, use in uses if use.writes]
+        for (writer, written), (user, used) in product(writers, uses):
+            if writer != user and np.shares_memory(written.array, used.array):
                 raise SplitError(
-                    f"Job {one[1]} may write {one[2]!r}, which job {other[1]} uses as "
-                    f"{other[2]!r}, and a list runs in any order. Use lab.Chain, or lab.In if "
+                    f"Job {writer} may write {written.name!r}, which job {user} uses as "
+                    f"{used.name!r}, and a list runs in any order. Use lab.Chain, or lab.In if "
                     "it is only read."
                 )

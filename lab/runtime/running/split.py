@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from lab.records.plan import Plan
-from lab.runtime.hardware.devices import leaving_cores_for
+from lab.runtime.hardware.parts import leaving_cores_for
 from lab.runtime.jobs.binding import Binding
 from lab.runtime.jobs.job import Job
 from lab.runtime.jobs.refusals import refuse_unsplittable
@@ -85,7 +85,7 @@ def _run(
         _gather(crew, recorder)
 
     kept.has_run = True
-    unsettled = [index for index, pipeline in pipelines.items() if not pipeline.is_final]
+    unsettled = [index for index, each in pipelines.items() if not each.is_final(plan.transfer)]
     if not unsettled and decoys is None:
         kept.last[setting] = crew
     if tuner:
@@ -110,9 +110,10 @@ def _crew(
 ) -> _Crew:
     chosen = {index: recorder.devices[index] for index in team}
     notes = []
-    for index, whole in chosen.items() if plan.policy == "auto" else ():
-        part = chosen[index] = leaving_cores_for(list(chosen.values()), whole)
+    for index, whole in chosen.items():
+        part = leaving_cores_for(list(chosen.values()), whole) if plan.policy == "auto" else whole
         if part is not whole:
+            chosen[index] = part
             notes.append(
                 f"auto gave {recorder.devices.labels[index]} {part.compute_units} of its "
                 f"{whole.compute_units} cores, and left the rest to drive the GPU"
@@ -140,11 +141,4 @@ def _gather(crew: _Crew, recorder: Recorder) -> None:
         for held in worked[0].whole_outputs:
             held.store.written(held.copy, *held.whole)
             transfer.bring_home(held.store, *held.whole, recorder)
-    publish_whole_outputs(worked[0], recorder)
-
-
-def publish_whole_outputs(pipeline: Pipeline, recorder: Recorder) -> None:
-    for use, store, _ in pipeline.arrays:
-        if store.is_proxied and use.is_merged and not store.is_resident:
-            with recorder.phase("stage", f"scatter {use.name}", store.raw.size):
-                store.publish(0, len(use.array))
+    worked[0].publish_whole_outputs(recorder)

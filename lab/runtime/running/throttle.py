@@ -11,7 +11,7 @@ from lab.runtime.scheduling.auto.costs import LONGEST_SECONDS
 _WIDEST = 1024
 
 
-class Pacer:
+class Throttle:
     """Keeps two windows of steps in the queue, each as wide as lasts some 50 ms.
 
     known_to_end: the work has run before, so a wait need not be open to Ctrl-C.

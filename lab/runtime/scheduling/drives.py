@@ -93,8 +93,8 @@ class Direct(Threads):
         if in_any_order and not self._watched:
             # The longest queue first, so that little is left to read when the last device ends.
             return _awaited(max(self._held.values(), key=len).popleft())
-        for device, held in () if in_any_order else self._held.items():
-            if held and device not in self._watched:
+        for device, held in self._held.items():
+            if held and not in_any_order and device not in self._watched:
                 self._watched.add(device)
                 super().expect(held.popleft())
         notice = self._queue.get()

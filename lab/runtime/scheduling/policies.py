@@ -46,16 +46,20 @@ def of(plan: Plan, device_count: int) -> Policy:
     return dynamic(plan.chunks) if plan.policy == "dynamic" else guided(plan.chunks)
 
 
+def apportion(count: int, shares: Sequence[float]) -> list[int]:
+    """Whole numbers in those proportions, which add up to `count`."""
+    edges = [round(upto * count) for upto in accumulate([0.0, *shares])]
+    return [end - start for start, end in pairwise(edges)]
+
+
 def static(shares: Sequence[float], chunks: int | None) -> Policy:
     """Each device gets its share, in one chunk or in its part of `chunks`."""
     pieces = [int(share > 0) for share in shares]
     spare = max((chunks or 0) - sum(pieces), 0)
-    edges = [round(upto * spare) for upto in accumulate([0.0, *shares])]
-    pieces = [one + end - start for one, (start, end) in zip(pieces, pairwise(edges), strict=True)]
+    pieces = [one + more for one, more in zip(pieces, apportion(spare, shares), strict=True)]
 
     def policy(state: State) -> int:
-        edges = [round(upto * state.groups(state.total)) for upto in accumulate([0.0, *shares])]
-        quota = [end - start for start, end in pairwise(edges)][state.device]
+        quota = apportion(state.groups(state.total), shares)[state.device]
         left = quota - state.groups(state.assigned[state.device])
         size = -(-left // max(pieces[state.device], 1))
         pieces[state.device] -= 1

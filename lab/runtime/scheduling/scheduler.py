@@ -26,14 +26,14 @@ from lab.runtime.scheduling import drives
 from lab.runtime.scheduling.drives import Notice
 from lab.runtime.scheduling.policies import Policy, State
 from lab.runtime.scheduling.stopping import wind_down
-from lab.runtime.stations.pipeline import Lane, Task
+from lab.runtime.stations.pipeline import PipelineLike, Task
 from lab.runtime.workers.threads import Helper, helper
 
 
 class Scheduler:
     def __init__(
         self,
-        pipelines: Mapping[int, Lane],
+        pipelines: Mapping[int, PipelineLike],
         geometry: Geometry,
         policy: Policy,
         plan: Plan,
@@ -76,8 +76,9 @@ class Scheduler:
             )
 
     def _read_clocks(self) -> None:
-        for device, pipeline in self._pipelines.items() if len(self._pipelines) > 1 else ():
-            self._recorder.read_clock(device, pipeline.worker.downloads)
+        if len(self._pipelines) > 1:
+            for device, pipeline in self._pipelines.items():
+                self._recorder.read_clock(device, pipeline.worker.downloads)
 
     def _hand_out(self) -> None:
         """One chunk at a time to each device with room, so that none is served twice first."""
@@ -165,9 +166,8 @@ class Scheduler:
         if role is None or self._is_direct:
             attempt()
         else:
-            thread = helper(
-                task.worker.owner.device if role == "upload" else task.worker.device, role
-            )
+            worker = task.worker.owner if role == "upload" else task.worker  # whose queue it is
+            thread = helper(worker.device, role)
             self._helpers.add(thread)
             thread.submit(attempt)
 

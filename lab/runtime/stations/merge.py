@@ -70,8 +70,8 @@ class _Merge:
         original = self.raw[start : start + self._step]
         with self._versions(start) as versions:
             changed = {p: raw for p, raw in versions.items() if not np.array_equal(raw, original)}
-            for field in fields_of(self.use.element) if len(changed) > 1 else ():
-                if not field.is_padding:
+            for field in fields_of(self.use.element):
+                if len(changed) > 1 and not field.is_padding:
                     self._refuse_conflicts(start, field, original, changed)
         self._changed_by[start] = list(changed)
 

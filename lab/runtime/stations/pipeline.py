@@ -41,7 +41,7 @@ class Task:
         return self.is_last and self.chunk.offset == 0 and not self.worker.device.replicas
 
 
-class Lane(Protocol):
+class PipelineLike(Protocol):
     """What the scheduler needs of a worker's part in a run."""
 
     worker: Worker
@@ -71,32 +71,27 @@ class Pipeline(Station):
         decoys: Decoys | None = None,
     ) -> None:
         pairs = list(zip(binding.uses, stores, strict=True))
-        _check_room(worker, [store for use, store in pairs if not binding.is_windowed(use)])
-        arrays = [
-            Held(
-                use,
-                store,
-                copy_for(store, worker, wanted_route, may_share(binding, use, store), recorder),
-            )
-            for use, store in pairs
-            if not binding.is_windowed(use)
-        ]
-        super().__init__(index, worker, binding, arrays)
         large = [(use, store) for use, store in pairs if binding.is_windowed(use)]
+        fitting = [pair for pair in pairs if pair not in large]
+        _check_room(worker, [store for _, store in fitting])
+        arrays = []
+        for use, store in fitting:
+            shares = may_share(binding, use, store)
+            arrays.append(Held(use, store, copy_for(store, worker, wanted_route, shares, recorder)))
+        super().__init__(index, worker, binding, arrays)
         self._windows = Windows(worker, binding, large, wanted_route, recorder)
         self.most_items = self._windows.most_items
         self.routes |= self._windows.routes
         self._decoys = decoys
         self.pace = Pace({held.store.name for held in arrays if held.use.rows is None})
         self.calls: dict[Chunk, list[Call]] | None = None  # kept only when asked for
-        self.is_final = all(transfer.is_final(wanted_route, h.store, h.copy) for h in arrays)
 
         copied = [held for held in arrays if held.copy.route != "zero-copy"]
-        # Changes are found by comparing with the start, so a merged output is uploaded too.
-        needs_start = decoys is not None or not binding.has_one_memory
-        self._inputs = [h for h in copied if h.use.reads or (h.use.is_merged and needs_start)]
+        poisoned = [held for held in copied if held.use.is_merged and decoys is not None]
+        self._inputs = [held for held in copied if held in self.inputs or held in poisoned]
         self._inputs.sort(key=lambda held: held.use.rows is not None)
-        written = [h for h in copied if h.use.writes and (h.use.rows or binding.has_one_memory)]
+        self._resident_inputs = [held for held in self._inputs if held.store.is_resident]
+        written = [held for held in copied if held in self.outputs]
         self._staying = [held for held in written if held.store.is_resident]
         self._sliced_outputs = [h for h in written if h.use.rows and not h.store.is_resident]
         self.whole_outputs = [h for h in written if not (h.use.rows or h.store.is_resident)]
@@ -119,11 +114,8 @@ class Pipeline(Station):
         if self._decoys:
             self._lay_decoys(self._decoys)
         moves, task.from_windows, task.windows = self._windows.open(chunk)
-        for held in self._inputs:
-            extent = self.extent(held, chunk)
-            if held.store.is_resident:
-                transfer.gather_for(held.store, held.copy, *extent, log.recorder)
-            moves += held.store.to_device(held.copy, *extent)
+        self.gather(self._resident_inputs, chunk, log.recorder)
+        moves += self.uploads(self._inputs, chunk)
         queue = worker.kernels if task.is_only else worker.uploads
         waits = bool(transfer.carry("upload", moves, worker, queue, log)) and not task.is_only
         if worker.device.replicas and self._inputs and not waits:
@@ -135,8 +127,7 @@ class Pipeline(Station):
         for call in self.launches(chunk, log.recorder, waits):
             kernel = log.enqueue(call)
         worker.kernels.flush()
-        for held in self._staying:
-            held.store.written(held.copy, *self.extent(held, chunk))
+        self.mark_written(self._staying, chunk)
         return kernel
 
     def collect(self, task: Task) -> cl.Event | None:
@@ -163,6 +154,13 @@ class Pipeline(Station):
             with task.log.recorder.phase("stage", f"scatter {use.name}", chunk=chunk.number):
                 store.publish(*self.binding.geometry.rows_touched(use, chunk.offset, chunk.size))
         return self.pace.measure(chunk, task.log.settle())
+
+    def publish_whole_outputs(self, recorder: Recorder) -> None:
+        """Once they are on the host. Those with rows have gone on chunk by chunk."""
+        for held in self.arrays:
+            if held.use.is_merged:
+                held.store.published.remove(*held.whole)  # a zero-copy write leaves no mark
+                held.store.publish_changes(recorder)
 
     def _blocks(self, arrays: Sequence[Held]) -> bool:
         return any(transfer.blocks_caller(held.copy.route, self.worker) for held in arrays)

@@ -1,6 +1,6 @@
 """A job set up on one worker: its kernel, with that worker's copies of the arrays as arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from lab.records.trace import Chunk
 from lab.runtime.jobs.arguments import Use
 from lab.runtime.jobs.binding import Binding
 from lab.runtime.memory import transfer
-from lab.runtime.memory.store import DeviceCopy, Store
+from lab.runtime.memory.store import DeviceCopy, Move, Store
 from lab.runtime.recording.recorder import Call, Recorder
 from lab.runtime.workers.pool import Worker
 
@@ -45,6 +45,12 @@ def copy_for(
 
 
 class Station:
+    """`inputs` must be current before a launch, and `outputs` are current only here after it.
+
+    An array that is merged from several memories is an input, since its changes are found by
+    comparing with the start, and no output, since no one copy of it is right.
+    """
+
     def __init__(
         self, index: int, worker: Worker, binding: Binding, arrays: Sequence[Held]
     ) -> None:
@@ -54,10 +60,29 @@ class Station:
             for position in held.use.positions:
                 self.kernel.set_arg(position, held.copy.memory)
         self.routes = {held.store.name: held.copy.route for held in arrays}
+        merged = [held for held in arrays if held.use.is_merged and not binding.has_one_memory]
+        self.inputs = [held for held in arrays if held.use.reads or held in merged]
+        self.outputs = [held for held in arrays if held.use.writes and held not in merged]
+
+    def is_final(self, wanted_route: str) -> bool:
+        """Whether the next run would choose the same routes."""
+        return all(transfer.is_final(wanted_route, h.store, h.copy) for h in self.arrays)
 
     def extent(self, held: Held, chunk: Chunk) -> tuple[int, int]:
         """The bytes of a store that a chunk touches."""
         return self.binding.bytes_touched(held.use, chunk.offset, chunk.size)
+
+    def gather(self, arrays: Iterable[Held], chunk: Chunk, recorder: Recorder) -> None:
+        """Bring home what a chunk needs, and only other devices have."""
+        for held in arrays:
+            transfer.gather_for(held.store, held.copy, *self.extent(held, chunk), recorder)
+
+    def uploads(self, arrays: Iterable[Held], chunk: Chunk) -> list[Move]:
+        return [move for h in arrays for move in h.store.to_device(h.copy, *self.extent(h, chunk))]
+
+    def mark_written(self, arrays: Iterable[Held], chunk: Chunk) -> None:
+        for held in arrays:
+            held.store.written(held.copy, *self.extent(held, chunk))
 
     def launches(self, chunk: Chunk, recorder: Recorder, waits: bool = False) -> list[Call]:
         binding, worker, calls = self.binding, self.worker, list[Call]()

@@ -50,9 +50,11 @@ class Windows:
                 memory = cl.Buffer(context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
             else:
                 memory = cl.Buffer(context, cl.mem_flags.READ_WRITE, max(host.size, 1))
-                move = [Move(store.name, host, memory, 0, route)] * bool(host.size)
-                uploads += move * use.reads
-                downloads += move * use.writes
+                move = Move(store.name, host, memory, 0, route)
+                if host.size and use.reads:
+                    uploads.append(move)
+                if host.size and use.writes:
+                    downloads.append(move)
             memories.append(memory)
             for position in use.positions:
                 kernel.set_arg(position, memory)
@@ -69,17 +71,14 @@ class Windows:
     def _most_items(self, use: Use) -> int:
         device, group = self._worker.device, self._binding.geometry.group_size
         row = use.array.nbytes // len(use.array)
-        group_bytes, halo_bytes = (
-            row * (1 if use.rows == "group" else group * int(use.rows or 1)),
-            2 * use.halo * row,
-        )
+        group_bytes = row if use.rows == "group" else row * group * int(use.rows or 1)
+        halo_bytes = 2 * use.halo * row
         if group_bytes + halo_bytes > device.max_allocation:
             raise LabError(
                 f"One work-group touches {format_bytes(group_bytes + halo_bytes)} of "
                 f"{use.name!r}, but {device.name} allows {format_bytes(device.max_allocation)}. "
                 "Give a smaller local_size."
             )
-        room = min(
-            device.max_allocation, device.memory // (_IN_FLIGHT * len(self._arrays)), _LARGEST_BYTES
-        )
+        fair_part = device.memory // (_IN_FLIGHT * len(self._arrays))
+        room = min(device.max_allocation, fair_part, _LARGEST_BYTES)
         return int(max((room - halo_bytes) // group_bytes, 1) * group)

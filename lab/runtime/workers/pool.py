@@ -99,11 +99,9 @@ class Worker:
         """The default on-device queue. A context has one, so another size replaces it."""
         owner, size = self.owner, self.device_queue_size(wanted)
         if not owner._device_queue or owner._device_queue[0] != size:
-            owner._device_queue = None
-            owner._device_queue = (
-                size,
-                new_device_queue(self.context.handle, self.device.handle, size),
-            )
+            owner._device_queue = None  # or the driver would hand the old one back
+            queue = new_device_queue(self.context.handle, self.device.handle, size)
+            owner._device_queue = size, queue
         return owner._device_queue[1]
 
     def pin(self, raw: Bytes, name: str, recorder: Recorder) -> Pin:
@@ -137,7 +135,7 @@ class WorkerPool:
     def workers(
         self, devices: Mapping[int, Device], plan: Plan, recorder: Recorder
     ) -> dict[int, Worker]:
-        wholes = {index: device.whole or device for index, device in devices.items()}
+        wholes = {index: device.physical for index, device in devices.items()}
         shared = tuple(dict.fromkeys(wholes.values())) if plan.context == "shared" else None
         return {i: self.worker(d, shared or (wholes[i],), recorder) for i, d in devices.items()}
 

@@ -104,9 +104,10 @@ class Costs(NamedTuple):
                         self.profile.work_in(c) / _seconds(c) / speeds[c.device]
                         for c in (own, other)
                     )
-                    weight = min(_seconds(own), _seconds(other)) if mine and theirs else 0.0
-                    evidence += weight and weight * math.log(mine / theirs)
-                    total += weight
+                    if mine and theirs:
+                        weight = min(_seconds(own), _seconds(other))
+                        evidence += weight * math.log(mine / theirs)
+                        total += weight
             speeds[device] *= math.exp(evidence / total) if total else 1
         return speeds
 

@@ -86,9 +86,8 @@ class Sizing:
         elif self._is_first_run:
             most = min(track.largest * _FIRST_RUN_GROWTH, state.total / _FIRST_RUN_PIECES)
             # A kernel that is all latency takes no less time for being cut finer.
-            items = min(
-                items, max(most, min(track.largest, 4 * track.latency * track.speed * state.total))
-            )
+            least = min(track.largest, 4 * track.latency * track.speed * state.total)
+            items = min(items, max(most, least))
         wave = self._waves[device]
         if wave < items < state.remaining and seconds < fair:
             items = round(items / wave) * wave  # a part wave takes as long as a whole one

@@ -114,11 +114,8 @@ class Tuner:
         for device in self._full:
             cost = timed.get(device)
             share = max(ideal - cost.once, 0) * cost.speed if cost else 0.0
-            if (
-                device == best
-                or device in unsettled
-                or (share >= _LEAST_SHARE and not is_too_small)
-            ):
+            is_worth_it = share >= _LEAST_SHARE and not is_too_small
+            if is_worth_it or device == best or device in unsettled:
                 helpers.append(device)
             elif timed[best].alone < _TEAMWORK_SECONDS / _LEAST_SHARE and is_too_small:
                 self._left_out[device] = "the job is too small for a second device to help"

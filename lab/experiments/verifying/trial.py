@@ -1,0 +1,126 @@
+"""One run of a job on copies, held against what it ought to give, with a hint if it differs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.experiments.scratch import Scratch
+from lab.experiments.verifying.mismatch import Mismatch, Tolerance, find_mismatch
+from lab.experiments.verifying.oracle import Expectation
+from lab.experiments.verifying.poison import poison
+from lab.records.errors import SplitError, WrongResult
+from lab.records.plan import Plan
+from lab.runtime.arrays.elements import as_bytes
+from lab.runtime.jobs.arguments import Use
+from lab.runtime.jobs.binding import Binding
+from lab.runtime.jobs.geometry import Geometry
+from lab.runtime.jobs.job import Job, data_of
+from lab.runtime.recording.recorder import Recorder
+from lab.runtime.running.execute import execute
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    binding: Binding
+    expected: Expectation
+    tolerance: Tolerance
+    against: str
+
+    def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None) -> None:
+        """`around` makes the poison that each chunk finds outside the rows declared for it."""
+        isolated = around is not None
+        geometry = self.binding.geometry
+        job = self.job
+        if self.binding.whole_groups:  # the answer may depend on their size
+            job = replace(job, local_size=geometry.local_size)
+        scratch = Scratch(job).work
+        copies = [
+            np.atleast_1d(data_of(scratch.args[use.positions[0]])) for use in self.binding.uses
+        ]
+        arrays = list(zip(self.binding.uses, copies, *self.expected, strict=True))
+        decoys = {}
+        for use, array, start, end in arrays:
+            if start is not use.array:
+                array[...] = start
+            if not use.reads:
+                written = slice(*geometry.rows_touched(use, 0, geometry.total))
+                array[written] = poison(end, use.element, is_read=False)[written]
+            if around and use.rows and use.reads:
+                compact = np.ascontiguousarray(start, end.dtype)
+                decoys[use.name] = as_bytes(around(compact, use.element))
+            elif around and use.rows:
+                decoys[use.name] = as_bytes(poison(end, use.element, is_read=False))
+
+        recorder = Recorder()
+        try:
+            execute(scratch, plan, recorder, decoys=decoys if isolated else None)
+        except SplitError as error:
+            if decoys and recorder.chunks:
+                suspects = ", ".join(decoys)
+                error.args = (f"{error} A false rows= on {suspects} could cause this too.",)
+            raise
+
+        for use, array, start, end in arrays:
+            actual = np.ascontiguousarray(array, end.dtype)
+            if mismatch := find_mismatch(actual, end, use.element, self.tolerance):
+                where = _whose_work(use, mismatch.first, geometry, recorder)
+                hint = self._hint(use, mismatch, (start, end, actual), isolated)
+                index = mismatch.first
+                raise WrongResult(
+                    f"Argument {use.name!r} differs from {self.against} in {mismatch.wrong} of "
+                    f"{mismatch.total} elements. The first is {use.name}{list(index)}: "
+                    f"{actual[index]!s}, not {end[index]!s}, {where}. {hint}"
+                )
+
+    def _hint(
+        self, use: Use, mismatch: Mismatch, arrays: tuple[NDArray[Any], ...], isolated: bool
+    ) -> str:
+        start, end, actual = (array[mismatch.first].tobytes() for array in arrays)
+        sliced = [other.name for other in self.binding.uses if other.rows]
+        if not use.writes:
+            return "It is declared lab.In, but is written. Declare it lab.InOut."
+        untouched = None if use.reads else poison(arrays[1], use.element, is_read=False)
+        if untouched is not None and actual == untouched[mismatch.first].tobytes():
+            return (
+                "That is the poison put in outputs: the kernel did not write this element, or "
+                "computed it from poison. lab.Out promises that all of it is written and none of "
+                "it read (or else use lab.InOut); check that, and each rows= and halo=."
+            )
+        if use.reads and start == actual:
+            return "It was left as it was: the kernel did not write it, or wrote outside its rows."
+        if start == end and self.job.reference:
+            return "The reference left it as it was. A reference writes in place: out[:] = ..."
+        causes = ["the kernel and the reference disagree"] if self.job.reference else []
+        if sliced and isolated:
+            causes.append(f"the kernel reaches outside the rows= and halo= of {', '.join(sliced)}")
+        if not use.reads:
+            causes.append(f"the kernel reads {use.name}, which needs lab.InOut")
+        if use.merge:
+            causes.append(f"merge={use.merge!r} is not how the kernel combines values")
+        causes.append("work-groups depend on each other")
+        if use.element.kind not in "iu":
+            causes.append("rtol= and atol= are too tight")
+        return f"Perhaps {'; or '.join(causes)}."
+
+
+def _whose_work(use: Use, index: tuple[int, ...], geometry: Geometry, recorder: Recorder) -> str:
+    labels = recorder.devices.labels
+    if use.merge:
+        return f"merged from {' and '.join(sorted({labels[c.device] for c in recorder.chunks}))}"
+    if use.rows:
+        item = index[0] * geometry.group_size if use.rows == "group" else index[0] // use.rows
+    else:  # nothing says who wrote it, so take the array to be laid out like the range
+        place = int(np.ravel_multi_index(index, use.array.shape))
+        item = place * geometry.total // use.array.size
+    for chunk in recorder.chunks:
+        if chunk.offset <= item < chunk.offset + chunk.size:
+            return (
+                f"{'in' if use.rows else 'by its position probably in'} chunk {chunk.number} "
+                f"(items {chunk.offset} to {chunk.offset + chunk.size}) on device {chunk.device} "
+                f"({labels[chunk.device]}: {recorder.devices[chunk.device].name})"
+            )
+    return "beyond the rows that the range covers"
