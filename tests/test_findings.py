@@ -219,6 +219,13 @@ def test_a_diff_gives_the_change_by_cause_on_one_axis():
         lab.diff(before, 3)
 
 
+def test_no_compiler_leaves_out_the_arithmetic_that_a_probe_counts(pair):
+    device = lab.devices(pair)[1]
+    lab.probe(device)
+    most_per_cycle = 1024 * device.compute_units  # several times what any unit can do
+    assert device.limits["flops"] < most_per_cycle * 10e9
+
+
 def test_a_probe_measures_every_limit_and_later_timelines_carry_them():
     probe = lab.probe("cpu")
     assert (probe.table.drop(columns="duplex cost (%)") > 0).all().all()

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import add_job, job_of, moved
+from jobs import add_job, job_of, moved, plain_launch
 
 import lab
 from lab.records import jsonfile
+from lab.runtime.compiler import long_ranges
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -69,20 +70,52 @@ lab.run(lab.Job(job.kernel, job.global_size, [job.args[0].array, 1]), devices=de
     assert "must be whole take 1 GiB" in child.stderr
 
 
-def test_a_range_past_two_to_the_31(pair):
+def test_a_range_past_two_to_the_32(pair):
     source = """kernel void k(global ulong *x) {
         if (get_global_id(0) % (1 << 28) == 0 || get_global_id(0) == get_global_size(0) - 1)
             x[(get_global_id(0) + (1 << 28) - 1) >> 28] = get_group_id(0) * get_local_size(0);
     }"""
-    x, n = np.zeros(10, np.uint64), 2**31 + 2**20
-    job = job_of(source, n, [x], local_size=256)
-    if "intel" in pair:
-        with pytest.raises(lab.LabError, match="CL_CONFIG_LLVM_OPTIONS"):
-            lab.run(job, devices=pair)
-        return
-    run = lab.run(job, devices=pair, share=0.9999)
+    x, n = np.zeros(18, np.uint64), 2**32 + 2**20
+    run = lab.run(job_of(source, n, [x], local_size=256), devices=pair, share=0.51)
     assert x.tolist() == [*range(0, n, 2**28), n - 256]
     assert run.chunks["size"].sum() == n
+
+
+@pytest.mark.parametrize(
+    ("size", "local", "asked"),
+    [
+        ((1003,), None, "0"),
+        ((1200,), (12,), "get_group_id(d) * 3 + get_num_groups(d) * 5 + get_local_id(d) * 7"),
+        ((300, 6), (6, 2), "get_group_id(d) * 3 + get_global_size(d) * 5 + get_global_offset(d)"),
+    ],
+)
+def test_a_shortened_range_looks_like_the_whole(pair, size, local, asked, monkeypatch):
+    monkeypatch.setattr(long_ranges, "LONG", 128)
+    monkeypatch.setattr(long_ranges, "_LOW_BITS", 4)
+    step = f"sum = sum * 31 + get_global_id(d) + {asked};"
+    steps = "".join(step.replace("(d)", f"({dimension})") for dimension in range(3))
+    source = f"""kernel void k(global uint *x) {{
+        uint sum = get_work_dim();
+        {steps}
+        x[get_global_id(1) * {size[0]} + get_global_id(0)] += sum;
+    }}"""
+    x = np.zeros(np.prod(size), np.uint32)
+    (expected,) = plain_launch(source, size, local, [x], lab.devices("cpu")[0])
+    run = lab.run(job_of(source, size, [x], local_size=local, axis=0), devices=pair, share=0.5)
+    assert np.array_equal(x, expected)
+    assert (run.spans.kind == "kernel").sum() > 4
+
+
+@pytest.mark.parametrize(
+    ("driver", "cure"), [("intel", "LLVM_OPTIONS"), ("nvidia", "the first of")]
+)
+def test_a_long_range_that_a_driver_would_get_wrong_is_refused(driver, cure):
+    job = job_of("kernel void k(global int *x) {}", (1, 2**31), [np.zeros(1, np.int32)])
+    devices = [device for device in lab.devices() if device.driver.lower() == driver]
+    if not devices:
+        pytest.skip(f"this machine has no {driver}")
+    with pytest.raises(lab.LabError, match=cure):
+        lab.run(job, devices=devices[0])
 
 
 def test_the_lab_s_own_limits(tmp_path, monkeypatch):

@@ -4,7 +4,24 @@
 // PoCL 7 cannot link these calls with a variable dimension, which is also what its optimiser
 // would make of a branch for each; nor, without its optimiser, from a function not inlined.
 #define LAB_FUNCTION __attribute__((always_inline)) size_t
-#define LAB_GROUP(n) (d == n) * (get_group_id(n) + get_global_offset(n) / get_local_size(n))
+
+// In a long range, the third dimension's offset carries the high bits of the first's.
+#ifdef LAB_LOW_BITS
+#define LAB_HIGH (get_global_offset(2) << LAB_LOW_BITS)
+#define LAB_OFFSET(n) ((n < 2) * get_global_offset(n) + (n == 0) * LAB_HIGH)
+LAB_FUNCTION lab_global_id(uint d)
+{
+    return (d == 0) * (get_global_id(0) + LAB_HIGH) + (d == 1) * get_global_id(1);
+}
+#undef get_global_id
+#undef get_work_dim
+#define get_global_id lab_global_id
+#define get_work_dim() ((uint)LAB_DIMENSIONS)
+#else
+#define LAB_OFFSET(n) get_global_offset(n)
+#endif
+
+#define LAB_GROUP(n) (d == n) * (get_group_id(n) + LAB_OFFSET(n) / get_local_size(n))
 LAB_FUNCTION lab_group_id(uint d) { return LAB_GROUP(0) + LAB_GROUP(1) + LAB_GROUP(2); }
 LAB_FUNCTION lab_global_offset(uint d) { return 0; }
 #undef get_group_id

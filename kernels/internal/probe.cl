@@ -20,6 +20,6 @@ kernel void multiply_add(global float *out, int steps)
     }
     float16 sum = a + b + c + d;
     float4 fewer = sum.lo.lo + sum.lo.hi + sum.hi.lo + sum.hi.hi;
-    if (dot(fewer, fewer) < 0)  // never, but the compiler must work it out
+    if (dot(fewer, fewer) == out[0] - 1)  // never, but no compiler can know that
         out[1] = fewer.x;
 }

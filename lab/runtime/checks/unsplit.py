@@ -29,6 +29,7 @@ class Unsplit:
 
     def launch(self, device: Device) -> None:
         """Run it, and read every array back in place."""
+        quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
         try:
             context = cl.Context([device.handle])
             self._launch(cl.CommandQueue(context))

@@ -7,6 +7,7 @@ import pyopencl as cl
 
 from lab.records.errors import BuildError
 from lab.records.paths import KERNELS
+from lab.runtime.compiler import long_ranges
 from lab.runtime.compiler.source import Source
 from lab.runtime.compiler.traits import asks_about_range
 from lab.runtime.hardware import quirks
@@ -25,7 +26,7 @@ def splittable(text: str, global_size: tuple[int, ...]) -> str:
     """The source behind the prelude that makes a chunk look like the whole launch."""
     sizes = (*global_size, 1, 1)[:3] if asks_about_range(text) else ()
     defines = "".join(f"#define LAB_SIZE_{d} {size}UL\n" for d, size in enumerate(sizes))
-    return defines + internal_source("prelude") + text
+    return defines + long_ranges.prelude_defines(global_size) + internal_source("prelude") + text
 
 
 def build(context: cl.Context, text: str, source: Source) -> cl.Program:

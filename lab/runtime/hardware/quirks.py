@@ -65,12 +65,20 @@ def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     return (f"-DLAB_WORKER={place}",) if place and is_old_pocl else ()
 
 
-def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:
-    """Intel's CPU compiler assumes ids under 2³¹. Its flag is not set here: it may not exist."""
-    flag = "-sycl-less-than-two-gig-max-global-work-size=false"
-    if max(global_size) < 2**31 or flag in os.environ.get("CL_CONFIG_LLVM_OPTIONS", ""):
+def refuse_ids_that_would_wrap(
+    device: cl.Device, global_size: tuple[int, ...], has_offsets: bool = False
+) -> None:
+    """For the launches that `long_ranges` cannot mend."""
+    if max(global_size) < 2**31:
         return
-    if "Intel" in device.platform.name and not device.type & cl.device_type.GPU:
+    if has_offsets and "NVIDIA" in device.platform.name:
+        raise LabError(
+            "NVIDIA's driver cannot start a launch past work-item 2³¹. Make the long dimension the "
+            "first of at most two, where the lab works around that."
+        )
+    flag = "-sycl-less-than-two-gig-max-global-work-size=false"  # not set here: it may not exist
+    is_intel_cpu = "Intel" in device.platform.name and not device.type & cl.device_type.GPU
+    if is_intel_cpu and flag not in os.environ.get("CL_CONFIG_LLVM_OPTIONS", ""):
         raise LabError(
             "Intel's CPU runtime computes wrong values past 2³¹ work-items in a dimension. Use "
             f"PoCL, or start Python with CL_CONFIG_LLVM_OPTIONS={flag}."

@@ -99,7 +99,6 @@ def bind(
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
     kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
     for index, worker in workers.items():
-        quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)
         apart = quirks.options_to_keep_apart(worker.device.handle, owners.index(worker.owner))
@@ -120,6 +119,10 @@ def bind(
     steps = [(i, parameters[i], arg) for i, arg in enumerate(job.args) if isinstance(arg, Step)]
     whole_groups = traits.asks_about_group or any(use.rows == "group" for use in uses)
     geometry = plan_geometry(job, uses, _limits(kernels), whole_groups or job.kernel.runs_whole)
+    if not geometry.is_shortened:
+        for worker in workers.values():
+            handle, has_offsets = worker.device.handle, not job.kernel.runs_whole
+            quirks.refuse_ids_that_would_wrap(handle, job.global_size, has_offsets)
     return Binding(
         name=name,
         traits=traits,

@@ -7,6 +7,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from lab.records.errors import LabError
+from lab.runtime.compiler import long_ranges
 from lab.runtime.jobs.arguments import Use
 from lab.runtime.jobs.job import Job
 
@@ -35,6 +36,7 @@ class Geometry:
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     axis: int
+    is_shortened: bool = False  # as `long_ranges` has it
 
     @property
     def total(self) -> int:
@@ -51,6 +53,12 @@ class Geometry:
         return -(-compute_units // (prod(groups) // groups[self.axis])) * self.group_size
 
     def launches(self, offset: int, size: int) -> list[Launch]:
+        plain = self._launches(offset, size)
+        if not self.is_shortened:
+            return plain
+        return [Launch(*short) for launch in plain for short in long_ranges.shortened(*launch)]
+
+    def _launches(self, offset: int, size: int) -> list[Launch]:
         """One launch, and more for any remainder where the groups do not divide the range."""
         if len(self.local_size) == 1 and size % self.group_size == 0:  # the usual case, quickly
             return [Launch((offset,), (size,), self.local_size)]
@@ -84,7 +92,9 @@ def plan_geometry(job: Job, uses: Sequence[Use], limits: Limits, whole_groups: b
     if axis is None:  # the last is the slowest-varying in most kernels, so its pieces are compact
         groups = [size // (local[d] if local else 1) for d, size in enumerate(sizes)]
         axis = max(range(len(sizes)), key=lambda d: (min(groups[d], 4 * _ENOUGH_GROUPS), d))
-    geometry = Geometry(sizes, local or _chosen_local_size(sizes, axis, limits, whole_groups), axis)
+    chosen = local or _chosen_local_size(sizes, axis, limits, whole_groups)
+    is_shortened = long_ranges.can_be_shortened(sizes) and not job.kernel.runs_whole
+    geometry = Geometry(sizes, chosen, axis, is_shortened)
 
     # With no local size to go by, the range may have been padded to any usual one.
     padding = max(geometry.group_size, 1 if local else gcd(geometry.total, _GOOD_GROUP))

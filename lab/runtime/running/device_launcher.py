@@ -101,6 +101,7 @@ class Launcher:
 
     def _child(self, place: int, station: Station) -> str:
         binding = station.binding
+        quirks.refuse_ids_that_would_wrap(self._worker.device.handle, binding.geometry.global_size)
         arrays = {position: held for held in station.arrays for position in held.use.positions}
         steps = {position: step for position, _, step in binding.steps}
         passed, block, sizes = [], [], []
