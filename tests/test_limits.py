@@ -116,6 +116,8 @@ def test_a_long_range_that_a_driver_would_get_wrong_is_refused(driver, cure):
         pytest.skip(f"this machine has no {driver}")
     with pytest.raises(lab.LabError, match=cure):
         lab.run(job, devices=devices[0])
+    with pytest.raises(lab.LabError, match=cure):
+        lab.verify(replace(job, global_size=2**31), devices=devices[0])
 
 
 def test_the_lab_s_own_limits(tmp_path, monkeypatch):

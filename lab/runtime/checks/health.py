@@ -1,6 +1,7 @@
 """Whether each device works, and why one may be missing."""
 
 import ctypes
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -66,9 +67,10 @@ def hints() -> Iterator[str]:
             ctypes.CDLL(library)
         except OSError as error:
             yield f"{path} names a driver that does not load ({error}). Reinstall it."
+    known = " ".join([*registered.values(), os.environ.get("OCL_ICD_FILENAMES", "")])
     for maker, (short, library) in _LIBRARIES.items():
         if folders and maker not in present and find_library(short):
-            if any(short in each for each in registered.values()):
+            if short in known:
                 yield f"{maker}'s driver finds no device. Is its kernel module loaded?"
             else:
                 yield (

@@ -1,6 +1,6 @@
 """Ranges of 2³¹ items or more, which drivers get wrong without a word.
 
-NVIDIA keeps a launch's offset in 32 bits, and Intel's CPU compiler assumes that every id fits them.
+NVIDIA keeps a launch's offset and size in 32 bits, and Intel's CPU compiler assumes that ids fit.
 So such a range goes in launches that are short and start near 0. The rest of each one's offset
 travels as the offset of the unused third dimension, and the prelude adds it back.
 """

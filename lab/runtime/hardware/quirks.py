@@ -65,16 +65,15 @@ def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     return (f"-DLAB_WORKER={place}",) if place and is_old_pocl else ()
 
 
-def refuse_ids_that_would_wrap(
-    device: cl.Device, global_size: tuple[int, ...], has_offsets: bool = False
-) -> None:
+def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:
     """For the launches that `long_ranges` cannot mend."""
     if max(global_size) < 2**31:
         return
-    if has_offsets and "NVIDIA" in device.platform.name:
+    if "NVIDIA" in device.platform.name:
         raise LabError(
-            "NVIDIA's driver cannot start a launch past work-item 2³¹. Make the long dimension the "
-            "first of at most two, where the lab works around that."
+            "NVIDIA's driver computes wrong values past 2³¹ work-items in a dimension. The lab "
+            "works around that only from source, and for the first of one or two dimensions. To "
+            "verify such a job, give it a reference=."
         )
     flag = "-sycl-less-than-two-gig-max-global-work-size=false"  # not set here: it may not exist
     is_intel_cpu = "Intel" in device.platform.name and not device.type & cl.device_type.GPU

@@ -121,8 +121,7 @@ def bind(
     geometry = plan_geometry(job, uses, _limits(kernels), whole_groups or job.kernel.runs_whole)
     if not geometry.is_shortened:
         for worker in workers.values():
-            handle, has_offsets = worker.device.handle, not job.kernel.runs_whole
-            quirks.refuse_ids_that_would_wrap(handle, job.global_size, has_offsets)
+            quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
     return Binding(
         name=name,
         traits=traits,
