@@ -131,6 +131,7 @@ def test_a_file_cut_anywhere_gives_what_it_holds_or_a_reason(load, length):
         (TEXT.replace('"ts":1000.000', '"ts":oops'), "line 7"),
         (TEXT.replace('"ts":1000.000', '"when":1'), "'ts' is missing"),
         (TEXT.replace('"ts":1000.000', '"ts":NaN'), "usable times"),
+        (TEXT + TEXT, "Extra data"),
         (b"\x1f\x8bnot gzip at all", "damaged gzip"),
     ],
 )

@@ -15,7 +15,7 @@ from lab.analysis.intervals import median_interval
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.rounds import Effort
-from lab.records.points import Point
+from lab.records.points import Point, read_points
 
 SHARES = {"share": [0.25, 0.5]}
 BODIES = {
@@ -199,6 +199,30 @@ def test_a_store_saved_again_reads_the_same_and_one_torn_anywhere_reads_its_star
     for length in range(text.rindex("\n"), len(text), 37):
         path.write_text(text[:length], encoding)
         assert len(lab.load(path).points) == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda line: line[:-1] + ",}", "line 3"),
+        (lambda line: line + "}", "line 3: Extra data"),
+        (lambda line: line + " # slow", "line 3: Extra data"),
+        (lambda line: line[:-1] + "]", "line 3: Expecting"),
+        (lambda line: "{}", "line 3: 'status' is missing"),
+    ],
+)
+def test_a_whole_line_that_is_damaged_is_not_taken_for_a_torn_one(damage, cause, tmp_path):
+    *lines, last = (Path(__file__).parent / "fixtures" / "sweep-v1.jsonl").read_text().split("\n")
+    (path := tmp_path / "s").write_text("\n".join([*lines, damage(last)]))
+    with pytest.raises(lab.LabError, match=cause):
+        lab.load(path)
+
+
+def test_a_line_torn_inside_any_kind_of_value_is_skipped(tmp_path):
+    line = json.dumps({"labels": {'é"😀': [-1.5e-7, True, False, None, -np.inf, np.nan, {}]}})
+    torn = "\r\n".join(line[:length] for length in range(len(line)))
+    (path := tmp_path / "s").write_bytes(f'{{"splitlab_sweep": 1}}\n{torn}'.encode())
+    assert read_points(path) == []
 
 
 def test_a_file_that_is_no_store_is_left_alone(tmp_path):

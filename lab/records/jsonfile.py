@@ -57,6 +57,8 @@ class OpenArray:
             gap = _BETWEEN_ITEMS.match(text, position)
             position = gap.end() if gap else position
             if text.startswith("]", position):
+                if text[position + 1 :].strip():  # such as a second file, joined on
+                    raise json.JSONDecodeError("Extra data", text, position + 1)
                 return
             try:
                 item, position = decode(text, position)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from lab.records.tracefile import document_of, trace_of
 STORE_VERSION = 1
 _MARK = "splitlab_sweep"
 STATUSES = ("ok", "wrong", "error", "timeout", "crashed")
+_START_OF_A_VALUE = re.compile(r"[\w.+\-\\]*\s*")  # such as tru, 1e- or u00
 
 
 @dataclass
@@ -62,10 +64,14 @@ def read_points(path: Path) -> list[Point]:
         refuse_if_newer(path, json.loads(header)[_MARK], STORE_VERSION)
         for line in lines:
             number += 1
-            if line.strip() and (record := _unless_torn(line)):
-                points.append(_point(record, path))
+            try:
+                points.append(_point(json.loads(line), path))
+            except json.JSONDecodeError as error:
+                if line.strip() and not _was_torn(error):
+                    raise ValueError(f"{error.msg}, at column {error.colno}") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise LabError(f"{path} is a damaged sweep store, at line {number}: {error}.") from error
+        why = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise LabError(f"{path} is a damaged sweep store, at line {number}: {why}.") from error
     return points
 
 
@@ -85,14 +91,12 @@ def append_points(path: Path, points: Iterable[Point]) -> None:
             os.fsync(file.fileno())
 
 
-def _unless_torn(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        ends_early = error.msg.startswith("Unterminated") or "," not in line[error.pos :]
-        if line.startswith("{") and ends_early:
-            return None
-        raise
+def _was_torn(error: json.JSONDecodeError) -> bool:
+    """Whether all that is wrong with the line is that it ends too soon."""
+    if not error.doc.startswith("{") or error.msg == "Extra data":
+        return False
+    rest = error.doc[error.pos :]
+    return error.msg.startswith("Unterminated") or bool(_START_OF_A_VALUE.fullmatch(rest))
 
 
 def _point(record: dict[str, Any], path: Path) -> Point:
