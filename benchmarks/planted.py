@@ -26,9 +26,10 @@ _SLOWER_ON_POCL = """#ifdef POCL_DEVICE_ADDRESS_BITS
 #define SLOWER 1
 #endif
 """
-# The two devices' counters are neighbours, so they fight over one cache line.
+# The two devices' counters are neighbours, so they fight over one cache line, for much longer than
+# the milliseconds that a system may take to move one of them to a core of its own.
 _FIGHT = """kernel void fight(global int *x) {
-    for (int k = 0; k < 1000000; k++) atomic_inc(&x[get_global_id(0)]);
+    for (int k = 0; k < 10000000; k++) atomic_inc(&x[get_global_id(0)]);
 }"""
 
 Measured = lab.Timeline | lab.Comparison
@@ -38,20 +39,21 @@ Plant = tuple[Callable[[], Measured], Callable[[dict[str, Any]], float]]  # slow
 def planted(report: Report, on_gpu: bool) -> None:
     for name, (slow, fixed) in _gpu_plants() if on_gpu else _plants():
         fix = next(iter(slow().explain()), lab.Finding("", 0, "")).fix
-        firsts, predicted, saved = 0, [], []
+        misses, predicted, saved = [], [], []
         for _ in range(_TRIES):
             result = slow()
             findings = result.explain()
-            firsts += bool(findings) and findings[0].cause == name.split(",")[0]
+            if not findings or findings[0].cause != name.split(",")[0]:
+                misses.append(findings)
             predicted.append(findings[0].seconds if findings else 0.0)
             saved.append(getattr(result, "run", result).wall - fixed(fix))
         guess, truth = median(predicted), median(saved)
         report.say(
             f"{name}: predicted {lab.format_seconds(guess)}, saved {lab.format_seconds(truth)}"
         )
-        if firsts < _TRIES:
+        for findings in misses:
             report.say(repr(findings))
-        report.target(f"{name}: ranked first, of {_TRIES}", firsts, "≥", _TRIES)
+        report.target(f"{name}: ranked first, of {_TRIES}", _TRIES - len(misses), "≥", _TRIES)
         report.target(f"{name}: error of the prediction, %", 100 * abs(guess / truth - 1), "≤", 20)
 
 

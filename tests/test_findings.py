@@ -144,6 +144,26 @@ def test_a_good_run_has_no_finding(good):
     assert "No finding" in repr(explain(good))
 
 
+def test_a_device_that_is_done_before_the_other_starts_is_not_taking_turns():
+    spans = [span(1, "kernel", 0, 1), span(0, "kernel", 1, 101, queued=0)]
+    (finding,) = explain(trace(101, spans, [CPU, GPU], policy="static"))
+    assert (finding.cause, finding.seconds) == ("no-gain", pytest.approx(98))
+
+
+@pytest.mark.parametrize(("is_queued", "cause"), [(False, "host"), (True, "serialized")])
+def test_devices_that_the_lab_feeds_in_turn_wait_for_the_host(is_queued, cause):
+    spans = [
+        span(turn % 2, "kernel", 4 * turn + 1, 4 * turn + 4, queued=0 if is_queued else None)
+        for turn in range(8)
+    ]
+    assert [each.cause for each in explain(trace(32, spans, policy="mine"))] == [cause]
+
+
+def test_a_device_that_only_started_late_is_no_imbalance():
+    spans = [span(0, "kernel", 0, 8), span(1, "kernel", 6, 10, queued=0)]
+    assert explain(trace(10, spans, policy="static")) == []
+
+
 def test_other_data_going_up_is_no_roundtrip():
     assert "roundtrip" not in [each.cause for each in explain(trace(8, trips("y"), [GPU]))]
 

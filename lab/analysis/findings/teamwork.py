@@ -28,7 +28,10 @@ def serialized(evidence: Evidence) -> Iterator[Finding]:
     union, longest, total = busy_seconds(commands), max(busy.values()), sum(busy.values())
     overlapped = total - union > 0.25 * (total - longest)
     mostly_idle = union < (commands.end.max() - commands.start.min()) / 2
-    if overlapped or mostly_idle:
+    lopsided = longest > 0.9 * union
+    # The lab never waits for one device before it feeds another, so gaps there are the host's.
+    unfed = sum(evidence.seconds(device, "host") for device in evidence.devices)
+    if overlapped or mostly_idle or lopsided or (evidence.plan and unfed > union - longest):
         return
     # A device that waits for a compile or a hook is not waiting for its turn.
     held_up = evidence.host[(evidence.host.lane == "driver") | (evidence.host.kind == "hook")]
@@ -62,7 +65,7 @@ def imbalance(evidence: Evidence) -> Iterator[Finding]:
     are_equal = len({(record.name, record.kind, record.driver) for record in records}) == 1
     rates = {d: 1.0 if are_equal else evidence.shares[d] / took[d] for d in took}
     work = sum(rates[device] * took[device] for device in took)
-    first, last = max(idle, key=idle.__getitem__), max(took, key=took.__getitem__)
+    first, last = max(idle, key=idle.__getitem__), max(racing, key=lambda d: racing[d].end.max())
     fastest = max(rates, key=rates.__getitem__)
     gain = sum(rates.values()) / rates[fastest] - 1
     if gain < _LEAST_GAIN:
