@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from lab.analysis.breakdown import CAUSES, covered, stretches
 from lab.records.trace import HOST, Trace
 
+LEAST_FRACTION = 0.1  # of a run: a smaller saving is no finding
 TO_AUTO = {"policy": "auto", "share": None, "chunks": None}  # the fix that leaves the cut to auto
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from lab.analysis.findings import host, overlap, teamwork, transfers
-from lab.analysis.findings.evidence import Evidence
+from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence
 from lab.records.finding import Finding, Findings
 from lab.records.trace import Trace
 
-_LEAST_FRACTION = 0.1
 _LEAST_SECONDS = 0.5e-3  # less is the noise of a thread waking
 _PAID_ONCE = ("setup", "build")
 
@@ -40,7 +39,7 @@ def explain_comparison(alone: Sequence[Trace], together: Trace) -> Findings:
 
 
 def _matters(finding: Finding, wall: float) -> bool:
-    return finding.seconds >= max(_LEAST_FRACTION * wall, _LEAST_SECONDS)
+    return finding.seconds >= max(LEAST_FRACTION * wall, _LEAST_SECONDS)
 
 
 def _ranked(findings: Iterable[Finding]) -> Findings:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lab.analysis.breakdown import busy_seconds
-from lab.analysis.findings.evidence import Evidence
+from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence
 from lab.analysis.findings.transfers import MOVES, is_pageable
 from lab.records.finding import Finding
 from lab.records.units import format_seconds
@@ -45,7 +45,7 @@ def no_overlap(evidence: Evidence) -> Iterator[Finding]:
     if not cases:
         return
     for device, case in cases.items():
-        if case.saving > evidence.trace.wall / 10:  # the link's limit is the next step
+        if case.saving > LEAST_FRACTION * evidence.trace.wall:  # the link's limit is the next step
             evidence.claim(device, evidence.unclaimed(device, MOVES))
     worst = max(cases, key=lambda device: cases[device].saving)
     up, kernel, down = map(format_seconds, cases[worst].stages)

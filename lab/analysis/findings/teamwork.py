@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.breakdown import busy_seconds
-from lab.analysis.findings.evidence import TO_AUTO, Evidence
+from lab.analysis.findings.evidence import LEAST_FRACTION, TO_AUTO, Evidence
 from lab.analysis.losses import contenders, ideal_seconds, losses
 from lab.records.finding import Finding
 from lab.records.trace import NO_CHUNK, Trace
@@ -28,10 +28,12 @@ def serialized(evidence: Evidence) -> Iterator[Finding]:
     union, longest, total = busy_seconds(commands), max(busy.values()), sum(busy.values())
     overlapped = total - union > 0.25 * (total - longest)
     mostly_idle = union < (commands.end.max() - commands.start.min()) / 2
-    lopsided = longest > 0.9 * union
+    lopsided = union - longest < LEAST_FRACTION * union
+    if overlapped or mostly_idle or lopsided:
+        return
     # The lab never waits for one device before it feeds another, so gaps there are the host's.
-    unfed = sum(evidence.seconds(device, "host") for device in evidence.devices)
-    if overlapped or mostly_idle or lopsided or (evidence.plan and unfed > union - longest):
+    unfed = (evidence.seconds(device, "host") for device in evidence.devices)
+    if evidence.plan and sum(unfed) > union - longest:
         return
     # A device that waits for a compile or a hook is not waiting for its turn.
     held_up = evidence.host[(evidence.host.lane == "driver") | (evidence.host.kind == "hook")]
