@@ -11,9 +11,9 @@ import lab
 from benchmarks import memory
 from benchmarks.race import Contestant, race
 from benchmarks.report import Report
+from lab.devices.discovery import Device
+from lab.devices.quirks import quiet_compiler
 from lab.experiments.warmup import warm_run
-from lab.runtime.hardware.devices import Device
-from lab.runtime.hardware.quirks import quiet_compiler
 
 _STEPS, _ITEMS = 5000, 256
 _ADD_STEP = "kernel void add_step(global uint *x, uint step) { x[get_global_id(0)] += step; }"

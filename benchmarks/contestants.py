@@ -9,9 +9,9 @@ from typing import Any
 import lab
 from benchmarks.handwritten import Call, Host, is_array
 from benchmarks.race import Contestant, Track, fastest
+from lab.devices.discovery import Device
+from lab.devices.parts import leaving_cores_for
 from lab.experiments.warmup import warm_run
-from lab.runtime.hardware.devices import Device
-from lab.runtime.hardware.parts import leaving_cores_for
 
 
 def splitlab(track: Track, **plan: Any) -> Contestant:

@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 import lab
-from lab.runtime.hardware.quirks import quiet_compiler
+from lab.devices.quirks import quiet_compiler
 
 Call = Callable[[], object]
 FLAGS = cl.mem_flags

@@ -11,7 +11,7 @@ import lab
 from benchmarks import memory
 from benchmarks.race import Contestant, race
 from benchmarks.report import Report
-from lab.runtime.hardware.devices import Device
+from lab.devices.discovery import Device
 
 _MILLION = 10**6
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE

@@ -11,9 +11,9 @@ from benchmarks import contestants
 from benchmarks.handwritten import Host
 from benchmarks.race import Track, race
 from benchmarks.report import Report
+from lab.devices.discovery import Device
 from lab.experiments.warmup import warm_run
 from lab.experiments.workloads import WORKLOADS
-from lab.runtime.hardware.devices import Device
 
 _LEAST_SECONDS = 0.020
 _HOPELESS_SECONDS = 2.0

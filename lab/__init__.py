@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from lab.compiler.kernel import Kernel
+from lab.devices.selectors import devices
 from lab.experiments.compare import Comparison, compare
 from lab.experiments.keeping import keep
 from lab.experiments.probe import probe
@@ -10,6 +12,8 @@ from lab.experiments.sweeping.grid import Grid, Maker
 from lab.experiments.sweeping.sweep import sweep
 from lab.experiments.verifying.verify import verify
 from lab.experiments.workloads import workload
+from lab.jobs.job import In, InOut, Job, Out
+from lab.jobs.work import STEP, Chain, Step
 from lab.magic import register as load_ipython_extension
 from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
 from lab.records.finding import Finding
@@ -22,10 +26,6 @@ from lab.results.loading import load
 from lab.results.run import Run, run
 from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, recording
-from lab.runtime.compiler.kernel import Kernel
-from lab.runtime.hardware.selectors import devices
-from lab.runtime.jobs.job import In, InOut, Job, Out
-from lab.runtime.jobs.work import STEP, Chain, Step
 
 __all__ = [
     "STEP",

@@ -14,17 +14,17 @@ from typing import Annotated, Any
 import typer
 
 import lab
+from lab.devices.discovery import NO_DEVICE
+from lab.engine.execute import plan_for
+from lab.experiments import health
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
 from lab.experiments.workloads import CHAINS, WORKLOADS
+from lab.jobs.work import Work
 from lab.records.errors import trying_to
 from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
 from lab.results.timeline import load_timeline
-from lab.runtime.checks import health
-from lab.runtime.hardware.devices import NO_DEVICE
-from lab.runtime.jobs.work import Work
-from lab.runtime.running.execute import plan_for
 
 app = typer.Typer(
     help="Run an OpenCL kernel across this machine's devices, and see where the time goes.",

@@ -10,8 +10,8 @@ from lab.analysis.breakdown import breakdown, overlap
 from lab.analysis.clocks import align
 from lab.analysis.headlines import run_headline
 from lab.analysis.losses import ideal_seconds, losses
+from lab.memory.ranges import Ranges
 from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk
-from lab.runtime.arrays.ranges import Ranges
 
 
 def nonzero(row):

@@ -8,10 +8,10 @@ import pytest
 from jobs import add_job, spin_job
 
 import lab
+from lab.engine.auto.tuner import Tuner
+from lab.engine.policies import State
 from lab.experiments.warmup import warm_run
 from lab.records.trace import Chunk
-from lab.runtime.scheduling.auto.tuner import Tuner
-from lab.runtime.scheduling.policies import State
 
 TOTAL, GROUP = 2**24, 256
 

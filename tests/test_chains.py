@@ -6,7 +6,7 @@ import pytest
 from jobs import ADD, job_of, moved, spin_job
 
 import lab
-from lab.runtime.running import device_launcher
+from lab.engine import device_launcher
 
 HOWS = ["ahead", "wait", "roundtrip"]
 MIX = lab.Kernel("""kernel void mix_in(global uint *x, uint value)

@@ -7,7 +7,7 @@ import pyopencl as cl
 import pytest
 
 import lab
-from lab.runtime.hardware.devices import discover
+from lab.devices.discovery import discover
 
 
 def test_a_listing_shows_as_a_table():

@@ -13,7 +13,7 @@ import pytest
 from jobs import ADD, add_job, spin_job
 
 import lab
-from lab.runtime.recording import recorder
+from lab.devices import recorder
 
 DRIVES = ["threads", "callbacks"]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jobs import job_of, plain_launch
 
 import lab
-from lab.runtime.hardware.quirks import honour_line_directives
+from lab.devices.quirks import honour_line_directives
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
 

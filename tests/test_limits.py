@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from jobs import add_job, job_of, moved, plain_launch
 
 import lab
+from lab.compiler import long_ranges
 from lab.records import jsonfile
-from lab.runtime.compiler import long_ranges
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

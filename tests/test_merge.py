@@ -3,7 +3,7 @@ import pytest
 from jobs import job_of, moved
 
 import lab
-from lab.runtime.compiler.traits import scan
+from lab.compiler.traits import scan
 
 HALVES = {"devices": "cpu/2", "share": 0.5}
 

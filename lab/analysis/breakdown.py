@@ -12,7 +12,7 @@ IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other")
 CAUSES = ("setup", "build", "alloc", "stage", *DEVICE_KINDS, "merge", "hook", *IDLE_CAUSES)
 
 
-class Stretches(NamedTuple):
+class Intervals(NamedTuple):
     """A device's time from 0 to the wall, cut wherever its cause changes."""
 
     edges: NDArray[np.float64]
@@ -29,12 +29,12 @@ def breakdown(trace: Trace) -> pd.DataFrame:
     """Seconds by cause, a row per device. Each row sums to the wall time."""
     rows = []
     for device in range(len(trace.devices)):
-        edges, causes = stretches(trace, device)
+        edges, causes = intervals(trace, device)
         rows.append(np.bincount(causes, weights=np.diff(edges), minlength=len(CAUSES)))
     return pd.DataFrame(rows, columns=CAUSES, dtype=float).rename_axis("device")
 
 
-def stretches(trace: Trace, device: int) -> Stretches:
+def intervals(trace: Trace, device: int) -> Intervals:
     claims = _claims(trace, device)
     times = [np.ravel(times) for claim in claims for times in (claim.starts, claim.ends)]
     edges = np.unique(np.concatenate([[0.0, trace.wall], *times]).clip(0, trace.wall))
@@ -42,7 +42,7 @@ def stretches(trace: Trace, device: int) -> Stretches:
     for claim in reversed(claims):
         causes[covered(edges[:-1], claim.starts, claim.ends)] = CAUSES.index(claim.cause)
     changes = np.flatnonzero(np.diff(causes, prepend=-1))
-    return Stretches(np.append(edges[changes], trace.wall), causes[changes])
+    return Intervals(np.append(edges[changes], trace.wall), causes[changes])
 
 
 def overlap(trace: Trace) -> float:

@@ -24,19 +24,19 @@ class Alignment(NamedTuple):
 
 
 def on_host_clock(
-    stamps: NDArray[np.uint64], brackets: Times, now: float
+    timestamps: NDArray[np.uint64], brackets: Times, now: float
 ) -> tuple[Times, NDArray[np.bool], float | None]:
     """One device's commands as seconds on the host, which of them make sense, and the error.
 
     stamps: queued, submit, start and end for each command, in the device's nanoseconds.
     brackets: the host's time before and after its enqueue. All had ended by `now`.
     """
-    in_order = (stamps[:, 0] > 0) & (stamps[:, 1:] >= stamps[:, :-1]).all(axis=1)
-    valid = in_order & ((stamps[:, 3] - stamps[:, 0]) * 1e-9 < 2 * (now - brackets[:, 0]))
+    in_order = (timestamps[:, 0] > 0) & (timestamps[:, 1:] >= timestamps[:, :-1]).all(axis=1)
+    valid = in_order & ((timestamps[:, 3] - timestamps[:, 0]) * 1e-9 < 2 * (now - brackets[:, 0]))
     if not valid.any():
         return np.repeat(brackets[:, 1:], 4, axis=1), valid, None
     # Subtracted as integers: a float cannot hold a date in nanoseconds.
-    times = (stamps - stamps[valid.argmax(), 0]).view(np.int64) * 1e-9
+    times = (timestamps - timestamps[valid.argmax(), 0]).view(np.int64) * 1e-9
     alignment = align(brackets[valid, 0], times[valid, 0], brackets[valid, 1])
     times *= 1 + alignment.drift  # in place, as there may be millions
     times += alignment.offset
@@ -49,8 +49,8 @@ def align(before: Times, queued: Times, after: Times) -> Alignment:
     """Fit the device's `queued` stamps between the host's readings. All are in seconds."""
 
     def window(drift: float) -> tuple[float, float]:
-        stamps = queued * (1 + drift)
-        return float((before - stamps).max()), float((after - stamps).min())
+        timestamps = queued * (1 + drift)
+        return float((before - timestamps).max()), float((after - timestamps).min())
 
     def width(drift: float) -> float:
         low, high = window(drift)

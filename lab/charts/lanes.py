@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lab.analysis.breakdown import CAUSES, breakdown, stretches
+from lab.analysis.breakdown import CAUSES, breakdown, intervals
 from lab.analysis.headlines import provenance, run_headline
 from lab.records.trace import DEVICE_KINDS, HOST, REMARK_KINDS, Trace
 
@@ -91,7 +91,7 @@ def _lanes(trace: Trace) -> list[Lane]:
         groups: dict[Any, Any] = dict(iter(own.groupby(column)))
         for name in sorted(groups, key=lambda name: (*DEVICE_KINDS, name).index(name)):
             lanes.append(_lane(f"{record.label} {name}", device, groups[name], True))
-        edges, causes = stretches(trace, device)
+        edges, causes = intervals(trace, device)
         kinds = pd.Categorical.from_codes(causes, CAUSES)
         idle = pd.DataFrame({"kind": kinds, "name": kinds, "start": edges[:-1], "end": edges[1:]})
         idle = idle[~idle.kind.isin(DEVICE_KINDS)]

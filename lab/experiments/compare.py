@@ -10,19 +10,19 @@ import pandas as pd
 from lab.analysis.findings.explain import explain_comparison
 from lab.analysis.headlines import comparison_headline, provenance
 from lab.analysis.losses import ideal_seconds, losses, work_fractions
+from lab.devices import selectors
+from lab.devices.pool import PROCESS_POOL, WorkerPool
+from lab.devices.recorder import Recorder
+from lab.engine.execute import execute, plan_for
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
+from lab.jobs.work import Work, afresh
 from lab.records.finding import Findings
 from lab.records.plan import Plan
 from lab.records.units import format_seconds, whole_number
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.text import seconds_table
-from lab.runtime.hardware import selectors
-from lab.runtime.jobs.work import Work, afresh
-from lab.runtime.recording.recorder import Recorder
-from lab.runtime.running.execute import execute, plan_for
-from lab.runtime.workers.pool import PROCESS_POOL, WorkerPool
 
 
 class Comparison(Shown):

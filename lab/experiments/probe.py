@@ -4,10 +4,10 @@ from typing import Any
 
 import pandas as pd
 
+from lab.devices import selectors
+from lab.devices.discovery import Devices
+from lab.experiments import limits
 from lab.results.display import Shown
-from lab.runtime.checks import limits
-from lab.runtime.hardware import selectors
-from lab.runtime.hardware.devices import Devices
 
 _COLUMNS = {
     "launch": ("launch and wait (µs)", 1e6),

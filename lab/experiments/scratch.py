@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.runtime.arrays.regions import Region, regions
-from lab.runtime.jobs.job import Out, data_of
-from lab.runtime.jobs.work import Work, data_in, jobs_of, with_stand_ins, written_in
-from lab.runtime.memory.buffer import Resident
+from lab.jobs.job import Out, data_of
+from lab.jobs.work import Work, data_in, jobs_of, with_stand_ins, written_in
+from lab.memory.buffer import Resident
+from lab.memory.regions import Region, regions
 
 _WIDEST_ALIGNMENT = 128
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from threading import Event
 
+from lab.devices.recorder import Recorder
+from lab.engine.execute import execute
+from lab.jobs.work import Work
 from lab.records.plan import Plan
 from lab.results.run import Run
-from lab.runtime.jobs.work import Work
-from lab.runtime.recording.recorder import Recorder
-from lab.runtime.running.execute import execute
 
 _MOST_RUNS = 30
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.compiler.kernel import Kernel
+from lab.jobs.job import In, InOut, Job, Out
+from lab.jobs.values import LocalMemory
+from lab.jobs.work import Chain, Step
 from lab.records.errors import LabError, listed
 from lab.records.paths import KERNELS
 from lab.records.units import parse_size
-from lab.runtime.compiler.kernel import Kernel
-from lab.runtime.jobs.job import In, InOut, Job, Out
-from lab.runtime.jobs.values import LocalMemory
-from lab.runtime.jobs.work import Chain, Step
 
 Array = NDArray[Any]
 

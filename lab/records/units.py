@@ -6,7 +6,12 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lab.records.errors import LabError
+
+Bytes = NDArray[np.uint8]
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?", re.IGNORECASE)
 

@@ -2,8 +2,8 @@
 
 import html
 
+from lab.memory.buffer import Resident
 from lab.results.timeline import Timeline
-from lab.runtime.memory.buffer import Resident
 
 
 class Buffer(Resident):

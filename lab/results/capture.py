@@ -5,24 +5,24 @@ from contextlib import contextmanager
 from functools import cached_property
 from time import perf_counter
 
+from lab.capture.event_log import EventLog
+from lab.capture.interception import intercepting
 from lab.records.errors import LabError
 from lab.results.timeline import Timeline
-from lab.runtime.capturing.interception import intercepting
-from lab.runtime.capturing.tape import Tape
 
-_running: list[Tape] = []
+_running: list[EventLog] = []
 
 
 class Capture:
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
 
     @cached_property
     def timeline(self) -> Timeline:
         """The first use waits for any command that is still running."""
-        if self._tape.is_on:
+        if self._log.is_on:
             raise LabError("The capture is still running. Ask for its timeline after the `with`.")
-        return Timeline(self._tape.trace())
+        return Timeline(self._log.trace())
 
 
 @contextmanager
@@ -35,15 +35,15 @@ def capture(title: str = "The captured code") -> Iterator[Capture]:
         raise LabError(
             "A capture is already running. Mark parts of it with `with lab.span(name):`."
         )
-    tape = Tape(title)
-    _running.append(tape)
+    log = EventLog(title)
+    _running.append(log)
     try:
-        with intercepting(tape):
-            tape.is_on, tape.origin = True, perf_counter()
+        with intercepting(log):
+            log.is_on, log.origin = True, perf_counter()
             try:
-                yield Capture(tape)
+                yield Capture(log)
             finally:
-                tape.is_on, tape.ended = False, perf_counter()
+                log.is_on, log.ended = False, perf_counter()
     finally:
         _running.clear()
 
@@ -55,5 +55,5 @@ def span(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for tape in _running:
-            tape.phase("work", str(name), max(start, tape.origin))
+        for log in _running:
+            log.phase("work", str(name), max(start, log.origin))

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from lab.devices.recorder import Recorder
+from lab.devices.tables import trace_of
+from lab.engine.execute import execute, plan_for
+from lab.jobs.work import Work
+from lab.memory.ranges import Ranges
 from lab.records.errors import RunError
 from lab.records.plan import Plan
 from lab.records.trace import Chunk, Trace
 from lab.results.timeline import Timeline
-from lab.runtime.arrays.ranges import Ranges
-from lab.runtime.jobs.work import Work
-from lab.runtime.recording.recorder import Recorder
-from lab.runtime.recording.tables import trace_of
-from lab.runtime.running.execute import execute, plan_for
 
 
 class Run(Timeline):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from lab.analysis.breakdown import CAUSES, breakdown, stretches
+from lab.analysis.breakdown import CAUSES, breakdown, intervals
 from lab.analysis.headlines import provenance, run_headline
 from lab.records.trace import Trace
 from lab.records.units import format_seconds
@@ -39,7 +39,7 @@ def seconds_table(table: pd.DataFrame) -> str:
 
 
 def _bar(trace: Trace, device: int) -> str:
-    edges, causes = stretches(trace, device)
+    edges, causes = intervals(trace, device)
     middles = (np.arange(_COLUMNS) + 0.5) * trace.wall / _COLUMNS
     shown = causes[np.searchsorted(edges, middles, side="right") - 1]
     return "".join(_MARKS.get(CAUSES[cause], ".") for cause in shown)

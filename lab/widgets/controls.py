@@ -6,11 +6,11 @@ from typing import Any
 
 import ipywidgets
 
+from lab.devices import selectors
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, label_of
+from lab.jobs.job import Job
+from lab.jobs.work import Chain, Work
 from lab.records.plan import CHOICES
-from lab.runtime.hardware import selectors
-from lab.runtime.jobs.job import Job
-from lab.runtime.jobs.work import Chain, Work
 
 Axes = dict[str, dict[Any, Any]]
 

@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets
 
 from lab.charts.svg import breakdown_svg
+from lab.engine.execute import plan_for
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Grid, Maker, Setting, labelled
@@ -22,7 +23,6 @@ from lab.results.diff import diff
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.sweep import Sweep
-from lab.runtime.running.execute import plan_for
 from lab.widgets.background import Latest
 from lab.widgets.controls import Controls, first_value, plain, plan_axes
 from lab.widgets.views import GanttView, Pictured, wrapping

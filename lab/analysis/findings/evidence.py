@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from lab.analysis.breakdown import CAUSES, covered, stretches
+from lab.analysis.breakdown import CAUSES, covered, intervals
 from lab.records.trace import HOST, Trace
 
 LEAST_FRACTION = 0.1  # of a run: a smaller saving is no finding
@@ -23,8 +23,8 @@ class Evidence:
         self.host = spans[spans.device == HOST]
         self.commands = dict(iter(spans[spans.device != HOST].groupby("device")))
         self.devices = list(self.commands)
-        self._stretches = {device: stretches(trace, device) for device in self.devices}
-        self._free = {d: np.ones(len(each.causes), bool) for d, each in self._stretches.items()}
+        self._intervals = {device: intervals(trace, device) for device in self.devices}
+        self._free = {d: np.ones(len(each.causes), bool) for d, each in self._intervals.items()}
 
     def label(self, device: int) -> str:
         return self.trace.devices[device].label
@@ -37,7 +37,7 @@ class Evidence:
         return keywords if self.plan else {}
 
     def unclaimed(self, device: int, causes: Iterable[str]) -> pd.DataFrame:
-        edges, codes = self._stretches[device]
+        edges, codes = self._intervals[device]
         chosen = self._free[device] & np.isin(codes, [CAUSES.index(cause) for cause in causes])
         table = pd.DataFrame({"start": edges[:-1], "end": edges[1:]})[chosen]
         return table.assign(seconds=table.end - table.start)
@@ -45,9 +45,9 @@ class Evidence:
     def seconds(self, device: int, *causes: str) -> float:
         return float(self.unclaimed(device, causes).seconds.sum())
 
-    def claim(self, device: int, stretches: pd.DataFrame) -> float:
-        self._free[device][stretches.index] = False
-        return float(stretches.seconds.sum())
+    def claim(self, device: int, intervals: pd.DataFrame) -> float:
+        self._free[device][intervals.index] = False
+        return float(intervals.seconds.sum())
 
     def claim_all(self, *causes: str) -> dict[int, float]:
         return {d: self.claim(d, self.unclaimed(d, causes)) for d in self.devices}
@@ -79,5 +79,5 @@ class Evidence:
         imbalance = CAUSES.index("imbalance")
         return {
             device: float(np.diff(edges)[causes == imbalance].sum())
-            for device, (edges, causes) in self._stretches.items()
+            for device, (edges, causes) in self._intervals.items()
         }

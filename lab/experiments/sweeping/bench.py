@@ -6,18 +6,18 @@ from dataclasses import replace
 from threading import Event
 from typing import Any
 
+from lab.devices import selectors
+from lab.devices.recorder import Recorder
+from lab.engine.execute import execute, plan_for, prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.verifying.verify import verify
 from lab.experiments.warmup import warm_run
+from lab.jobs.work import Work, at_step, jobs_of
 from lab.records.plan import Plan
 from lab.records.trace import Trace
 from lab.results.run import Run
-from lab.runtime.hardware import selectors
-from lab.runtime.jobs.work import Work, at_step, jobs_of
-from lab.runtime.recording.recorder import Recorder
-from lab.runtime.running.execute import execute, plan_for, prepare
 
 
 class Bench:

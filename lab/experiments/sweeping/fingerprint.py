@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lab.runtime.arrays.elements import as_bytes
-from lab.runtime.compiler.kernel import Kernel
-from lab.runtime.hardware.devices import Device
-from lab.runtime.jobs.job import Job
-from lab.runtime.jobs.values import LocalMemory
-from lab.runtime.memory.buffer import Resident
+from lab.compiler.kernel import Kernel
+from lab.devices.discovery import Device
+from lab.jobs.job import Job
+from lab.jobs.values import LocalMemory
+from lab.memory.buffer import Resident
+from lab.memory.elements import as_bytes
 
 _DEEPEST = 24
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lab.devices.discovery import Devices
+from lab.jobs.work import Work
 from lab.records.errors import LabError
 from lab.records.plan import Plan
-from lab.runtime.hardware.devices import Devices
-from lab.runtime.jobs.work import Work
 
 Grid = Mapping[str, Iterable[Any] | Mapping[Any, Any]]
 Maker = Work | Callable[..., Work]

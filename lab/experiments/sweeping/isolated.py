@@ -11,11 +11,11 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
+from lab.experiments.children import calling
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.shipping import shipped
 from lab.records.errors import LabError, RunError, RunTimeout, message_of
-from lab.runtime.checks.children import calling
 
 # The time allowed for a stage, as a multiple of the timeout and seconds on top.
 _ALLOWANCES = {"make": (1, 120), "first run": (1, 2), "verify": (10, 30), "run": (1, 0)}

@@ -5,11 +5,11 @@ from typing import Any
 
 import cloudpickle
 
+from lab.devices import parts
+from lab.jobs.values import LocalMemory
+from lab.memory.buffer import Resident
 from lab.records.errors import LabError
 from lab.results.buffer import Buffer
-from lab.runtime.hardware import parts
-from lab.runtime.jobs.values import LocalMemory
-from lab.runtime.memory.buffer import Resident
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.runtime.arrays.elements import as_bytes, fields_of
+from lab.memory.elements import as_bytes, fields_of
 
 # By a float's size in bytes: room for sums taken in another order, and for fused multiply-adds.
 RELATIVE_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.devices.discovery import Device
 from lab.experiments.verifying.poison import poison
+from lab.experiments.verifying.unsplit import Unsplit, plain_values
+from lab.jobs.binding import Binding
+from lab.jobs.job import Job, data_of
+from lab.jobs.values import LocalMemory
+from lab.jobs.work import Step, step_value
+from lab.memory.elements import as_bytes
 from lab.records.errors import WrongResult
-from lab.runtime.arrays.elements import as_bytes
-from lab.runtime.checks.unsplit import Unsplit, plain_values
-from lab.runtime.hardware.devices import Device
-from lab.runtime.jobs.binding import Binding
-from lab.runtime.jobs.job import Job, data_of
-from lab.runtime.jobs.values import LocalMemory
-from lab.runtime.jobs.work import Step, step_value
 
 
 class NothingWritten(WrongResult):
@@ -31,16 +31,16 @@ class Expectation(NamedTuple):
 
 
 def expect(job: Job, binding: Binding, device: Device) -> Expectation:
-    start = [use.array for use in binding.uses]
+    start = [argument.array for argument in binding.arguments]
     end = _outcome(job, binding, device, start)
-    if any(not use.reads for use in binding.uses) or _changed(start, end):
+    if any(not argument.reads for argument in binding.arguments) or _changed(start, end):
         return Expectation(start, end)
 
     # The arrays may hold the answer already, from an earlier run. Any kernel would then pass, so
     # look for a start from which there is something to do.
-    for place, use in enumerate(binding.uses):
-        if use.writes and use.array.flags.writeable:
-            spoiled = [*start[:place], poison(end[place], use.element), *start[place + 1 :]]
+    for place, argument in enumerate(binding.arguments):
+        if argument.writes and argument.array.flags.writeable:
+            spoiled = [*start[:place], poison(end[place], argument.element), *start[place + 1 :]]
             repaired = _outcome(job, binding, device, spoiled)
             if _changed([spoiled[place]], [repaired[place]]):
                 return Expectation(spoiled, repaired)
@@ -62,7 +62,7 @@ def unsplit(job: Job, binding: Binding, arrays: list[NDArray[Any]]) -> Unsplit:
         name=next(iter(binding.kernels.values())).function_name,  # a binary may have only copies
         global_size=geometry.global_size,
         local_size=geometry.local_size if whole else None,
-        arrays={u.positions: as_bytes(a) for u, a in zip(binding.uses, arrays, strict=True)},
+        arrays={u.positions: as_bytes(a) for u, a in zip(binding.arguments, arrays, strict=True)},
         values=plain_values(binding.values),
     )
 
@@ -75,8 +75,8 @@ def _outcome(
         unsplit(job, binding, arrays).launch(device)
         return arrays
     args = list(job.args)
-    for use, array in zip(binding.uses, arrays, strict=True):
-        for position in use.positions:
+    for argument, array in zip(binding.arguments, arrays, strict=True):
+        for position in argument.positions:
             args[position] = _shaped_like(data_of(args[position]), array)
     call_reference(replace(job, args=tuple(args)), 0)
     return arrays

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.runtime.arrays.elements import as_bits, as_bytes, fields_of
+from lab.memory.elements import as_bits, as_bytes, fields_of
 
 _PATTERN = 0xA5A5A5A5A5A5A5A5
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from lab.devices import selectors
+from lab.devices.recorder import Recorder
+from lab.engine.execute import execute
 from lab.experiments.scratch import Scratch
 from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import NothingWritten, call_reference
+from lab.jobs.arguments import Overlap
+from lab.jobs.job import Job, data_of
+from lab.jobs.work import Chain, Work, at_step, data_in, jobs_of
+from lab.memory.buffer import Resident
 from lab.records.errors import WrongResult
 from lab.records.plan import Plan
-from lab.runtime.hardware import selectors
-from lab.runtime.jobs.arguments import Overlap
-from lab.runtime.jobs.job import Job, data_of
-from lab.runtime.jobs.work import Chain, Work, at_step, data_in, jobs_of
-from lab.runtime.memory.buffer import Resident
-from lab.runtime.recording.recorder import Recorder
-from lab.runtime.running.execute import execute
 
 
 def check_sequence(

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.devices.recorder import Recorder
+from lab.engine.execute import execute
 from lab.experiments.scratch import Scratch
 from lab.experiments.verifying.mismatch import Mismatch, Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import Expectation
 from lab.experiments.verifying.poison import poison
+from lab.jobs.arguments import ArrayArgument
+from lab.jobs.binding import Binding
+from lab.jobs.geometry import Geometry
+from lab.jobs.job import Job, data_of
+from lab.memory.elements import as_bytes
 from lab.records.errors import SplitError, WrongResult
 from lab.records.plan import Plan
-from lab.runtime.arrays.elements import as_bytes
-from lab.runtime.jobs.arguments import Use
-from lab.runtime.jobs.binding import Binding
-from lab.runtime.jobs.geometry import Geometry
-from lab.runtime.jobs.job import Job, data_of
-from lab.runtime.recording.recorder import Recorder
-from lab.runtime.running.execute import execute
 
 
 @dataclass(frozen=True)
@@ -39,87 +39,98 @@ class Trial:
             job = replace(job, local_size=geometry.local_size)
         scratch = Scratch(job).work
         copies = [
-            np.atleast_1d(data_of(scratch.args[use.positions[0]])) for use in self.binding.uses
+            np.atleast_1d(data_of(scratch.args[argument.positions[0]]))
+            for argument in self.binding.arguments
         ]
-        arrays = list(zip(self.binding.uses, copies, *self.expected, strict=True))
-        decoys = {}
-        for use, array, start, end in arrays:
-            if start is not use.array:
+        arrays = list(zip(self.binding.arguments, copies, *self.expected, strict=True))
+        canaries = {}
+        for argument, array, start, end in arrays:
+            if start is not argument.array:
                 array[...] = start
-            if not use.reads:
-                written = slice(*geometry.rows_touched(use, 0, geometry.total))
-                array[written] = poison(end, use.element, is_read=False)[written]
-            if around and use.rows and use.reads:
+            if not argument.reads:
+                written = slice(*geometry.rows_touched(argument, 0, geometry.total))
+                array[written] = poison(end, argument.element, is_read=False)[written]
+            if around and argument.rows and argument.reads:
                 compact = np.ascontiguousarray(start, end.dtype)
-                decoys[use.name] = as_bytes(around(compact, use.element))
-            elif around and use.rows:
-                decoys[use.name] = as_bytes(poison(end, use.element, is_read=False))
+                canaries[argument.name] = as_bytes(around(compact, argument.element))
+            elif around and argument.rows:
+                canaries[argument.name] = as_bytes(poison(end, argument.element, is_read=False))
 
         recorder = Recorder()
         try:
-            execute(scratch, plan, recorder, decoys=decoys if isolated else None)
+            execute(scratch, plan, recorder, canaries=canaries if isolated else None)
         except SplitError as error:
-            if decoys and recorder.chunks:
-                suspects = ", ".join(decoys)
+            if canaries and recorder.chunks:
+                suspects = ", ".join(canaries)
                 error.args = (f"{error} A false rows= on {suspects} could cause this too.",)
             raise
 
-        for use, array, start, end in arrays:
+        for argument, array, start, end in arrays:
             actual = np.ascontiguousarray(array, end.dtype)
-            if mismatch := find_mismatch(actual, end, use.element, self.tolerance):
-                where = _whose_work(use, mismatch.first, geometry, recorder)
-                hint = self._hint(use, mismatch, (start, end, actual), isolated)
+            if mismatch := find_mismatch(actual, end, argument.element, self.tolerance):
+                where = _whose_work(argument, mismatch.first, geometry, recorder)
+                hint = self._hint(argument, mismatch, (start, end, actual), isolated)
                 index = mismatch.first
                 raise WrongResult(
-                    f"Argument {use.name!r} differs from {self.against} in {mismatch.wrong} of "
-                    f"{mismatch.total} elements. The first is {use.name}{list(index)}: "
+                    f"Argument {argument.name!r} differs from {self.against} in {mismatch.wrong} "
+                    f"of {mismatch.total} elements. The first is {argument.name}{list(index)}: "
                     f"{actual[index]!s}, not {end[index]!s}, {where}. {hint}"
                 )
 
     def _hint(
-        self, use: Use, mismatch: Mismatch, arrays: tuple[NDArray[Any], ...], isolated: bool
+        self,
+        argument: ArrayArgument,
+        mismatch: Mismatch,
+        arrays: tuple[NDArray[Any], ...],
+        isolated: bool,
     ) -> str:
         start, end, actual = (array[mismatch.first].tobytes() for array in arrays)
-        sliced = [other.name for other in self.binding.uses if other.rows]
-        if not use.writes:
+        sliced = [other.name for other in self.binding.arguments if other.rows]
+        if not argument.writes:
             return "It is declared lab.In, but is written. Declare it lab.InOut."
-        untouched = None if use.reads else poison(arrays[1], use.element, is_read=False)
+        untouched = None if argument.reads else poison(arrays[1], argument.element, is_read=False)
         if untouched is not None and actual == untouched[mismatch.first].tobytes():
             return (
                 "That is the poison put in outputs: the kernel did not write this element, or "
                 "computed it from poison. lab.Out promises that all of it is written and none of "
                 "it read (or else use lab.InOut); check that, and each rows= and halo=."
             )
-        if use.reads and start == actual:
+        if argument.reads and start == actual:
             return "It was left as it was: the kernel did not write it, or wrote outside its rows."
         if start == end and self.job.reference:
             return "The reference left it as it was. A reference writes in place: out[:] = ..."
         causes = ["the kernel and the reference disagree"] if self.job.reference else []
         if sliced and isolated:
             causes.append(f"the kernel reaches outside the rows= and halo= of {', '.join(sliced)}")
-        if not use.reads:
-            causes.append(f"the kernel reads {use.name}, which needs lab.InOut")
-        if use.merge:
-            causes.append(f"merge={use.merge!r} is not how the kernel combines values")
+        if not argument.reads:
+            causes.append(f"the kernel reads {argument.name}, which needs lab.InOut")
+        if argument.merge:
+            causes.append(f"merge={argument.merge!r} is not how the kernel combines values")
         causes.append("work-groups depend on each other")
-        if use.element.kind not in "iu":
+        if argument.element.kind not in "iu":
             causes.append("rtol= and atol= are too tight")
         return f"Perhaps {'; or '.join(causes)}."
 
 
-def _whose_work(use: Use, index: tuple[int, ...], geometry: Geometry, recorder: Recorder) -> str:
+def _whose_work(
+    argument: ArrayArgument, index: tuple[int, ...], geometry: Geometry, recorder: Recorder
+) -> str:
     labels = recorder.devices.labels
-    if use.merge:
+    if argument.merge:
         return f"merged from {' and '.join(sorted({labels[c.device] for c in recorder.chunks}))}"
-    if use.rows:
-        item = index[0] * geometry.group_size if use.rows == "group" else index[0] // use.rows
+    if argument.rows:
+        item = (
+            index[0] * geometry.group_size
+            if argument.rows == "group"
+            else index[0] // argument.rows
+        )
     else:  # nothing says who wrote it, so take the array to be laid out like the range
-        place = int(np.ravel_multi_index(index, use.array.shape))
-        item = place * geometry.total // use.array.size
+        place = int(np.ravel_multi_index(index, argument.array.shape))
+        item = place * geometry.total // argument.array.size
     for chunk in recorder.chunks:
         if chunk.offset <= item < chunk.offset + chunk.size:
             return (
-                f"{'in' if use.rows else 'by its position probably in'} chunk {chunk.number} "
+                f"{'in' if argument.rows else 'by its position probably in'} chunk {chunk.number} "
                 f"(items {chunk.offset} to {chunk.offset + chunk.size}) on device {chunk.device} "
                 f"({labels[chunk.device]}: {recorder.devices[chunk.device].name})"
             )

@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from lab.devices import selectors
+from lab.engine.execute import plan_for, prepare
+from lab.experiments.verifying import sanitizer
 from lab.experiments.verifying.mismatch import Tolerance
 from lab.experiments.verifying.oracle import compact_copies, expect, unsplit
 from lab.experiments.verifying.poison import poison, quiet_poison
 from lab.experiments.verifying.sequences import check_sequence
 from lab.experiments.verifying.trial import Trial
+from lab.jobs.job import Job, data_of
+from lab.jobs.work import Chain, Work, jobs_of
+from lab.memory.buffer import Resident
 from lab.records.errors import LabError, WrongResult
 from lab.records.plan import Plan
-from lab.runtime.checks import sanitizer
-from lab.runtime.hardware import selectors
-from lab.runtime.jobs.job import Job, data_of
-from lab.runtime.jobs.work import Chain, Work, jobs_of
-from lab.runtime.memory.buffer import Resident
-from lab.runtime.running.execute import plan_for, prepare
 
 _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
 
@@ -88,13 +88,17 @@ def verify(
 def _check_copied(job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool) -> Trial:
     binding = prepare(job, copied)
     if sanitize:  # first, since on a real device the same fault may kill the process
-        launch = unsplit(job, binding, compact_copies(use.array for use in binding.uses))
+        launch = unsplit(
+            job, binding, compact_copies(argument.array for argument in binding.arguments)
+        )
         if faults := sanitizer.sanitize(launch, copied.timeout):
             raise WrongResult("\n".join([f"Oclgrind found faults in {binding.name}:", *faults]))
     against = "its reference" if job.reference else "the unsplit launch"
     trial = Trial(job, binding, expect(job, binding, copied.devices[0]), tolerance, against)
     trial.check(copied, poison)
-    if copied.chunks != 1 and any(use.rows and use.reads for use in binding.uses):
+    if copied.chunks != 1 and any(
+        argument.rows and argument.reads for argument in binding.arguments
+    ):
         more = (_CHUNKS_PER_DEVICE + 2) * len(copied.devices)
         trial.check(replace(copied, chunks=more), quiet_poison)
     return trial

@@ -1,0 +1,1 @@
+"""Reading OpenCL C, and building it."""

@@ -1,0 +1,97 @@
+"""A kernel as the user gives it."""
+
+import re
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from lab.compiler.building import build_binary
+from lab.compiler.kernel_copies import with_copies
+from lab.compiler.source import Source, read_source
+from lab.compiler.traits import evident_kernel_names
+from lab.devices import selectors
+from lab.records.errors import LabError, listed, trying_to
+from lab.records.units import whole_number
+
+
+class Kernel:
+    """One kernel of an OpenCL C source, unmodified.
+
+    `name` may be left out if the source has only one. `options` are as for the compiler, -D and -I
+    included. Headers are read now: make a new Kernel after editing one.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        name: str | None = None,
+        options: str | Sequence[str] = "",
+        *,
+        path: Path | None = None,
+    ) -> None:
+        if not isinstance(source, str) or (source.strip().endswith(".cl") and "{" not in source):
+            raise LabError("Kernel takes OpenCL C source. For a file, use Kernel.from_file(path).")
+        self.source = source
+        self.name = name
+        self.options = options
+        self.assembled = Source.assemble(source, options or "", path)
+        if names := evident_kernel_names(self.assembled.text):
+            self.name = self.pick_from(names)
+
+    @classmethod
+    def from_file(
+        cls, path: str | PathLike[str], name: str | None = None, options: str | Sequence[str] = ""
+    ) -> "Kernel":
+        """The same from a .cl file. Headers are looked for beside it too."""
+        file = Path(path).expanduser()
+        return cls(read_source(file), name, options, path=file)
+
+    @classmethod
+    def from_binary(cls, path: str | PathLike[str], name: str | None = None) -> "Kernel":
+        """A kernel of a built program. It runs whole, on the device that it was built for."""
+        with trying_to("read", path):
+            binary = Path(path).expanduser().read_bytes()
+        if not binary:
+            raise LabError(f"{path} is empty, and so no built program.")
+        kernel = cls("", name)
+        kernel.assembled = Source("", (), ((str(path), ""),), binary)
+        return kernel
+
+    @property
+    def runs_whole(self) -> bool:
+        """A binary cannot be given the prelude, and a kernel's children must not be."""
+        return bool(self.assembled.binary) or self.assembled.enqueues
+
+    def replicated(self, count: int) -> str:
+        """Self-contained source for an offline compiler, with kernels name_copy0 and so on."""
+        if self.name is None or self.assembled.binary:
+            raise LabError("Replicas need the kernel's source and its name.")
+        count = whole_number(count, "count", least=1)
+        text = with_copies(self.assembled.text, self.name, count, keep_original=False)
+        return re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^#line .*\n", "", text)).lstrip()
+
+    def save_binary(self, path: str | PathLike[str], devices: object) -> None:
+        """Build it for one device, or for replicas such as "gpu*10", and write the program."""
+        chosen = selectors.devices(devices)
+        if len(chosen.physical) > 1:
+            raise LabError("A binary is for one device. Choose one, or replicas of one: 'gpu*10'.")
+        count = chosen[0].replicas
+        text = self.replicated(count) if count else self.assembled.text
+        binary = build_binary(chosen[0].handle, text, self.assembled)
+        with trying_to("write", path):
+            Path(path).expanduser().write_bytes(binary)
+
+    def pick_from(self, names: Sequence[str]) -> str:
+        """Which of the source's kernels is meant."""
+        if self.assembled.binary and self.name not in names:  # replicas go by their original's name
+            names = list(dict.fromkeys(re.sub(r"_copy\d+$", "", name) for name in names))
+        if not names:
+            raise LabError("The source has no kernel. Declare one as `kernel void name(...)`.")
+        if self.name is None and len(names) > 1:
+            raise LabError(f"The source has several kernels. Give name= one of {listed(names)}.")
+        if self.name is not None and self.name not in names:
+            raise LabError(f"The source has no kernel {self.name!r}. It has {listed(names)}.")
+        return self.name or names[0]
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name or '(named when built)'}>"

@@ -1,0 +1,109 @@
+"""A kernel's parameters, as the compiler sees them."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from lab.compiler.building import build, internal_source
+from lab.compiler.source import Source
+from lab.devices import quirks
+from lab.devices.recorder import Recorder
+from lab.records.errors import BuildError, SplitError
+
+# The first ten are in the order of kernels/internal/type_probe.cl.
+_SCALARS = {
+    "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
+    "long": "i8", "ulong": "u8", "float": "f4", "double": "f8", "half": "f2",
+}  # fmt: skip
+_BUILT_IN = re.compile(rf"({'|'.join(_SCALARS)})(2|3|4|8|16)?")
+UNKNOWN = "unknown"  # the space of each parameter of a binary that does not describe them
+_UNSPLITTABLE = {r"\bimage\w*_t": "an image", r"\bsampler_t": "an image sampler"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type_name: str  # for a pointer, of what it points to
+    space: str  # "global", "constant", "local", or "private" for a value
+    is_const: bool
+    scalar: np.dtype[Any] | None = None  # None for a struct or void
+    size: int | None = None  # of the type, in bytes, if known
+
+    def __str__(self) -> str:
+        if self.space == "private":
+            return f"{self.type_name} {self.name}"
+        return f"{self.space} {self.type_name} *{self.name}"
+
+
+def read_signature(
+    kernel: cl.Kernel, source: Source, queue: cl.CommandQueue, recorder: Recorder
+) -> list[Parameter]:
+    try:
+        parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
+    except cl.Error:
+        if not source.binary:
+            raise
+        return [Parameter(f"argument {i}", "void", UNKNOWN, False) for i in range(kernel.num_args)]
+    unknown = sorted({p.type_name for p in parameters if p.size is None} - {"void", "queue_t"})
+    if not unknown or source.binary:
+        return parameters
+    with recorder.phase("build", "resolve typedefs"):
+        resolved = _resolve_typedefs(unknown, source, queue)
+    return [replace(p, **resolved.get(p.type_name, {})) for p in parameters]
+
+
+def cannot_be_split(name: str, what: str) -> SplitError:
+    return SplitError(
+        f"Parameter {name!r} is {what}, which cannot be split across devices. "
+        "Pass the data through a global pointer instead."
+    )
+
+
+def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
+    info = cl.kernel_arg_info
+    name = kernel.get_arg_info(index, info.NAME)
+    type_name = kernel.get_arg_info(index, info.TYPE_NAME).strip().removesuffix("*").strip()
+    type_name = re.sub(r"^unsigned ", "u", type_name)
+    qualifiers = kernel.get_arg_info(index, info.TYPE_QUALIFIER)
+    space = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
+
+    for pattern, what in _UNSPLITTABLE.items():
+        if re.search(pattern, type_name):
+            raise cannot_be_split(name, what)
+    if qualifiers & quirks.PIPE_QUALIFIER:
+        raise cannot_be_split(name, "a pipe")
+    parameter = Parameter(
+        name=name,
+        type_name=type_name,
+        space=cl.kernel_arg_address_qualifier.to_string(space).lower(),
+        is_const=bool(qualifiers & cl.kernel_arg_type_qualifier.CONST),
+    )
+    if built_in := _BUILT_IN.fullmatch(type_name):
+        scalar = np.dtype(_SCALARS[built_in[1]])
+        width = 4 if built_in[2] == "3" else int(built_in[2] or 1)
+        return replace(parameter, scalar=scalar, size=scalar.itemsize * width)
+    return parameter
+
+
+def _resolve_typedefs(
+    names: list[str], source: Source, queue: cl.CommandQueue
+) -> dict[str, dict[str, Any]]:
+    """Drivers give a typedef's name and no more, so a small kernel asks the compiler."""
+    wanted = " ".join(f"LAB_DESCRIBE({name})" for name in names)
+    text = f"{source.text}\n#define LAB_TYPES {wanted}\n{internal_source('type_probe')}"
+    try:
+        probe = cl.Kernel(build(queue.context, text, source), "lab_describe_types")
+    except BuildError:  # an incomplete type, or a compiler that is not Clang: they stay unknown
+        return {}
+    answers = np.empty((len(names), 2), np.uint32)
+    memory = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, answers.nbytes)
+    probe(queue, (1,), (1,), memory)
+    cl.enqueue_copy(queue, answers, memory)
+    scalars = [None, *map(np.dtype, _SCALARS.values())]
+    return {
+        name: {"size": int(size), "scalar": scalars[place]}
+        for name, (size, place) in zip(names, answers, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""The machine's devices: discovery, queues, threads, profiling events and driver quirks."""

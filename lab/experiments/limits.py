@@ -1,0 +1,152 @@
+"""Measuring what a device can do at best."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from lab.compiler.building import internal_source
+from lab.compiler.programs import program_for
+from lab.compiler.source import Source
+from lab.devices.discovery import Device
+from lab.devices.pool import PROCESS_POOL
+from lab.devices.recorder import NANOSECOND, Log, Recorder, read_timestamps
+from lab.memory import transfer
+from lab.memory.store import Move, Store
+from lab.records.errors import RunError
+
+_SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
+_STREAM_BYTES = 2**28  # past any cache
+_LONG_ENOUGH_SECONDS = 0.01
+
+
+class Rate(NamedTuple):
+    path: str
+    direction: str
+    bytes: int
+    rate: float  # bytes a second, on the host's clock
+
+
+def measure(device: Device) -> list[Rate]:
+    """Fill in `device.limits`, and return the rates of its transfers."""
+    try:
+        bench = _Bench(device)
+        rates = bench.transfers()
+        device.limits.update(
+            bench.launches(),
+            link=max(each.rate for each in rates if each.bytes == rates[-1].bytes),
+            duplex=bench.duplex(rates[-1].bytes),
+            memory=bench.bandwidth(),
+            flops=bench.flops(),
+        )
+    except cl.Error as error:
+        raise RunError(f"Probing {device.name} failed: {error}") from error
+    return rates
+
+
+class _Bench:
+    def __init__(self, device: Device) -> None:
+        self._recorder = Recorder()
+        self._worker = PROCESS_POOL.worker(device, (device.physical,), self._recorder)
+        source = Source.assemble(internal_source("probe"), "", None)
+        self._program = program_for(
+            self._worker.context, source.text, source, self._recorder, "probe"
+        )
+        self._queue, self._room = self._worker.kernels, device.max_allocation // 2
+
+    def launches(self) -> dict[str, float]:
+        launch = self._launcher("nothing", 1, self._zeros(8))
+
+        def fifty() -> None:
+            for _ in range(50):
+                last = launch()
+            last.wait()
+
+        return {
+            "launch": _median(lambda: launch().wait(), 100),
+            "launch ahead": _median(fifty, 5) / 50,
+        }
+
+    def transfers(self) -> list[Rate]:
+        sizes = [size for size in _SIZES if size <= self._room]
+        store, rates = Store(np.ones(sizes[-1], np.uint8), "probe", writes=True), []
+        for path in ("copy", "staged", "pinned"):
+            for direction in ("upload", "download"):
+                for size in sizes:
+                    carry = partial(self._carry, direction, self._move(store, path, size))
+                    seconds = _median(carry, 3 if size > 2**20 else 9)
+                    rates.append(Rate(path, direction, size, size / seconds))
+        return rates
+
+    def duplex(self, size: int) -> float:
+        """How much of the quicker direction's time is added when both run at once: 0 to 1."""
+        queues = {"upload": self._worker.uploads, "download": self._worker.downloads}
+        stores = {way: Store(np.ones(size, np.uint8), "probe", writes=True) for way in queues}
+        moves = {way: self._move(store, "pinned", size) for way, store in stores.items()}
+
+        def carry(*directions: str) -> None:
+            log = Log(self._recorder, 0)
+            for way in directions:
+                transfer.carry(way, [moves[way]], self._worker, queues[way], log)
+                queues[way].flush()
+            for way in directions:
+                queues[way].finish()
+
+        quicker, slower = sorted(_median(partial(carry, way), 5) for way in queues)
+        return min(max((_median(partial(carry, *queues), 5) - slower) / quicker, 0.0), 1.0)
+
+    def bandwidth(self) -> float:
+        size = min(_STREAM_BYTES, 1 << self._room.bit_length() - 1)
+        launch = self._launcher("stream", size // 16, self._zeros(size), self._zeros(size))
+        return 2 * size / min(_device_seconds(launch) for _ in range(4))
+
+    def flops(self) -> float:
+        items, steps, out = 2048 * self._worker.device.compute_units, 16, self._zeros(8)
+        while True:
+            launch = self._launcher("multiply_add", items, out, np.int32(steps))
+            seconds = min(_device_seconds(launch) for _ in range(3))
+            if seconds > _LONG_ENOUGH_SECONDS or steps > 2**22:
+                return 128 * items * steps / seconds
+            steps *= 4
+
+    def _move(self, store: Store, path: str, size: int) -> Move:
+        memory = store.copy_on(self._worker, path, self._recorder).memory
+        return Move(store.name, store.raw[:size], memory, 0, path)
+
+    def _carry(self, direction: str, move: Move) -> None:
+        log = Log(self._recorder, 0)
+        transfer.carry(direction, [move], self._worker, self._queue, log)
+        self._queue.finish()
+
+    def _zeros(self, size: int) -> cl.Buffer:
+        memory = cl.Buffer(self._worker.context.handle, cl.mem_flags.READ_WRITE, size)
+        cl.enqueue_fill_buffer(self._queue, memory, np.int32(0), 0, size)
+        return memory
+
+    def _launcher(self, name: str, items: int, *args: object) -> Callable[[], cl.Event]:
+        kernel = cl.Kernel(self._program.handle, name)
+        kernel.set_args(*args)
+        local = (min(items, 128, self._worker.device.max_group_size),)
+        self._arguments = args  # a kernel does not keep them alive
+        return lambda: cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), local)
+
+
+def _median(call: Callable[[], object], count: int) -> float:
+    call()
+    times = []
+    for _ in range(count):
+        start = perf_counter()
+        call()
+        times.append(perf_counter() - start)
+    return median(times)
+
+
+def _device_seconds(launch: Callable[[], cl.Event]) -> float:
+    before, event = perf_counter(), launch()
+    event.wait()
+    *_, start, end = read_timestamps(event)
+    return (end - start) * NANOSECOND if end > start else perf_counter() - before

@@ -1,0 +1,62 @@
+"""The plain launch that a split one must agree with: the source as given, whole, on one device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyopencl as cl
+
+from lab.compiler.building import build
+from lab.compiler.source import Source
+from lab.devices import quirks
+from lab.devices.discovery import Device
+from lab.devices.pool import new_device_queue
+from lab.records.errors import RunError
+from lab.records.units import Bytes
+
+_TYPE_NAME = cl.kernel_arg_info.TYPE_NAME
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """Plain data, so that it can be sent to another process."""
+
+    source: Source
+    name: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+    arrays: dict[tuple[int, ...], Bytes]  # by the positions that each is passed at
+    values: dict[int, bytes | int | None]  # an int is that many bytes of local memory
+
+    def launch(self, device: Device) -> None:
+        """Run it, and read every array back in place."""
+        quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
+        try:
+            context = cl.Context([device.handle])
+            self._launch(cl.CommandQueue(context))
+        except cl.Error as error:
+            raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
+
+    def _launch(self, queue: cl.CommandQueue) -> None:
+        device_queue = self.source.enqueues and new_device_queue(queue.context, queue.device)
+        kernel = cl.Kernel(build(queue.context, self.source.text, self.source), self.name)
+        memories = {}
+        for positions, raw in self.arrays.items():
+            memories[positions] = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=raw)
+            for position in positions:
+                kernel.set_arg(position, memories[positions])
+        for position, value in self.values.items():
+            argument = cl.LocalMemory(value) if isinstance(value, int) else value
+            if device_queue and kernel.get_arg_info(position, _TYPE_NAME) == "queue_t":
+                argument = device_queue
+            quirks.set_argument(kernel, position, argument)
+        cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
+        for positions, raw in self.arrays.items():
+            cl.enqueue_copy(queue, raw, memories[positions])
+        queue.finish()
+
+
+def plain_values(values: dict[int, Any]) -> dict[int, bytes | int | None]:
+    return {
+        position: value.size if isinstance(value, cl.LocalMemory) else value
+        for position, value in values.items()
+    }

@@ -1,0 +1,211 @@
+"""Matching a job's arguments to its kernel's parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.compiler.signature import UNKNOWN, Parameter
+from lab.jobs.job import Declaration, data_of
+from lab.jobs.values import (
+    LocalMemory,
+    check_struct_size,
+    kernel_value,
+    refuse_device_object,
+)
+from lab.memory.buffer import Resident
+from lab.memory.elements import fields_of
+from lab.memory.store import BufferView, Store
+from lab.records.errors import LabError, SplitError
+
+
+class Overlap(SplitError):
+    """Two plain arrays of one job share memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayArgument:
+    """One array of a job, however many parameters it is passed to."""
+
+    parameters: tuple[str, ...]
+    positions: tuple[int, ...]
+    array: NDArray[Any]
+    element: np.dtype[Any]  # as the kernel sees it
+    reads: bool = True
+    writes: bool = True
+    rows: int | Literal["group"] | None = None
+    halo: int = 0
+    merge: str | None = None
+    store: Store | None = None  # if it outlasts the job; `array` then lies in its host memory
+    offset: int = 0  # of the array in that store, in bytes
+
+    @property
+    def name(self) -> str:
+        return self.parameters[0]
+
+    @property
+    def is_merged(self) -> bool:
+        """Any device may write anywhere in it."""
+        return self.writes and self.rows is None
+
+
+def match_arguments(
+    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any]
+) -> tuple[list[ArrayArgument], dict[int, Any]]:
+    """The job's arrays, and the values of its other arguments by position."""
+    if len(args) != len(parameters):
+        missing = ", ".join(repr(parameter.name) for parameter in parameters[len(args) :])
+        raise LabError(
+            f"{kernel}({', '.join(map(str, parameters))}) takes {len(parameters)} argument(s), but "
+            f"the job gives {len(args)}. {f'Add {missing}.' if missing else 'Remove the extra.'}"
+        )
+    arguments: dict[object, ArrayArgument] = {}
+    values: dict[int, Any] = {}
+    for position, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
+        refuse_device_object(parameter, arg)
+        parameter = _guessed(parameter, arg) if parameter.space == UNKNOWN else parameter
+        is_array = isinstance(data_of(arg), np.ndarray | Resident | BufferView)
+        if parameter.space in ("global", "constant") and is_array:
+            argument = _array_argument(parameter, position, arg)
+            if argument.array.size == 0:
+                values[position] = None  # OpenCL has no empty buffers
+                continue
+            identity = _identity(argument.array)
+            arguments[identity] = (
+                _combined(arguments[identity], argument) if identity in arguments else argument
+            )
+        else:
+            values[position] = kernel_value(parameter, arg)
+    _refuse_overlaps([argument for argument in arguments.values() if not argument.store])
+    return list(arguments.values()), values
+
+
+def _guessed(parameter: Parameter, arg: object) -> Parameter:
+    data = data_of(arg)
+    if isinstance(data, np.ndarray | Resident | BufferView | None):
+        return replace(parameter, space="global")
+    return replace(parameter, space="local" if isinstance(data, LocalMemory) else "private")
+
+
+def view_of(arg: object) -> BufferView | None:
+    data = data_of(arg)
+    return (
+        data.place if isinstance(data, Resident) else data if isinstance(data, BufferView) else None
+    )
+
+
+def _identity(array: NDArray[Any]) -> object:
+    """Equal for views that give a kernel the same bytes in the same order."""
+    if array.flags.c_contiguous:
+        return array.ctypes.data, array.nbytes
+    return array.ctypes.data, array.shape, array.strides, array.itemsize
+
+
+def _array_argument(parameter: Parameter, position: int, arg: object) -> ArrayArgument:
+    view = view_of(arg)
+    array = given = np.atleast_1d(np.asarray(view.array if view else data_of(arg)))
+    if view and (view.original is not None or view.store.is_resident):
+        given = view.store.array
+    _check_order(parameter, given)
+    argument = ArrayArgument((parameter.name,), (position,), array, _element(parameter, array))
+    if view:
+        argument = replace(argument, store=view.store, offset=view.offset)
+        if argument.offset % (parameter.size or 1):
+            raise LabError(
+                f"Argument {parameter.name!r} starts {argument.offset} bytes into its buffer, "
+                f"which is inside a {parameter.type_name}. Start the view at a whole one."
+            )
+    if not isinstance(arg, Declaration):
+        # `const` alone proves nothing, since it can be cast away.
+        only_read = parameter.space == "constant" or (
+            parameter.is_const and not given.flags.writeable
+        )
+        return replace(argument, writes=not only_read)
+    if arg.writes and not given.flags.writeable:
+        raise LabError(
+            f"Argument {parameter.name!r} is an output, but its array is read-only. Pass a copy."
+        )
+    reads = arg.reads or arg.merge is not None  # a merge starts from the array's contents
+    return replace(
+        argument, reads=reads, writes=arg.writes, rows=arg.rows, halo=arg.halo, merge=arg.merge
+    )
+
+
+def _check_order(parameter: Parameter, array: NDArray[Any]) -> None:
+    strides = [abs(s) for s, n in zip(array.strides, array.shape, strict=True) if n > 1 and s]
+    if any(outer < inner for outer, inner in pairwise(strides)):
+        name = parameter.name
+        raise LabError(
+            f"Argument {name!r} is Fortran-ordered or transposed, which could mean two things. "
+            f"If the kernel indexes it row by row, pass np.ascontiguousarray({name}); "
+            f"if column by column, as it lies in memory, pass {name}.T."
+        )
+
+
+def _element(parameter: Parameter, array: NDArray[Any]) -> np.dtype[Any]:
+    """The dtype of what the kernel finds in the array; a refusal if that would be garbage."""
+    dtype, wanted = array.dtype.newbyteorder("="), parameter.scalar
+    if dtype.hasobject:
+        raise LabError(
+            f"Argument {parameter.name!r} holds Python objects. Give it a numeric dtype."
+        )
+    if wanted is None:
+        if dtype.names:
+            check_struct_size(parameter, dtype.itemsize)
+        return dtype
+
+    held = {field.dtype for field in fields_of(dtype) if not field.is_padding}
+    same = all((h.kind == "f", h.itemsize) == (wanted.kind == "f", wanted.itemsize) for h in held)
+    # Kernels commonly take bytes four at a time, pixels a byte at a time, and half as ushort.
+    as_raw_bytes = (dtype == np.uint8 and wanted.kind != "f") or (
+        wanted.itemsize == 1 and (dtype.names or dtype == np.uint32)
+    )
+    as_half = dtype.itemsize == wanted.itemsize == 2
+    if not (same or as_raw_bytes or as_half) or array.nbytes % wanted.itemsize:
+        raise LabError(
+            f"Argument {parameter.name!r} holds {array.dtype}, but `{parameter}` reads "
+            f"{wanted}. Convert it with .astype(np.{wanted}), or use .view(np.{wanted}) "
+            "if those are the bits that you mean."
+        )
+    in_threes = parameter.type_name.endswith("3") and dtype == wanted
+    if in_threes and array.ndim > 1 and array.shape[-1] == 3:
+        raise LabError(
+            f"Argument {parameter.name!r} has rows of 3, but a {parameter.type_name} takes the "
+            "room of 4. Add a fourth column."
+        )
+    if in_threes and array.size % 4 == 0:
+        return np.dtype([("xyz", wanted, 3), ("padding0", wanted)], align=True)
+    return dtype if dtype.names or as_half else wanted
+
+
+def _combined(first: ArrayArgument, second: ArrayArgument) -> ArrayArgument:
+    """One array passed twice is one buffer, so it needs whatever either use needs."""
+    if first.merge and second.merge and first.merge != second.merge:
+        raise LabError(f"{first.name!r} and {second.name!r} are one array. Give them one merge=.")
+    writes = first.writes or second.writes
+    halo = max(first.halo, second.halo)
+    same_rows = first.rows == second.rows and len(first.array) == len(second.array)
+    sliced = same_rows and not (writes and halo)
+    return replace(
+        first,
+        parameters=first.parameters + second.parameters,
+        positions=first.positions + second.positions,
+        reads=first.reads or second.reads or not sliced,
+        writes=writes,
+        rows=first.rows if sliced else None,
+        halo=halo if sliced else 0,
+        merge=first.merge or second.merge,
+    )
+
+
+def _refuse_overlaps(arguments: list[ArrayArgument]) -> None:
+    for one, other in combinations(arguments, 2):
+        if (one.writes or other.writes) and np.shares_memory(one.array, other.array):
+            raise Overlap(
+                f"Arguments {one.name!r} and {other.name!r} overlap in memory, and one may be "
+                "written. Pass a copy of one, or views of one lab.Buffer, or mark both lab.In if "
+                "they are only read."
+            )

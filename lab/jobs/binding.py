@@ -1,0 +1,220 @@
+"""A job made ready for a set of workers: built, checked and laid out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from lab.compiler.building import splittable
+from lab.compiler.kernel_copies import copy_name, with_copies
+from lab.compiler.programs import Program, program_for
+from lab.compiler.signature import Parameter, cannot_be_split
+from lab.compiler.source import Source
+from lab.compiler.traits import UNREADABLE, Traits, pipe_parameter, scan
+from lab.devices import quirks
+from lab.devices.discovery import Device, discover
+from lab.devices.pool import Worker
+from lab.devices.recorder import Recorder
+from lab.jobs.arguments import ArrayArgument, match_arguments, view_of
+from lab.jobs.geometry import Geometry, Limits, plan_geometry
+from lab.jobs.job import Job, data_of
+from lab.jobs.work import Step, at_step
+from lab.records.errors import LabError
+from lab.records.units import format_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    name: str
+    traits: Traits
+    parameters: list[Parameter]
+    arguments: list[ArrayArgument]
+    values: dict[int, Any]  # the other arguments, by position
+    steps: list[tuple[int, Parameter, Step]]  # those of them that change along a chain
+    geometry: Geometry
+    whole_groups: bool  # the answer may depend on the size of the work-groups
+    has_children: bool  # it enqueues kernels from the device
+    is_whole: bool  # it can only be launched whole
+    shift_of: dict[int, int]  # for a pointer's position, that of the argument which moves it
+    windowed: frozenset[int]  # positions of the arrays that are too large to be held whole
+    kernels: dict[Worker, cl.Kernel]  # this job's own: setting arguments is not thread-safe
+    launched: set[object] = field(default_factory=set)  # shapes of launch met so far
+
+    @cached_property
+    def has_one_memory(self) -> bool:
+        """Its workers are one device, or replicas on one, so there are no copies to merge."""
+        return len({worker.owner for worker in self.kernels}) == 1
+
+    def is_windowed(self, argument: ArrayArgument) -> bool:
+        return bool(argument.rows) and self.windowed.issuperset(argument.positions)
+
+    def only_on(self, worker: Worker) -> "Binding":
+        return replace(self, kernels={worker: self.kernels[worker]}, windowed=frozenset())
+
+    def bytes_touched(self, argument: ArrayArgument, offset: int, size: int) -> tuple[int, int]:
+        """In the array's store, by a piece of the range."""
+        first, end = self.geometry.rows_touched(argument, offset, size)
+        row = argument.array.nbytes // len(argument.array)
+        return argument.offset + first * row, argument.offset + end * row
+
+    def give_device_queue(self, size: int | None) -> None:
+        if not self.has_children:
+            return
+        for worker, kernel in self.kernels.items():
+            queue = worker.device_queue(size)
+            for position, parameter in enumerate(self.parameters):
+                if parameter.type_name == "queue_t":
+                    kernel.set_arg(position, queue)
+
+
+def refuse_without_device_enqueue(device: Device) -> None:
+    if not device.max_device_events:
+        able = [each.name for each in discover() if each.max_device_events]
+        raise LabError(
+            f"{device.name} ({device.driver}) has no device-side enqueue. A lab.Chain with "
+            "how='ahead' enqueues from the host without waiting, and is usually as fast."
+            + (f" {able[0]} does have it." if able else "")
+        )
+
+
+def bind(
+    job: Job, workers: Mapping[int, Worker], recorder: Recorder, in_chain: bool = False
+) -> Binding:
+    """`workers` are by their index among the recorder's devices."""
+    source = job.kernel.assembled
+    if pipe := pipe_parameter(source.text, job.kernel.name):
+        raise cannot_be_split(pipe, "a pipe")
+    shifts = {
+        i: view.offset for i, arg in enumerate(job.args) if (view := view_of(arg)) and view.offset
+    }
+    windowed = frozenset[int]()
+    if not (in_chain or job.kernel.runs_whole):
+        windowed = _too_large(job, workers.values())
+    shifts |= dict.fromkeys(sorted(windowed), 0)
+    if shifts and source.binary:
+        raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
+    kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
+    for index, worker in workers.items():
+        if source.enqueues:
+            refuse_without_device_enqueue(worker.device)
+        apart = quirks.options_to_keep_apart(worker.device.handle, owners.index(worker.owner))
+        own = replace(source, options=source.options + apart)
+        program, name, entry = _built(job, own, worker, list(shifts), index, recorder)
+        kernels[worker] = cl.Kernel(program.handle, entry)
+
+    original = cl.Kernel(program.handle, name) if shifts else kernels[worker]
+    parameters = program.signature(original, worker.kernels, recorder)
+    arguments, values = match_arguments(
+        name, parameters, (at_step(job, 0) if in_chain else job).args
+    )
+    shift_of = {position: len(parameters) + i for i, position in enumerate(shifts)}
+    shifted = {shift_of[position]: np.int64(offset) for position, offset in shifts.items()}
+    for worker, kernel in kernels.items():
+        _check_local_memory(worker, kernel, values)
+        _set_arguments(kernel, parameters, values | shifted)
+
+    traits = scan(source.text, name) if source.text else UNREADABLE
+    steps = [(i, parameters[i], arg) for i, arg in enumerate(job.args) if isinstance(arg, Step)]
+    whole_groups = traits.asks_about_group or any(
+        argument.rows == "group" for argument in arguments
+    )
+    geometry = plan_geometry(
+        job, arguments, _limits(kernels), whole_groups or job.kernel.runs_whole
+    )
+    if not geometry.is_shortened:
+        for worker in workers.values():
+            quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
+    return Binding(
+        name=name,
+        traits=traits,
+        parameters=parameters,
+        arguments=arguments,
+        values=values,
+        steps=steps,
+        geometry=geometry,
+        whole_groups=whole_groups,
+        has_children=source.enqueues,
+        is_whole=job.kernel.runs_whole,
+        shift_of=shift_of,
+        windowed=windowed,
+        kernels=kernels,
+    )
+
+
+def _too_large(job: Job, workers: Iterable[Worker]) -> frozenset[int]:
+    """Arrays with rows that are over a device's largest allocation; all, if it would be full."""
+    devices = [worker.device for worker in workers]
+    arrays = {
+        i: data for i, arg in enumerate(job.args) if isinstance(data := data_of(arg), np.ndarray)
+    }
+    total = sum({array.ctypes.data: array.nbytes for array in arrays.values()}.values())
+    is_full = any(total > 0.9 * device.memory for device in devices)
+    largest = 0 if is_full else min(device.max_allocation for device in devices)
+    return frozenset(
+        i
+        for i, array in arrays.items()
+        if getattr(job.args[i], "rows", None) and array.nbytes > largest
+    )
+
+
+def _built(
+    job: Job, source: Source, worker: Worker, shifted: Sequence[int], index: int, recorder: Recorder
+) -> tuple[Program, str, str]:
+    """A worker's program, the kernel's name, and that of the copy of it which the worker runs."""
+
+    def build(text: str, name: str) -> Program:
+        text = text if job.kernel.runs_whole else splittable(text, job.global_size)
+        title = f"{name} for {recorder.devices.labels[index]}"
+        return program_for(worker.context, text, source, recorder, title)
+
+    name = job.kernel.name or job.kernel.pick_from(build(source.text, "kernel").kernel_names)
+    copies = 0 if source.binary else worker.device.replicas or bool(shifted)
+    program = build(
+        with_copies(source.text, name, copies, shifted) if copies else source.text, name
+    )
+    if job.kernel.name:
+        name = job.kernel.pick_from(program.kernel_names)
+    entry = copy_name(name, worker.device.replica)
+    if not (copies or (source.binary and entry in program.kernel_names)):
+        entry = name if name in program.kernel_names else copy_name(name, 0)
+    return program, name, entry
+
+
+def _set_arguments(kernel: cl.Kernel, parameters: list[Parameter], values: dict[int, Any]) -> None:
+    for position, value in values.items():
+        if position < len(parameters) and parameters[position].type_name == "queue_t":
+            continue
+        try:
+            quirks.set_argument(kernel, position, value)
+        except cl.Error as error:
+            parameter = parameters[position]
+            raise LabError(f"Argument {parameter.name!r} does not suit `{parameter}`.") from error
+
+
+def _limits(kernels: Mapping[Worker, cl.Kernel]) -> Limits:
+    info = cl.kernel_work_group_info
+    handles = {worker.device.handle: kernel for worker, kernel in kernels.items()}
+    required = max(
+        tuple(kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, device))
+        for device, kernel in handles.items()
+    )
+    return Limits(
+        required=required if any(required) else None,
+        items=min(k.get_work_group_info(info.WORK_GROUP_SIZE, d) for d, k in handles.items()),
+        per_dimension=tuple(map(min, zip(*(d.max_work_item_sizes for d in handles), strict=False))),
+        only_cpus=all(worker.device.kind == "cpu" for worker in kernels),
+    )
+
+
+def _check_local_memory(worker: Worker, kernel: cl.Kernel, values: Mapping[int, Any]) -> None:
+    device = worker.device
+    needed = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.handle)
+    needed += sum(value.size for value in values.values() if isinstance(value, cl.LocalMemory))
+    if needed > device.local_memory:
+        raise LabError(
+            f"The kernel needs {format_bytes(needed)} of local memory, but {device.name} has "
+            f"{format_bytes(device.local_memory)}. Use smaller work-groups or tiles."
+        )

@@ -1,0 +1,107 @@
+"""What can be run: a job, a chain of dependent jobs, or a list of independent ones."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lab.jobs.job import Declaration, Job, data_of
+from lab.records.errors import LabError
+from lab.records.units import whole_number
+
+
+@dataclass(frozen=True)
+class Step:
+    """An argument that is `function(i)` in a chain's repetition number i."""
+
+    function: Callable[[int], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise LabError("lab.Step takes a function of the repetition's index.")
+
+    def __repr__(self) -> str:
+        return "STEP" if self.function is int else "Step(…)"
+
+
+STEP = Step(int)
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Chain:
+    """Dependent jobs, run in order `repeat` times. An array that they share is one buffer."""
+
+    jobs: tuple[Job, ...]
+    repeat: int
+
+    def __init__(self, jobs: Iterable[Job], repeat: int = 1) -> None:
+        jobs = _checked([jobs] if isinstance(jobs, Job) else jobs, "A chain")
+        vars(self).update(jobs=jobs, repeat=whole_number(repeat, "repeat", least=1))
+
+    @property
+    def name(self) -> str:
+        names = dict.fromkeys(job.kernel.name or "kernel" for job in self.jobs)
+        return f"{len(self.jobs) * self.repeat} steps of {', '.join(names)}"
+
+    def __repr__(self) -> str:
+        return f"<Chain of {self.name}>"
+
+
+Work = Job | Chain | Sequence[Job]
+
+
+def jobs_of(work: Work) -> tuple[Job, ...]:
+    if isinstance(work, Job):
+        return (work,)
+    if isinstance(work, Chain):
+        return work.jobs
+    if not isinstance(work, list | tuple):
+        raise LabError(f"Expected a lab.Job, a lab.Chain or a list, not a {type(work).__name__}.")
+    return _checked(work, "A list")
+
+
+def data_in(work: Work) -> list[Any]:
+    """Each argument of each job, without its declaration."""
+    return [data_of(arg) for job in jobs_of(work) for arg in job.args]
+
+
+def written_in(work: Work) -> list[Any]:
+    """Those of them that are not declared to be only read."""
+    args = [arg for job in jobs_of(work) for arg in job.args]
+    return [data_of(arg) for arg in args if not isinstance(arg, Declaration) or arg.writes]
+
+
+def with_stand_ins(work: Work, stand_ins: Mapping[int, Any]) -> Any:
+    """New work of the same kind on other data, which is by the `id` of what it replaces."""
+
+    def swapped(arg: Any) -> Any:
+        data = stand_ins.get(id(data_of(arg)), data_of(arg))
+        return replace(arg, array=data) if isinstance(arg, Declaration) else data
+
+    jobs = [replace(job, args=tuple(map(swapped, job.args))) for job in jobs_of(work)]
+    if isinstance(work, Chain):
+        return Chain(jobs, work.repeat)
+    return jobs[0] if isinstance(work, Job) else jobs
+
+
+def afresh(work: Work) -> Any:
+    """The same work on the same arrays, with nothing kept from earlier runs."""
+    return with_stand_ins(work, {})
+
+
+def at_step(job: Job, index: int) -> Any:
+    steps = {id(arg): step_value(arg, index) for arg in job.args if isinstance(arg, Step)}
+    return with_stand_ins(job, steps)
+
+
+def step_value(step: Step, index: int) -> Any:
+    try:
+        return step.function(index)
+    except Exception as error:
+        raise LabError(f"A lab.Step raised {type(error).__name__} at {index}: {error}") from error
+
+
+def _checked(jobs: object, what: str) -> tuple[Job, ...]:
+    listed = tuple(jobs) if isinstance(jobs, Iterable) else ()
+    if not listed or not all(isinstance(job, Job) for job in listed):
+        raise LabError(f"{what} takes one or more lab.Job, and nothing else.")
+    return listed

@@ -1,0 +1,1 @@
+"""Where an array's data is current, and copying it between the host and a device."""

@@ -1,1 +1,0 @@
-"""Running jobs on devices. The only part of the lab that imports pyopencl."""

@@ -1,1 +1,0 @@
-"""Plain numpy memory: its elements, its ranges of bytes, and what overlaps."""

@@ -1,1 +1,0 @@
-"""Taking down those of other people's pyopencl code."""

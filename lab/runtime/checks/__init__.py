@@ -1,1 +1,0 @@
-"""Trying devices and kernels outside any run."""

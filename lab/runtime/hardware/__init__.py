@@ -1,1 +1,0 @@
-"""The machine's devices: finding them, choosing them, and their drivers' oddities."""

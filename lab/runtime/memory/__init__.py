@@ -1,1 +1,0 @@
-"""Where an array's data is current, and moving what is missing."""

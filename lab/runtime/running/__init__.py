@@ -1,1 +1,0 @@
-"""A whole run: `execute` passes it to `split`, `joblist` or `chain`."""

@@ -1,1 +1,0 @@
-"""Deciding which device gets which chunk, and waiting for them."""

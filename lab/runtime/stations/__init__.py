@@ -1,1 +1,0 @@
-"""One worker's part in a run: its uploads, launches and downloads, and the merge after them."""

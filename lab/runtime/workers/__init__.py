@@ -1,1 +1,0 @@
-"""What is kept for each device while the process lives: queues, programs, pins and threads."""
