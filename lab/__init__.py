@@ -1,10 +1,12 @@
 """Splitlab: run any OpenCL kernel across a machine's devices, and see where the time went."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Unpack, overload
 
 from lab.compiler.kernel import Kernel
+from lab.devices.discovery import Device
 from lab.devices.selectors import devices
+from lab.engine.policies import State
 from lab.experiments.compare import Comparison, compare
 from lab.experiments.keeping import keep
 from lab.experiments.probe import probe
@@ -13,11 +15,12 @@ from lab.experiments.sweeping.sweep import sweep
 from lab.experiments.verifying.verify import verify
 from lab.experiments.workloads import workload
 from lab.jobs.job import In, InOut, Job, Out
-from lab.jobs.work import STEP, Chain, Step
+from lab.jobs.work import STEP, Chain, Step, Until
 from lab.magic import register as load_ipython_extension
 from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
 from lab.records.finding import Finding
-from lab.records.plan import Plan
+from lab.records.plan import Plan, PlanKeywords, takes_a_plan
+from lab.records.trace import Chunk
 from lab.records.units import format_seconds, format_size, parse_size
 from lab.results.buffer import Buffer
 from lab.results.capture import capture, span
@@ -27,12 +30,18 @@ from lab.results.run import Run, run
 from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, recording
 
+if TYPE_CHECKING:
+    from lab.widgets.explorer import Explorer
+    from lab.widgets.views import GanttView, SweepView
+
 __all__ = [
     "STEP",
     "Buffer",
     "BuildError",
     "Chain",
+    "Chunk",
     "Comparison",
+    "Device",
     "Finding",
     "In",
     "InOut",
@@ -45,9 +54,11 @@ __all__ = [
     "RunError",
     "RunTimeout",
     "SplitError",
+    "State",
     "Step",
     "Sweep",
     "Timeline",
+    "Until",
     "WrongResult",
     "capture",
     "compare",
@@ -73,7 +84,28 @@ if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
     load_ipython_extension(_shell)
 
 
-def explore(job: Maker | Sweep | Timeline, grid: Grid | None = None, **plan: Any) -> Any:
+@overload
+def explore(job: Sweep) -> "SweepView": ...
+@overload
+def explore(job: Timeline) -> "GanttView": ...
+@overload
+def explore(
+    job: Maker,
+    grid: Grid | None = None,
+    *,
+    plan: Plan | None = None,
+    **keywords: Unpack[PlanKeywords],
+) -> "Explorer": ...
+@overload
+def explore(job: Maker, grid: Grid | None = None, **keywords: object) -> "Explorer": ...
+@takes_a_plan
+def explore(
+    job: Maker | Sweep | Timeline,
+    grid: Grid | None = None,
+    *,
+    plan: object = None,
+    **keywords: object,
+) -> "Explorer | SweepView | GanttView":
     """The dashboard, in a notebook: a job under controls, with its Gantt chart and findings.
 
     `grid` adds controls: it maps names to lists, or to dicts of labelled values. A plan keyword
@@ -86,4 +118,8 @@ def explore(job: Maker | Sweep | Timeline, grid: Grid | None = None, **plan: Any
         raise LabError(f"lab.explore needs {error.name}, and a notebook to show in.") from error
     if isinstance(job, Sweep):
         return views.SweepView(job)
-    return views.GanttView(job) if isinstance(job, Timeline) else explorer.Explorer(job, grid, plan)
+    return (
+        views.GanttView(job)
+        if isinstance(job, Timeline)
+        else explorer.Explorer(job, grid, keywords)
+    )

@@ -234,8 +234,7 @@ def _make_importable(script: Path) -> None:
 
 def _job(workload: str, n: str | None) -> Work:
     if not workload.lower().endswith(".py"):
-        ready: Work = lab.workload(workload, n)
-        return ready
+        return lab.workload(workload, n)
     path = Path(workload)
     _make_importable(path)
     job = runpy.run_path(workload).get("job")

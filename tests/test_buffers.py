@@ -69,9 +69,9 @@ def test_the_rules_are_named():
             buffer[rows]
     buffer.close()
     buffer.close()
-    for argument in (buffer.get, buffer.host().__enter__, lambda: lab.run(job), lambda: buffer[1:]):
+    for use in (buffer.get, buffer.host().__enter__, lambda: lab.run(job), lambda: buffer[1:]):
         with pytest.raises(lab.LabError, match="closed"):
-            argument()
+            use()
 
 
 @pytest.mark.parametrize("wipe", [False, True])

@@ -16,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lab.analysis.breakdown import breakdown
-from lab.records.trace import Trace
+from lab.records.trace import Chunk, Trace
 
 _TRANSFERS = ["stage", "upload", "download"]
 
@@ -27,13 +27,15 @@ def ideal_seconds(alone: Sequence[Trace]) -> float:
 
 def work_fractions(alone: Sequence[Trace], together: Trace) -> NDArray[np.float64]:
     """Each device's part of the work, weighing items by what they cost a device alone."""
-    profile = sorted(max(alone, key=lambda trace: trace.wall).chunks, key=lambda c: c.offset)
-    edges = [0, *(chunk.offset + chunk.size for chunk in profile)]
-    cost = np.cumsum([0, *(chunk.seconds or 1e-9 for chunk in profile)])
-    work = np.zeros(len(together.devices))
-    for chunk in together.chunks:
-        first, last = np.interp([chunk.offset, chunk.offset + chunk.size], edges, cost)
-        work[chunk.device] += last - first
+    slowest, work = max(alone, key=lambda trace: trace.wall), np.zeros(len(together.devices))
+    timed, done = (pd.DataFrame(t.chunks, columns=Chunk._fields) for t in (slowest, together))
+    for job, chunks in done.groupby("job"):
+        profile = timed[(timed.job == job) & (timed.repetition == timed.repetition.max())]
+        profile = profile.sort_values("offset")
+        edges = [0, *(profile.offset + profile["size"])]
+        cost = np.cumsum([0, *profile.seconds.clip(lower=1e-9)])
+        first, last = np.interp([chunks.offset, chunks.offset + chunks["size"]], edges, cost)
+        np.add.at(work, chunks.device, last - first)
     return work / float(work.sum())
 
 

@@ -9,6 +9,7 @@ from lab.compiler import long_ranges
 from lab.compiler.source import Source
 from lab.compiler.traits import asks_about_range
 from lab.devices import quirks
+from lab.devices.guard import driver_calls
 from lab.records.errors import BuildError
 from lab.records.paths import KERNELS
 
@@ -50,6 +51,7 @@ def build(context: cl.Context, text: str, source: Source) -> cl.Program:
         ) from None
 
 
+@driver_calls()
 def build_binary(device: cl.Device, text: str, source: Source) -> bytes:
     return bytes(build(cl.Context([device]), text, source).binaries[0])
 

@@ -10,6 +10,7 @@ import pandas as pd
 import pyopencl as cl
 
 from lab.devices import loader, quirks
+from lab.devices.guard import driver_calls
 from lab.records.trace import DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 
@@ -110,6 +111,7 @@ NO_DEVICE = (
 
 
 @cache
+@driver_calls()
 def discover() -> Devices:
     """Each device of each platform once: CPUs first, and of those PoCL's."""
     try:
@@ -129,6 +131,7 @@ def discover() -> Devices:
 
 
 @cache
+@driver_calls()
 def describe(handle: cl.Device) -> Device:
     platform = handle.platform.name
     driver = next((name for key, name in _DRIVERS.items() if key in platform.lower()), platform)

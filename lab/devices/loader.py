@@ -1,14 +1,16 @@
-"""Telling the OpenCL loader of the CPU driver that `pip install 'splitlab[cpu]'` brings."""
+"""The drivers that the OpenCL loader knows, with the one from `pip install 'splitlab[cpu]'`."""
 
+import ctypes
 import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 _VARIABLE = "OCL_ICD_VENDORS"
+_has_asked = False  # the lab has asked the loader for its platforms
 
 
 def vendor_folders() -> list[Path]:
@@ -21,18 +23,33 @@ def vendor_folders() -> list[Path]:
     return [Path(root, "etc/OpenCL/vendors") for root in roots]
 
 
+def registered() -> dict[Path, str]:
+    """The library that each registration file names."""
+    files = [path for folder in vendor_folders() for path in sorted(folder.glob("*.icd"))]
+    return {path: path.read_text(errors="replace").strip() for path in files}
+
+
+def has_loaded_a_driver() -> bool:
+    """Whether this process has, through the lab or otherwise."""
+    for library in () if _has_asked else filter(None, registered().values()):
+        with suppress(OSError):
+            return bool(ctypes.CDLL(library, os.RTLD_NOLOAD))
+    return _has_asked
+
+
 @contextmanager
 def wheel_driver_registered() -> Iterator[None]:
     """Intel's wheel registers a path that exists nowhere. The loader reads one folder, once, so it
     is shown a temporary one with that driver beside all the others.
     """
+    global _has_asked
+    _has_asked = True
     library = Path(sys.prefix, "lib/libintelocl.so")
     if _VARIABLE in os.environ or not library.exists():
         yield
         return
     with TemporaryDirectory() as folder:
-        files = [path for each in vendor_folders() for path in sorted(each.glob("*.icd"))]
-        for number, path in enumerate(files):
+        for number, path in enumerate(registered()):
             shutil.copyfile(path, Path(folder, f"{number}.icd"))
         Path(folder, "wheel.icd").write_text(f"{library}\n")
         os.environ[_VARIABLE] = folder

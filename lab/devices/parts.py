@@ -7,6 +7,7 @@ from functools import cache
 import pyopencl as cl
 
 from lab.devices.discovery import Device, describe, discover
+from lab.devices.guard import driver_calls
 from lab.records.errors import LabError
 
 MOST_REPLICAS = 256
@@ -34,16 +35,24 @@ def replicate(device: Device, count: int) -> tuple[Device, ...]:
     return tuple(replace(device, whole=device, replica=i, replicas=count) for i in range(count))
 
 
-def leaving_cores_for(team: Sequence[Device], device: Device) -> Device:
+def are_parts_of_one(devices: Sequence[Device]) -> bool:
+    """Whether they are all sub-devices of one CPU, which lose nothing by sharing a context."""
+    wholes = [device.handle for device in discover()]
+    is_part = all(device.kind == "cpu" and device.handle not in wholes for device in devices)
+    return is_part and len({device.platform for device in devices}) == 1
+
+
+def leaving_cores_for(devices: Sequence[Device], device: Device) -> Device:
     """A whole CPU beside a GPU gives up a core, or the GPU would starve for commands."""
     spare = min(device.compute_units // 4, _SPARE_CORES)
     is_whole_cpu = device.kind == "cpu" and device.max_parts > 1 and device in discover()
-    if spare and is_whole_cpu and any(other.kind != "cpu" for other in team):
+    if spare and is_whole_cpu and any(other.kind != "cpu" for other in devices):
         return _sub_devices(device, device.compute_units - spare)[0]
     return device
 
 
 @cache
+@driver_calls()
 def _sub_devices(device: Device, units: int) -> tuple[Device, ...]:
     """Cached, since partitioning twice gives sub-devices that are unequal."""
     equally = [cl.device_partition_property.EQUALLY, units]

@@ -10,8 +10,9 @@ import pyopencl as cl
 
 from lab.devices import quirks
 from lab.devices.discovery import Device
+from lab.devices.parts import are_parts_of_one
 from lab.devices.pinning import Pin, Staging
-from lab.devices.recorder import Recorder
+from lab.devices.recorder import Phases, Recorder
 from lab.records.errors import LabError
 from lab.records.plan import Plan
 from lab.records.units import Bytes
@@ -49,10 +50,10 @@ class Worker:
         for queue in (self.uploads, self.kernels, self.downloads):
             queue.flush()
 
-    def staging(self, recorder: Recorder) -> Staging:
+    def staging(self, phases: Phases) -> Staging:
         owner = self.owner
         if owner._staging is None:
-            with recorder.phase("alloc", "staging blocks"):
+            with phases.timing("alloc", "staging blocks"):
                 owner._staging = Staging(self.uploads)
         return owner._staging
 
@@ -104,9 +105,13 @@ class WorkerPool:
     def workers(
         self, devices: Mapping[int, Device], plan: Plan, recorder: Recorder
     ) -> dict[int, Worker]:
-        wholes = {index: device.physical for index, device in devices.items()}
-        shared = tuple(dict.fromkeys(wholes.values())) if plan.context == "shared" else None
-        return {i: self.worker(d, shared or (wholes[i],), recorder) for i, d in devices.items()}
+        """Workers for some of the recorder's devices, by their index among those."""
+        shared: tuple[Device, ...] = ()
+        if plan.context == "shared":
+            shared = tuple(dict.fromkeys(device.physical for device in devices.values()))
+        elif plan.context == "auto" and are_parts_of_one(recorder.devices.physical):
+            shared = recorder.devices.physical
+        return {i: self.worker(d, shared or (d.physical,), recorder) for i, d in devices.items()}
 
     def worker(self, device: Device, among: tuple[Device, ...], recorder: Recorder) -> Worker:
         """A worker for `device`, in a context that holds the devices `among`."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import warnings
 from collections.abc import Iterator
@@ -116,9 +117,17 @@ def set_argument(kernel: cl.Kernel, position: int, value: object) -> None:
         kernel.set_arg(position, value)
 
 
-def outlive_the_interpreter(owner: object) -> None:
-    """Dropping an unfinished copy's event waits for it, so at exit it would wait for ever."""
+def exit_without_waiting(owner: object) -> None:
+    """Let the process end although a kernel never will. `owner` holds that kernel's events.
+
+    Dropping an unfinished copy's event waits for it, so `owner` is never freed. Intel's runtime
+    waits for all its queues when it is unloaded, so the C library is told to end the process, with
+    its usual status, as soon as Python has shut down.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
 
 
 def see_through(event: cl.Event) -> None:

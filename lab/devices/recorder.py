@@ -1,8 +1,10 @@
-"""Taking down what happens in a run, at the least cost to the run itself."""
+"""Recording what happens in a run, at the least cost to the run itself.
 
-from collections.abc import Callable, Iterator
+A run keeps only each command's event. Timestamps are read when somebody asks for the timeline.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from threading import Event
 from time import perf_counter
 from typing import NamedTuple
@@ -11,31 +13,35 @@ import pyopencl as cl
 
 from lab.devices.discovery import Devices
 from lab.records.errors import Stopped
-from lab.records.trace import (
-    NO_CHUNK,
-    Chunk,
-    Span,
-    host_span,
-)
+from lab.records.trace import NO_CHUNK, Chunk, Span, host_span
 
 _QUEUED, _SUBMIT, _START, _END = (
     getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END")
 )
 NANOSECOND = 1e-9
-_MOST_EVENTS = 2**16
 _CLOCK_GOAL = 15e-6
 _CLOCK_READINGS = 4
 _NO_DEVICES = Devices([])
 
 
-class Command(NamedTuple):
-    """A finished command. Its stamps are nanoseconds on its device's clock, or 0 if impossible."""
+class Label(NamedTuple):
+    """What a timeline says of a command. It refers to no array, so a `Run` keeps none alive."""
 
     device: int
-    chunk: int
-    kind: str
+    kind: str  # a span's; or "marker", which makes none; or "parent", a kernel that has children
     name: str
-    bytes: int
+    bytes: int = 0
+    queue: int = 0  # tells the run's in-order queues apart
+    is_whole: bool = False  # it copies an array that is not sliced, and so is paid for once
+    callback: "Callable[[Timed], None] | None" = None  # told of the timestamps
+
+
+class Timed(NamedTuple):
+    """A finished command. Its times are nanoseconds on its device's clock, or 0 if impossible."""
+
+    label: Label
+    number: int
+    chunk: int
     before: float  # the host's clock on either side of the enqueue
     after: float
     queued: int
@@ -43,63 +49,75 @@ class Command(NamedTuple):
     start: int
     end: int
 
-    @property
-    def is_sane(self) -> bool:
-        return self.end > 0
 
+class Phases(list[Span]):
+    """The host's work, with times not yet counted from the start of the run."""
 
-class Call(NamedTuple):
-    """How to enqueue a command, and what to call it."""
-
-    enqueue: Callable[..., cl.Event]  # takes wait_for=
-    kind: str  # a span's; or "marker", which makes none; or "parent", a kernel that has children
-    name: str
-    bytes: int = 0
-    waits: bool = False  # for the command before it in its log, which is on another queue
-    witness: Callable[[Command], None] | None = None
+    @contextmanager
+    def timing(
+        self, kind: str, name: str, size: int = 0, chunk: int = NO_CHUNK, lane: str = "host"
+    ) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            yield
+        finally:
+            self.append(host_span(lane, kind, name, start, perf_counter(), size, chunk))
 
 
 class Log:
-    """The commands that one device is given for one purpose, such as a chunk."""
+    """The events of commands that were submitted together, once for each repetition.
 
-    __slots__ = ("chunk", "device", "pending", "recorder")
+    Commands and chunks are numbered through the whole run, from `first` and `first_chunk` here.
+    `owners` gives each command's place in `chunks`.
+    """
 
-    def __init__(self, recorder: "Recorder", device: int, chunk: int = NO_CHUNK) -> None:
-        self.recorder, self.device, self.chunk = recorder, device, chunk
-        # With the host's clock before and after. Plain tuples, as a chain adds one every 5 µs.
-        self.pending: list[tuple[cl.Event, Call, float, float]] = []
+    def __init__(
+        self,
+        phases: Phases,
+        first: int = -1,
+        owners: Sequence[int] = (NO_CHUNK,),
+        first_chunk: int = 0,
+        chunks: Sequence[Chunk] = (),
+        repetitions: range = range(1),
+    ) -> None:
+        self.phases, self.first, self.owners = phases, first, owners
+        self.first_chunk, self._chunks, self.repetitions = first_chunk, chunks, repetitions
+        # With the number, and the host's clock before and after. Plain tuples, for speed.
+        self.events: list[tuple[cl.Event, Label, int, float, float]] = []
+        self.timed: list[Timed] = []
 
-    def enqueue(self, call: Call) -> cl.Event:
-        after = [self.pending[-1][0]] if call.waits else None
+    def enqueue(self, label: Label, number: int, call: Callable[[], cl.Event]) -> cl.Event:
         before = perf_counter()
-        event = call.enqueue(wait_for=after)
-        self.pending.append((event, call, before, perf_counter()))
+        event = call()
+        self.events.append((event, label, number, before, perf_counter()))
         return event
 
-    def settle_oldest(self, keep: int) -> None:
-        """Stamps are best read after a run, but an event takes half a kilobyte until then."""
-        if len(self.pending) > _MOST_EVENTS + keep:
-            self.settle(-max(keep, _MOST_EVENTS // 2) if keep else None)
+    def chunk_of(self, number: int) -> int:
+        repeats, position = divmod(number - self.first, len(self.owners))
+        if (owner := self.owners[position]) == NO_CHUNK:
+            return NO_CHUNK
+        return self.first_chunk + repeats * len(self._chunks) + owner
 
-    def settle(self, count: int | None = None) -> list[Command]:
-        """Read the stamps of the first commands, which have ended, and let go of their events."""
-        now, commands = perf_counter(), []
-        for event, call, before, after in self.pending[:count]:
-            is_parent = call.kind == "parent"
-            queued, submit, start, end = timestamps = read_timestamps(event, is_parent)
+    def chunks(self) -> Iterator[Chunk]:
+        number = self.first_chunk
+        for repetition in self.repetitions:
+            for chunk in self._chunks:
+                yield chunk._replace(number=number, repetition=repetition)
+                number += 1
+
+    def resolve(self) -> list[Timed]:
+        """Read the timestamps, once the commands have ended, and let go of the events."""
+        now = perf_counter()
+        for event, label, number, before, after in self.events:
+            queued, submit, start, end = times = read_timestamps(event, label.kind == "parent")
             longest = 2 * (now - before) / NANOSECOND
             if not (0 < queued <= submit <= start <= end and end - queued < longest):
-                timestamps = 0, 0, 0, 0
-            what = "kernel" if is_parent else call.kind, call.name, call.bytes
-            commands.append(Command(self.device, self.chunk, *what, before, after, *timestamps))
-            if call.witness:
-                call.witness(commands[-1])
-        del self.pending[:count]
-        self.recorder.commands += commands
-        return commands
-
-    def is_running(self) -> bool:
-        return any(event.command_execution_status > 0 for event, *_ in self.pending[::-1])
+                times = 0, 0, 0, 0
+            self.timed.append(Timed(label, number, self.chunk_of(number), before, after, *times))
+            if label.callback:
+                label.callback(self.timed[-1])
+        self.events.clear()
+        return self.timed
 
 
 def read_timestamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
@@ -114,67 +132,57 @@ class Recorder:
     """Collects tuples during a run; `tables.trace_of` makes a table of them if somebody asks."""
 
     def __init__(self, stop: Event | None = None) -> None:
-        self.origin = perf_counter()
-        self._stop = stop
-        self.prepared = self.ended = self.origin
+        self.origin = self.prepared = self.ended = perf_counter()
+        self.stop = stop
         self.title = ""
         self.devices = _NO_DEVICES
-        self.commands: list[Command] = []
-        self.chunks: list[Chunk] = []
-        self.unfinished: list[Chunk] = []  # in flight when the run failed
+        self.phases = Phases()
+        self.phase = self.phases.timing
+        self.logs: list[Log] = []
+        self.waits: list[tuple[int, int, bool]] = []  # a command, what it waited for, on the host?
         self.notes: list[str] = []
-        self.routes: dict[int, dict[str, str]] = {}  # by device and argument
+        self.routes: dict[int, dict[str, str]] = {}  # transfer modes, by device and argument
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
-        self.is_tuning = False  # auto has yet to settle on its devices
-        self.phases: list[Span] = []  # the host's, with times not yet counted from the origin
-        self._unread: list[Log] = []
+        self.is_tuning = False  # auto has yet to settle
+        self.repetitions = 1
+        # Filled in if the run fails:
+        self.incomplete: set[int] = set()  # chunks that did not end
+        self.touched: list[Chunk] = []  # those of them that began
+        self.steps: tuple[int, int] | None = None  # of a chain: how many ended, how many began
 
-    @contextmanager
-    def phase(
-        self, kind: str, name: str, size: int = 0, chunk: int = NO_CHUNK, lane: str = "host"
-    ) -> Iterator[None]:
-        start = perf_counter()
-        try:
-            yield
-        finally:
-            self.phases.append(host_span(lane, kind, name, start, perf_counter(), size, chunk))
-
-    def check_stop(self) -> None:
-        if self._stop and self._stop.is_set():
-            raise Stopped("Stopped.")
+    @property
+    def chunks(self) -> list[Chunk]:
+        """Those that ended, without their times."""
+        return [c for log in self.logs for c in log.chunks() if c.number not in self.incomplete]
 
     @property
     def was_warm(self) -> bool:
         paid_once = any(phase.kind in ("build", "alloc") for phase in self.phases)
         return not (paid_once or self.first_launches or self.is_tuning)
 
-    def read_later(self, *logs: Log) -> None:
-        """Their kernels' stamps, when the trace is asked for. A transfer would hold its array."""
-        for log in logs:
-            kernels = Log(self, log.device, log.chunk)
-            entries, log.pending = log.pending, []
-            for entry in entries:
-                _, call, _, _ = entry
-                (log if call.bytes else kernels).pending.append(entry)
-            log.settle()
-            self._unread.append(kernels)
+    def check_stop(self) -> None:
+        if self.stop and self.stop.is_set():
+            raise Stopped("Stopped.")
+
+    def side_log(self) -> Log:
+        """A log for commands that belong to no chunk, and that no other waits for."""
+        self.logs.append(log := Log(self.phases))
+        return log
 
     def read_clock(self, device: int, queue: cl.CommandQueue) -> None:
         """Enqueue markers until one is quick enough to place the device's clock closely."""
-        log = Log(self, device)
-        self._unread.append(log)
+        log = self.side_log()
         for _ in range(_CLOCK_READINGS):
-            log.enqueue(Call(partial(cl.enqueue_marker, queue), "marker", ""))
-            *_, before, after = log.pending[-1]
+            log.enqueue(Label(device, "marker", ""), -1, lambda: cl.enqueue_marker(queue))
+            *_, before, after = log.events[-1]
             if after - before < 2 * _CLOCK_GOAL:
                 break
         queue.flush()
 
-    def settle(self) -> None:
-        """Read every stamp that was left for later."""
-        for log in self._unread:
-            for event, *_ in log.pending[-1:]:
-                if event.command_execution_status > 0 and not self.unfinished:
+    def resolve(self) -> list[Timed]:
+        """Every command of the run."""
+        for log in self.logs:
+            for event, label, *_ in log.events[-1:]:
+                if label.kind == "marker" and not self.incomplete:
                     event.wait()
-            log.settle()
-        self._unread.clear()
+        return [command for log in self.logs for command in log.resolve()]

@@ -3,8 +3,9 @@
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
+from itertools import product
 from time import perf_counter
 from typing import Any
 
@@ -15,17 +16,30 @@ import pyopencl as cl
 from lab.analysis.clocks import on_host_clock
 from lab.analysis.pauses import compile_pauses
 from lab.devices.discovery import Device
-from lab.devices.recorder import Recorder
+from lab.devices.guard import driver_calls
+from lab.devices.recorder import Label, Recorder, Timed
+from lab.devices.throughput import Throughput
 from lab.records.plan import Plan
-from lab.records.trace import NO_CHUNK, Span, Trace, host_span, span_table, tidy_spans
+from lab.records.trace import (
+    HOST,
+    NO_CHUNK,
+    Chunk,
+    Trace,
+    host_span,
+    span_order,
+    span_table,
+    tidy_spans,
+    wait_table,
+)
 
 
+@driver_calls()
 def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
-    recorder.settle()
+    commands = recorder.resolve()
     devices, tables, records = recorder.devices, [_host_spans(recorder)], []
     sharing: dict[Device, dict[str, pd.DataFrame]] = defaultdict(dict)
     for index, (label, device) in enumerate(zip(devices.labels, devices, strict=True)):
-        own, error = _device_spans(recorder, index)
+        own, error = _device_spans(recorder, [c for c in commands if c.label.device == index])
         tables.append(own)
         sharing[device.physical][label] = own
         records.append(device.record(label, error, recorder.routes.get(index, {})))
@@ -33,11 +47,14 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
         both = pd.concat(by_label.values(), ignore_index=True).sort_values("start")
         may_compile = both.chunk.isin(recorder.first_launches)
         tables.append(compile_pauses(both, may_compile, next(iter(by_label))))
+    spans = pd.concat(tables, ignore_index=True)
+    spans = spans.take(span_order(spans)).reset_index(drop=True)
     return Trace(
+        waits=wait_table(_waits(spans[spans.device != HOST], recorder.waits)),
         wall=recorder.ended - recorder.origin,
-        spans=tidy_spans(pd.concat(tables)),
+        spans=tidy_spans(spans),
         devices=tuple(records),
-        chunks=tuple(sorted(recorder.chunks, key=lambda chunk: chunk.number)),
+        chunks=_timed_chunks(recorder, commands),
         title=recorder.title,
         machine=machine(),
         plan={name: _plain(value) for name, value in vars(plan).items()} if plan else {},
@@ -68,22 +85,43 @@ def _host_spans(recorder: Recorder) -> pd.DataFrame:
     return table
 
 
-def _device_spans(recorder: Recorder, device: int) -> tuple[pd.DataFrame, float | None]:
-    """And the error of its clock."""
-    own, origin = [each for each in recorder.commands if each.device == device], recorder.origin
-    timestamps = np.array([(c.queued, c.submit, c.start, c.end) for c in own], np.uint64).reshape(
-        -1, 4
-    )
+def _device_spans(recorder: Recorder, own: list[Timed]) -> tuple[pd.DataFrame, float | None]:
+    """One device's spans, with each command's number and queue, and the error of its clock."""
+    origin = recorder.origin
+    timestamps = np.array([command[-4:] for command in own], np.uint64).reshape(-1, 4)
     brackets = np.array([(c.before, c.after) for c in own]).reshape(-1, 2) - origin
     times, valid, error = on_host_clock(timestamps, brackets, perf_counter() - origin)
-    spans = span_table(
-        Span._make((device, c.kind, c.kind, c.name, *when, c.bytes, c.chunk, is_valid))
-        for c, when, is_valid in zip(
-            own, times.clip(0, recorder.ended - origin), valid, strict=True
-        )
-        if c.kind != "marker"
-    )
+    spans = pd.DataFrame([command.label for command in own], columns=Label._fields)
+    spans[["queued", "submit", "start", "end"]] = times.clip(0, recorder.ended - origin)
+    kind = spans.kind.replace("parent", "kernel")
+    spans = spans.assign(lane=kind, kind=kind, chunk=[c.chunk for c in own], valid=valid)
+    spans = spans.assign(number=[c.number for c in own])[kind != "marker"].sort_values("start")
     return spans, error if len(spans) else None
+
+
+def _timed_chunks(recorder: Recorder, commands: list[Timed]) -> tuple[Chunk, ...]:
+    by_chunk, throughputs = defaultdict(list), defaultdict[int, Throughput](Throughput)
+    for command in commands:
+        by_chunk[command.chunk].append(command)
+    return tuple(throughputs[c.device].measure(c, by_chunk[c.number]) for c in recorder.chunks)
+
+
+def _waits(spans: pd.DataFrame, waits: list[tuple[int, int, bool]]) -> Iterator[Sequence[Any]]:
+    """Between spans. A staged copy is several spans, and a hook none of a device's."""
+    rows, last_on, found = defaultdict(list), dict[int, int](), {}
+    for row, number, queue in spans[["number", "queue"]].astype(int).itertuples():
+        rows[number].append(row)
+        if queue and queue in last_on:
+            found[row, last_on[queue]] = "queue"
+        last_on[queue] = row
+    inherited = defaultdict[int, list[int]](list)  # what a command with no span waited for
+    for number, other, on_host in sorted(waits):
+        afters = rows[other][-1:] or inherited[other]
+        if not rows[number]:
+            inherited[number] += afters
+        for pair in product(rows[number], afters):
+            found[pair] = "host" if on_host else "event"
+    return ((*pair, via) for pair, via in found.items())
 
 
 def _detours(recorder: Recorder, plan: Plan | None) -> Iterator[str]:

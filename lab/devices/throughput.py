@@ -1,47 +1,44 @@
 """How long a device really spends on its chunks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable
 from operator import attrgetter
 
 from lab.analysis.pauses import COMPILE_PAUSE_SECONDS
-from lab.devices.recorder import NANOSECOND, Command
+from lab.devices.recorder import NANOSECOND, Timed
 from lab.records.trace import Chunk
 
 _BY_START = attrgetter("start")
+_STAGES = {"upload": 0, "copy": 0, "kernel": 1, "parent": 1, "download": 2}
 
 
-class Pace:
-    """Measures one device from its own stamps, so that neither the host nor queueing counts.
+class Throughput:
+    """Measures one device from its own timestamps, so that neither the host nor queueing counts.
 
     A chunk costs the time by which it extends the device's busy period. In a full pipeline that
     is the time of its slowest stage. Arrays that move whole are paid for once, and are counted
     apart. A pause in which the driver compiles is not counted at all.
     """
 
-    def __init__(self, whole_arrays: Collection[str]) -> None:
-        self._whole_arrays = whole_arrays
-        self.reset()
-
-    def reset(self) -> None:
+    def __init__(self) -> None:
         self._busy_until = self._items = self._busy = 0
 
     @property
     def rate(self) -> float | None:
+        """Items a second, so far."""
         return self._items / (self._busy * NANOSECOND) if self._busy else None
 
-    def measure(self, chunk: Chunk, commands: Sequence[Command]) -> Chunk:
-        busy, ready = 0, None
-        stages = {"upload": 0, "kernel": 0, "download": 0, "once": 0}
+    def measure(self, chunk: Chunk, commands: Iterable[Timed]) -> Chunk:
+        busy, once, stages, ready = 0, 0, [0, 0, 0], None
         for command in sorted(commands, key=_BY_START):
-            if not command.is_sane or command.kind == "marker":
+            label, start, end = command.label, command.start, command.end
+            if not end or label.device != chunk.device:
                 continue
-            kind, start, end = command.kind, command.start, command.end
-            if kind != "kernel" and command.name in self._whole_arrays:
-                stages["once"] += end - start
+            if label.is_whole:
+                once += end - start
             else:
-                stages[kind] += end - start
+                stages[_STAGES[label.kind]] += end - start
                 start = max(start, self._busy_until)
-                # A short gap inside a chunk is the price of its route, such as staging.
+                # A short gap inside a chunk is the price of its transfer mode, such as staging.
                 if ready is not None and (start - ready) * NANOSECOND < COMPILE_PAUSE_SECONDS:
                     start = min(start, ready)
                 busy += max(end - start, 0)
@@ -49,5 +46,5 @@ class Pace:
             self._busy_until = max(self._busy_until, end)
         self._items += chunk.size
         self._busy += busy
-        times = [time * NANOSECOND for time in (busy, *stages.values())]
-        return Chunk(chunk.number, chunk.device, chunk.offset, chunk.size, *times)
+        times = [time * NANOSECOND for time in (busy, *stages, once)]
+        return Chunk._make((*chunk[:4], *times, chunk.job, chunk.repetition))

@@ -1,225 +1,272 @@
-"""Running a chain: the same cut of each job, step after step, moving only what is missing."""
+"""Running a chain: repetition after repetition, moving only the data that a device lacks.
 
-from collections.abc import Callable, Sequence
+Usually each device keeps a part of each job's range, so the repetitions soon lower to the same
+commands, and many are submitted at once. A repetition goes through the scheduler instead, step by
+step, if the host has to see its chunks: for a hook, for a policy that follows the devices' speeds,
+or for `auto` to time them.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from time import perf_counter
-from typing import NamedTuple
 
-import pyopencl as cl
-
-from lab.devices.pool import Worker, WorkerPool
-from lab.devices.recorder import Call, Log, Recorder
+from lab.devices.guard import call_user
+from lab.devices.recorder import Recorder
+from lab.devices.throughput import Throughput
+from lab.engine import policies
+from lab.engine.auto import history
+from lab.engine.auto.balancer import MEASURED_PIECES, Balancer, Shares
+from lab.engine.auto.costs import LONGEST_SECONDS
 from lab.engine.device_launcher import Launcher, refuse_unfit_devices
-from lab.engine.kept import kept_for
-from lab.engine.merge import merge_outputs
-from lab.engine.policies import apportion
-from lab.engine.station import Held, Station, copy_for, may_share
-from lab.engine.stopping import wind_down
-from lab.engine.throttle import Throttle
+from lab.engine.execution import Execution
+from lab.engine.executor import Executor, Submission
+from lab.engine.lowering import Launch
+from lab.engine.scheduler import Scheduler
+from lab.engine.work_cache import Circumstances, cache_for
 from lab.jobs.aliases import with_aliases_resolved
-from lab.jobs.binding import Binding, bind
-from lab.jobs.refusals import refuse_unsplittable
-from lab.jobs.values import step_setter
-from lab.jobs.work import Chain
-from lab.memory import transfer
-from lab.memory.store import name_stores
+from lab.jobs.work import Chain, Until
+from lab.memory.store import Extent, Store
+from lab.records.errors import LabError, RunError
 from lab.records.plan import Plan
 from lab.records.trace import Chunk
 
-
-class _Part(NamedTuple):
-    """One device's part of one job."""
-
-    station: Station
-    chunk: Chunk
-    calls: list[Call]
-    setters: list[Callable[[int], None]]  # of the arguments that change with the repetition
-
-    def gather(self, recorder: Recorder) -> None:
-        self.station.gather(self.station.inputs, self.chunk, recorder)
-
-    def upload(self, log: Log) -> cl.Event | None:
-        moves, worker = self.station.uploads(self.station.inputs, self.chunk), self.station.worker
-        return transfer.carry("upload", moves, worker, worker.kernels, log)
-
-    def mark_written(self) -> None:
-        self.station.mark_written(self.station.outputs, self.chunk)
+_MOST_AHEAD = 1024  # commands in one submission
 
 
-def run_chain(chain: Chain, plan: Plan, recorder: Recorder, pool: WorkerPool) -> None:
-    with kept_for(chain) as kept:
-        kept.placed = kept.placed or with_aliases_resolved(chain)
+def run_chain(chain: Chain, plan: Plan, recorder: Recorder, circumstances: Circumstances) -> None:
+    devices, balancer = recorder.devices, None
+    with cache_for(chain) as cache:
+        cache.resolved = cache.resolved or with_aliases_resolved(chain)
         recorder.title = chain.name
-        setting = recorder.devices, plan, pool
-        runner = kept.last.pop(setting, None) or _Runner(kept.placed, plan, recorder, pool)
-        kept.last.clear()
-        runner.run(recorder, kept.has_run)
-        kept.has_run = True
-        if runner.is_final:
-            kept.last[setting] = runner
-
-
-class _Runner:
-    def __init__(self, chain: Chain, plan: Plan, recorder: Recorder, pool: WorkerPool) -> None:
-        self._repeat, self._plan, self._width = chain.repeat, plan, 2
-        shares = {i: share for i, share in enumerate(plan.shares(len(recorder.devices))) if share}
-        self._workers = pool.workers({i: recorder.devices[i] for i in shares}, plan, recorder)
         if plan.how == "device":
-            refuse_unfit_devices([worker.device for worker in self._workers.values()])
-        bindings = [bind(job, self._workers, recorder, in_chain=True) for job in chain.jobs]
-        if len(shares) > 1:
-            for binding in bindings:
-                refuse_unsplittable(binding)
-        arguments = [argument for binding in bindings for argument in binding.arguments]
-        self._stores = name_stores(
-            (argument.store, argument.name) for argument in arguments if argument.store
-        )
-        by_worker = [self._stations(i, w, bindings, recorder) for i, w in self._workers.items()]
-        by_job = list(zip(*by_worker, strict=True))
-        self._steps = [_parts(stations, list(shares.values()), recorder) for stations in by_job]
-        self._launcher = None
-        if plan.how == "device":
-            self._launcher = Launcher(chain, by_worker[0], plan, recorder)
-        self.is_final = all(each.is_final(plan.transfer) for own in by_worker for each in own)
-
-    def _stations(
-        self, index: int, worker: Worker, bindings: Sequence[Binding], recorder: Recorder
-    ) -> list[Station]:
-        shares = dict.fromkeys(self._stores, self._plan.how != "roundtrip")
-        for binding in bindings:
-            for argument in binding.arguments:
-                assert argument.store
-                shares[argument.store] &= may_share(binding, argument, argument.store)
-        copies = {s: copy_for(s, worker, self._plan.transfer, shares[s], recorder) for s in shares}
-        stations = []
-        for binding in bindings:
-            arrays = [
-                Held(argument, argument.store, copies[argument.store])
-                for argument in binding.arguments
-                if argument.store
-            ]
-            stations.append(Station(index, worker, binding, arrays))
-        return stations
-
-    def run(self, recorder: Recorder, known_to_end: bool) -> None:
-        for store in self._stores:
-            store.begin_run(recorder)
-        logs = {index: Log(recorder, index, index) for index in self._workers}
-        for part in (part for step in self._steps for part in step):
-            recorder.routes.setdefault(part.chunk.device, {}).update(part.station.routes)
-            part.station.binding.give_device_queue(self._plan.queue_size)
-        throttle = Throttle(recorder, self._plan.timeout, known_to_end, self._width)
-        recorder.prepared = perf_counter()
+            refuse_unfit_devices(
+                [d for d, s in zip(devices, plan.shares(len(devices)), strict=True) if s]
+            )
+        if plan.policy == "auto" and len(devices) > 1:
+            key = devices, plan.transfer, plan.context, plan.how
+            if key not in cache.tuners:
+                left_out = history.left_out(chain.jobs, devices, is_first_run=False)
+                cache.tuners[key] = Balancer(devices, len(chain.jobs), left_out)
+            balancer = cache.tuners[key]
+            indices = balancer.begin_run()
+        else:
+            indices = tuple(i for i, share in enumerate(plan.shares(len(devices))) if share)
+        placement = cache.placement(cache.resolved, indices, plan, recorder, circumstances)
+        run = _ChainRun(cache.resolved, Execution(placement, plan, recorder, None), balancer)
         try:
-            if len(logs) == 1 and self._plan.how != "roundtrip":
-                self._run_in_place(logs[min(logs)], throttle)
-            else:
-                self._run_through_host(logs, throttle, recorder)
-            for store in self._stores:
-                if not store.is_resident:
-                    transfer.bring_home(store, 0, store.raw.size, recorder)
-                    store.publish_changes(recorder)
-        except BaseException as error:
-            recorder.unfinished = [part.chunk for part in self._steps[0]]
-            wind_down(error, self, self._workers.values(), logs.values())
-            recorder.read_later(*logs.values())
-            raise
-        self._width = throttle.width
-        firsts = {part.chunk.device: part.chunk for step in self._steps[::-1] for part in step}
-        recorder.chunks = list(firsts.values())
-        recorder.read_later(*logs.values())
+            run.to_the_end()
+        finally:
+            recorder.notes += balancer.notes if balancer else []
+        recorder.title = chain.name_after(recorder.repetitions)
+        cache.note_run(recorder)
+        recorder.is_tuning |= not placement.is_final
+        if balancer:
+            seconds = (perf_counter() - recorder.origin) / recorder.repetitions
+            recorder.is_tuning |= balancer.end_run(seconds if recorder.was_warm else None)
 
-    def _run_in_place(self, log: Log, throttle: Throttle) -> None:
-        """On one device every upload is known beforehand, so the loop only launches."""
-        for (part,) in self._steps:
-            part.gather(log.recorder)
-            part.upload(log)
-            part.mark_written()
-        queue = part.station.worker.kernels
-        if self._launcher:
-            self._launcher.run(log, throttle)
-            return
-        launches = [
-            (part.setters if call is part.calls[0] else (), call.enqueue, call)
-            for (part,) in self._steps
-            for call in part.calls
-        ]
-        note, waits, left = log.pending.append, self._plan.how == "wait", throttle.width
-        for repetition in range(self._repeat):
-            for setters, enqueue, call in launches:
-                for set_argument in setters:
-                    set_argument(repetition)
-                before = perf_counter()
-                event = enqueue()
-                note((event, call, before, perf_counter()))
-                left -= 1
-                if waits:
-                    queue.flush()
-                    throttle.wait(event)
-                if not left:
-                    queue.flush()
-                    throttle.window_ends(event)
-                    log.settle_oldest(keep=2 * throttle.width)
-                    left = throttle.width
-        queue.flush()
-        throttle.wait(event)
 
-    def _run_through_host(
-        self, logs: dict[int, Log], throttle: Throttle, recorder: Recorder
-    ) -> None:
-        for repetition in range(self._repeat):
-            for parts in self._steps:
-                self._step(parts, repetition, logs, throttle, recorder)
-            for log in logs.values():
-                log.settle_oldest(keep=0)
-
-    def _step(
-        self,
-        parts: list[_Part],
-        repetition: int,
-        logs: dict[int, Log],
-        throttle: Throttle,
-        recorder: Recorder,
-    ) -> None:
-        binding = parts[0].station.binding
-        merges = not binding.has_one_memory and any(
-            argument.is_merged for argument in binding.arguments
+class _ChainRun:
+    def __init__(self, chain: Chain, execution: Execution, balancer: Balancer | None) -> None:
+        self._chain, self._execution, self._balancer = chain, execution, balancer
+        self._plan, self._recorder = execution.plan, execution.recorder
+        self._placement, self._tasks = execution.placement, execution.placement.tasks
+        plan, workers = self._plan, self._placement.workers
+        self._shares: Shares = (plan.shares(len(self._recorder.devices)),) * len(self._tasks)
+        is_fixed = plan.policy in ("auto", "static") or (
+            plan.policy == "dynamic" and len(workers) == 1
         )
-        # Everything is fetched before any kernel starts, since one may work in the host's memory.
-        for part in parts:
-            part.gather(recorder)
-            for held in part.station.arrays:
-                if merges and held.argument.is_merged:
-                    transfer.bring_home(held.store, *held.whole, recorder)
-        uploads = [part.upload(logs[part.chunk.device]) for part in parts]
-        for part, upload in zip(parts, uploads, strict=True):
-            if upload and part.station.worker.device.replicas:
-                upload.wait()  # replicas read what the others sent
-        events = []
-        for part in parts:
-            for set_argument in part.setters:
-                set_argument(repetition)
-            events += [logs[part.chunk.device].enqueue(call) for call in part.calls][-1:]
-            part.station.worker.kernels.flush()
-        for event in events:
-            throttle.wait(event)
-        for part in parts:
-            part.mark_written()
-        if merges:
-            merge_outputs([part.station for part in parts], binding.traits, recorder)
-        if self._plan.how == "roundtrip":
-            for store in self._stores:
-                transfer.bring_home(store, 0, store.raw.size, recorder)
-                store.forget_devices()
+        self._chunks = plan.chunks or (16 if plan.policy == "dynamic" else None)
+        self._has_parts, self._is_watched = is_fixed, bool(plan.on_kernel or plan.on_read)
+        self._throughputs = [{index: Throughput() for index in workers} for _ in self._tasks]
+        self._launcher: Launcher | None = None
+        self._steps = 0  # whose commands have all been submitted
+        self._ahead: deque[tuple[Submission, float]] = deque()  # with the time of submission
+        self._width = 1  # repetitions in one submission
+        (first, *others) = workers.values()
+        is_whole = not (others or first.device.replicas or self._placement.streamed)
+        execution.builder.is_serial = is_whole and is_fixed and (self._chunks or 1) == 1
+        if chain.until and chain.until.x.store not in self._placement.written:
+            raise LabError("lab.Until tests an array that no job of the chain writes.")
 
+    def to_the_end(self) -> None:
+        execution = self._execution
+        if self._plan.how == "device":
+            self._launcher = Launcher.of(self._chain, execution)
+        try:
+            with execution:
+                self._repeat()
+                self._deliver()
+                execution.finish()
+        except (RunError, KeyboardInterrupt):
+            self._salvage()
+            raise
+        if failure := self._launcher and self._launcher.failure():
+            step, message = failure
+            self._recorder.steps = step, step
+            raise RunError(message)
 
-def _parts(stations: Sequence[Station], shares: list[float], recorder: Recorder) -> list[_Part]:
-    geometry, parts, offset = stations[0].binding.geometry, [], 0
-    groups = apportion(-(-geometry.total // geometry.group_size), shares)
-    for station, count in zip(stations, groups, strict=True):
-        size = min(count * geometry.group_size, geometry.total - offset)
-        if size:
-            chunk = Chunk(station.index, station.index, offset, size)
-            setters = [step_setter(station.kernel, *each) for each in station.binding.steps]
-            parts.append(_Part(station, chunk, station.launches(chunk, recorder), setters))
-        offset += size
-    return parts
+    def _repeat(self) -> None:
+        (repeat, until), balancer = (self._chain.repeat, self._chain.until), self._balancer
+        done = 0
+        while done < repeat:
+            if balancer:
+                self._shares = balancer.shares
+            is_timed = bool(balancer and balancer.wants_times(done))
+            if is_timed or self._is_watched or not self._has_parts:
+                self._execution.executor.drain()
+                began = perf_counter()
+                steps = [self._schedule(job, done, is_timed) for job in range(len(self._tasks))]
+                done += 1
+                if balancer and is_timed:
+                    self._recorder.is_tuning |= not balancer.is_settled
+                    with self._recorder.phase("setup", "plan the next repetition"):
+                        balancer.learn(self._chain, self._placement, steps, done, began)
+            elif self._plan.how in ("wait", "roundtrip"):
+                for job in range(len(self._tasks)):
+                    self._submit([job], done, done + 1)
+                    self._execution.executor.drain()
+                done += 1
+            else:
+                stop = min(repeat, (done // until.every + 1) * until.every) if until else repeat
+                done = self._submit(range(len(self._tasks)), done, stop)
+            self._recorder.repetitions = done
+            if until and done % until.every == 0 and self._is_done(until):
+                return
+        if until:
+            self._recorder.notes.append(f"until= was not met in {repeat} repetitions")
+
+    def _submit(self, jobs: Sequence[int], first: int, stop: int) -> int:
+        """Submit those jobs for one or more repetitions from `first`. Returns the next."""
+        execution, launcher = self._execution, self._launcher
+        if launcher:
+            commands = execution.commands(launcher, partial(launcher.lower, execution))
+            repetitions, after = range(first, first + 1), launcher.end_after(first)
+        else:
+            request = jobs[0], len(jobs), self._shares, self._chunks
+            commands = execution.commands(request, partial(self._lower, jobs))
+            most = min(self._width, _MOST_AHEAD // len(commands.commands) + 1)
+            after = min(first + most, stop) if commands.is_steady else first + 1
+            repetitions = range(first, after)
+        submission = execution.executor.submit(commands, repetitions, self._plan.depth)
+        self._steps = (after - 1) * len(self._tasks) + jobs[-1] + 1
+        # Two submissions of some 50 ms each keep the devices busy, and a run easy to stop.
+        self._ahead.append((submission, perf_counter()))
+        if len(self._ahead) > 1:
+            earlier, since = self._ahead.popleft()
+            execution.executor.wait_for(earlier)
+            each = (perf_counter() - since) / len(earlier.log.repetitions)
+            self._width = int(min(max(LONGEST_SECONDS / 2 / each, 1), 8 * self._width, _MOST_AHEAD))
+        return after
+
+    def _lower(self, jobs: Sequence[int]) -> None:
+        for job in jobs:
+            parts = self._parts(job, self._chunks)
+            launch = self._begin_step(job, [chunk.device for chunk in parts])
+            for chunk in parts:
+                self._lower_chunk(launch, chunk)
+            self._end_step(launch)
+
+    def _schedule(self, job: int, repetition: int, is_timed: bool) -> list[Chunk]:
+        """One step, to its end. Returns its chunks, timed."""
+        execution, task, workers = self._execution, self._tasks[job], self._placement.workers
+        execution.cache.catch_up()
+        execution.cache.hazards.restore()  # nothing is in flight
+        parts = self._parts(job, self._chunks, MEASURED_PIECES if is_timed else 1)
+        launch = self._begin_step(
+            job, [c.device for c in parts] if self._has_parts else list(workers)
+        )
+        depths = {index: self._plan.depth or self._placement.depth(index) for index in workers}
+        lower = partial(self._lower_chunk, launch)
+        scheduler = Scheduler(execution, lower, depths, self._throughputs[job], repetition)
+        if self._has_parts:
+            scheduler.in_parts(parts)
+        else:
+            policy = policies.of(self._plan, len(self._recorder.devices))
+            scheduler.by_policy(policy, task.total, task)
+        self._end_step(launch)
+        execution.executor.submit(execution.builder.take(), range(repetition, repetition + 1))
+        self._steps += 1
+        execution.executor.drain()
+        execution.cache.hazards.restore()
+        return scheduler.history
+
+    def _parts(self, job: int, chunks: int | None, least: int = 1) -> list[Chunk]:
+        task = self._tasks[job]
+        if task.binding.is_whole:
+            chunks, least = None, 1
+        found = policies.contiguous(task.total, task.group_size, self._shares[job], chunks, least)
+        return [Chunk(0, *part, job=job) for part in found]
+
+    def _begin_step(self, job: int, devices: list[int]) -> Launch:
+        builder = self._execution.builder
+        builder.job = job
+        for store in self._placement.stores if self._plan.how == "roundtrip" else ():
+            store.forget_devices()
+        return Launch(builder, self._tasks[job], self._recorder, devices, bool(self._plan.on_read))
+
+    def _lower_chunk(self, launch: Launch, chunk: Chunk) -> None:
+        self._execution.builder.open_chunk(chunk)
+        launch.compute(chunk.device, chunk.offset, chunk.size)
+        self._execution.builder.close_chunk(self._plan.on_kernel)
+
+    def _end_step(self, launch: Launch) -> None:
+        launch.close()
+        self._execution.builder.collect()
+        for store in self._placement.stores if self._plan.how == "roundtrip" else ():
+            self._execution.builder.to_host(self._reachable(store))
+
+    def _reachable(self, store: Store) -> list[Extent]:
+        """Its holders among this run's devices."""
+        held = store.holders(0, store.size)
+        return [each for each in held if each.copy and each.copy.worker in self._placement.index_of]
+
+    def _is_done(self, until: Until) -> bool:
+        execution, view = self._execution, until.x
+        lower = lambda: execution.builder.to_host(view.store.holders(*view.span))  # noqa: E731
+        execution.executor.submit(execution.commands("test", lower))
+        execution.executor.drain()
+        if self._placement.residents:
+            execution.cache.catch_up()  # the test may look at any Buffer
+        if self._launcher and self._launcher.failure():
+            return True
+        x = view.array.view()
+        x.flags.writeable = False
+        with self._recorder.phase("hook", "until"):
+            return bool(call_user("The test of lab.Until", lambda x: bool(until.done(x)), x))
+
+    def _deliver(self) -> None:
+        def lower() -> None:
+            builder = self._execution.builder
+            builder.job = len(self._tasks)
+            for store in self._placement.stores:
+                if store in self._placement.written:
+                    builder.deliver(store, 0, store.size)
+            builder.collect()
+
+        self._execution.executor.submit(self._execution.commands("deliver", lower))
+
+    def _salvage(self) -> None:
+        """After a failure, put in the user's arrays what the steps that ended have left."""
+        execution, recorder, count = self._execution, self._recorder, len(self._tasks)
+        lost = [
+            each.command.job + count * each.repetition
+            for each, _ in execution.unfinished or ()
+            if each.command.job < count
+        ]
+        ended = min([self._steps, *lost])
+        chunks = [*recorder.touched]
+        for log in reversed(recorder.logs):
+            if own := [c for c in log.chunks() if c.number not in recorder.incomplete]:
+                chunks += own
+                break
+        begun = max([ended, *(chunk.repetition * count + chunk.job + 1 for chunk in chunks)])
+        recorder.steps = 0, max(begun, self._steps)
+        if execution.unfinished is not None:
+            execution.executor = Executor(Plan(), Recorder(), self._placement.workers.values())
+            with suppress(RunError), recorder.phase("stage", "write back"):
+                self._deliver()
+                execution.executor.drain()
+                recorder.steps = ended, begun
+            execution.cache.catch_up()

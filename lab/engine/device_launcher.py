@@ -5,7 +5,7 @@ So the host launches one parent for each batch of repetitions, and each child wa
 before it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from string import Template
 from typing import Any, NamedTuple
@@ -19,15 +19,17 @@ from lab.compiler.programs import program_for
 from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.discovery import Device
-from lab.devices.recorder import Call, Log, Recorder
-from lab.engine.station import Station
-from lab.engine.throttle import Throttle
+from lab.devices.recorder import Label, Recorder
+from lab.engine.commands import Command
+from lab.engine.execution import Execution
+from lab.engine.task import Task
 from lab.jobs.binding import refuse_without_device_enqueue
 from lab.jobs.geometry import Geometry
 from lab.jobs.values import kernel_value
 from lab.jobs.work import Chain, step_value
-from lab.records.errors import BuildError, LabError, RunError
-from lab.records.plan import Plan
+from lab.memory.store import Extent
+from lab.records.errors import BuildError, LabError
+from lab.records.trace import Chunk
 
 _USUAL_CHILDREN = 100  # for one parent
 _CHILD_BYTES = 256  # in the device's queue, besides its arguments; a guess, as no driver says
@@ -47,7 +49,7 @@ _FIXED_ARGUMENTS = 3  # failure, first, end
 class _Argument(NamedTuple):
     type_name: str
     name: str
-    value: Any
+    value: Callable[[], Any]  # asked at each launch, as the user may have changed it
 
 
 def refuse_unfit_devices(devices: Sequence[Device]) -> None:
@@ -57,67 +59,102 @@ def refuse_unfit_devices(devices: Sequence[Device]) -> None:
 
 
 class Launcher:
-    def __init__(
-        self, chain: Chain, stations: list[Station], plan: Plan, recorder: Recorder
-    ) -> None:
-        self._worker, self._repeat = stations[0].worker, chain.repeat
-        self._names = [station.binding.name for station in stations]
-        self._queue_size = plan.queue_size
+    """One chain's parent kernel. To the executor, each launch of it is a repetition."""
+
+    @classmethod
+    def of(cls, chain: Chain, execution: Execution) -> "Launcher":
+        """Made once for each placement, and readied for this run."""
+        plan, launchers = execution.plan, execution.placement.launchers
+        if (key := (plan.batch, plan.queue_size)) not in launchers:
+            launchers[key] = cls(chain, execution)
+        launcher: Launcher = launchers[key]
+        launcher._worker.device_queue(plan.queue_size)
+        cl.enqueue_copy(launcher._worker.kernels, launcher._failure, np.zeros(3, np.int32))
+        if plan.batch and launcher._batch < plan.batch:
+            execution.recorder.notes.append(
+                f"batch={plan.batch} would overflow the device's queue or events, so it is "
+                f"{launcher._batch}"
+            )
+        return launcher
+
+    def __init__(self, chain: Chain, execution: Execution) -> None:
+        ((self._index, self._worker),) = execution.placement.workers.items()
+        self._tasks, self._queue_size = execution.placement.tasks, execution.plan.queue_size
+        self._repeat, self._every = chain.repeat, chain.until.every if chain.until else chain.repeat
+        self._names = [task.binding.name for task in self._tasks]
+        self._bound = [
+            execution.placement.bound(t, self._index, execution.recorder) for t in self._tasks
+        ]
+        if any(bound.values for bound in self._bound):
+            raise LabError(
+                "A job takes by value an array that the chain writes, and only the host can pass "
+                "that on. Take it through a pointer, or use how='ahead'."
+            )
         self._arguments: dict[object, _Argument] = {}
-        children = [self._child(place, station) for place, station in enumerate(stations)]
-        self._wanted, self._batch = plan.batch, self._fitting_batch(plan.batch)
+        children = [self._child(place, task) for place, task in enumerate(self._tasks)]
+        self._batch = self._fitting_batch(execution.plan.batch)
         self._failure = self._memory(np.zeros(3, np.int32))
-        self._kernel = self._build(chain, children, recorder)
-        for position, argument in enumerate(self._arguments.values(), _FIXED_ARGUMENTS):
-            quirks.set_argument(self._kernel, position, argument.value)
+        self._kernel = self._build(chain, children, execution.recorder)
         self._kernel.set_arg(0, self._failure)
 
-    def run(self, log: Log, throttle: Throttle) -> None:
-        queue, failure = self._worker.kernels, np.zeros(3, np.int32)
-        if self._wanted and self._batch < self._wanted:
-            log.recorder.notes.append(
-                f"batch={self._wanted} would overflow the device's queue or events, so it is "
-                f"{self._batch}"
-            )
-        self._worker.device_queue(self._queue_size)
-        cl.enqueue_copy(queue, self._failure, failure)
-        launch = partial(cl.enqueue_nd_range_kernel, queue, self._kernel, (1,), (1,))
-        call = Call(launch, "parent", f"{self._batch} × {', '.join(dict.fromkeys(self._names))}")
-        for first in range(0, self._repeat, self._batch):
-            self._kernel.set_arg(1, np.uint32(first))
-            self._kernel.set_arg(2, np.uint32(min(first + self._batch, self._repeat)))
-            event = log.enqueue(call)
-            queue.flush()
-            throttle.window_ends(event)
-            log.settle(len(log.pending) - 1)  # an event may keep its children alive
-        throttle.wait(event)
-        cl.enqueue_copy(queue, failure, self._failure)
-        code, step, job = failure.tolist()
-        if code:
-            raise RunError(
-                f"The device could not enqueue {self._names[job]} (job {job}) at step {step}: "
-                f"{_CODES.get(code, 'an unknown status')} ({code}). The arrays are incomplete. "
-                "Try a smaller batch=, a larger queue_size=, or how='ahead'."
-            )
+    def end_after(self, first: int) -> int:
+        """Where the batch that starts at repetition `first` ends."""
+        return min(first + self._batch, (first // self._every + 1) * self._every, self._repeat)
 
-    def _child(self, place: int, station: Station) -> str:
-        binding = station.binding
+    def lower(self, execution: Execution) -> None:
+        builder, reads, writes = execution.builder, [], []
+        for task, bound in zip(self._tasks, self._bound, strict=True):
+            for access, copy in zip(task.accesses, bound.copies, strict=True):
+                reads += [Extent(access.store, copy, *s) for s in access.inputs(access.whole)]
+                writes += [Extent(access.store, copy, *s) for s in access.whole.may_write]
+        builder.open_chunk(Chunk(0, self._index, 0, self._tasks[0].total))
+        builder.to_device(self._index, reads)
+        lane, queue = builder.queue_for(self._index, "kernels")
+        name = f"{self._batch} × {', '.join(dict.fromkeys(self._names))}"
+        run = partial(cl.enqueue_nd_range_kernel, lane.queue, self._kernel, (1,), (1,))
+        label, undo = Label(self._index, "parent", name, 0, queue), builder.written(writes)
+        builder.add(Command(lane, label, run, [self._set_arguments], undo), reads, writes)
+        builder.close_chunk()
+
+    def failure(self) -> tuple[int, str] | None:
+        """Once the device is idle: the step that could not be enqueued, if any, and a message."""
+        cl.enqueue_copy(self._worker.kernels, found := np.zeros(3, np.int32), self._failure)
+        code, step, job = found.tolist()
+        if not code:
+            return None
+        return step * len(self._tasks) + job, (
+            f"The device could not enqueue {self._names[job]} (job {job}) at step {step}: "
+            f"{_CODES.get(code, 'an unknown status')} ({code}). Try a smaller batch=, a larger "
+            "queue_size=, or how='ahead'."
+        )
+
+    def _set_arguments(self, first: int) -> None:
+        self._kernel.set_arg(1, np.uint32(first))
+        self._kernel.set_arg(2, np.uint32(self.end_after(first)))
+        for position, argument in enumerate(self._arguments.values(), _FIXED_ARGUMENTS):
+            quirks.set_argument(self._kernel, position, argument.value())
+
+    def _child(self, place: int, task: Task) -> str:
+        binding, held = task.binding, zip(task.accesses, self._bound[place].copies, strict=True)
         quirks.refuse_ids_that_would_wrap(self._worker.device.handle, binding.geometry.global_size)
-        arrays = {position: held for held in station.arrays for position in held.argument.positions}
+        arrays = {
+            i: (each, copy.memory) for each, copy in held if copy for i in each.argument.positions
+        }
         steps = {position: step for position, _, step in binding.steps}
         passed, block, sizes = [], [], []
         for position, parameter in enumerate(binding.parameters):
             value, own = binding.values.get(position), (place, position)
-            if held := arrays.get(position):
-                shared = held.store, parameter.space
-                name = self._argument(shared, f"{parameter.space} char *", held.copy.memory)
-                passed.append(f"({parameter.space} void *)({name} + {held.argument.offset}UL)")
+            if position in arrays:
+                (access, memory), space = arrays[position], parameter.space
+                name = self._argument((access.store, space), f"{space} char *", _always(memory))
+                passed.append(f"({space} void *)({name} + {access.argument.offset}UL)")
             elif position in steps:
                 table = bytearray()
                 for index in range(self._repeat):
                     table += kernel_value(parameter, step_value(steps[position], index))
                 pointer = f"global const {parameter.type_name} *"
-                passed.append(f"{self._argument(own, pointer, self._memory(table))}[lab_step]")
+                name = self._argument(own, pointer, _always(self._memory(table)))
+                passed.append(f"{name}[lab_step]")
             elif isinstance(value, cl.LocalMemory):
                 block.append(f"local void *lab_local{position}")
                 sizes.append(f", {value.size}u")
@@ -125,12 +162,13 @@ class Launcher:
             elif value is None:
                 passed.append("0")
             else:
-                passed.append(self._argument(own, parameter.type_name, value))
+                current = partial(binding.values.get, position)
+                passed.append(self._argument(own, parameter.type_name, current))
         body = f"^({', '.join(block) or 'void'}) {{ {binding.name}({', '.join(passed)}); }}"
         declared, ndrange = _range(binding.geometry)
         return f"{{ {declared} LAB_ENQUEUE({place}, {ndrange}, {body}{''.join(sizes)}) }}"
 
-    def _argument(self, key: object, type_name: str, value: Any) -> str:
+    def _argument(self, key: object, type_name: str, value: Callable[[], Any]) -> str:
         """The name of the parent's parameter for it."""
         new = _Argument(type_name, f"lab_argument{len(self._arguments)}", value)
         return self._arguments.setdefault(key, new).name
@@ -172,6 +210,10 @@ class Launcher:
             error.args = (f"how='device' builds all of a chain's sources as one. {error}",)
             raise
         return cl.Kernel(program.handle, "lab_launcher")
+
+
+def _always(value: Any) -> Callable[[], Any]:
+    return lambda: value
 
 
 def _range(geometry: Geometry) -> tuple[str, str]:

@@ -8,89 +8,95 @@ from typing import Any
 import pyopencl as cl
 
 from lab.devices import selectors
-from lab.devices.pool import PROCESS_POOL, WorkerPool
+from lab.devices.guard import driver_calls
+from lab.devices.pool import PROCESS_POOL
 from lab.devices.recorder import Recorder
 from lab.engine.chain import run_chain
+from lab.engine.job import run_job
 from lab.engine.joblist import run_list
-from lab.engine.kept import kept_for
-from lab.engine.pipeline import Canaries
-from lab.engine.split import run_split
+from lab.engine.work_cache import Circumstances, cache_for
 from lab.jobs.binding import Binding
 from lab.jobs.job import Job
-from lab.jobs.work import Chain, Work, data_in, jobs_of
-from lab.memory.buffer import Resident
+from lab.jobs.work import Chain, Work, jobs_of
 from lab.records.errors import LabError, RunError, SplitError
 from lab.records.plan import Plan
 
+_USUAL = Circumstances()
+
 
 def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
-    """The plan, checked against the kind of work, and with the devices that suit that kind."""
+    """The plan, checked against the work, and with the devices that suit that kind of work."""
     plan = Plan.from_keywords(keywords)
     if isinstance(work, Job) and not (work.kernel.runs_whole or plan.how or plan.batch):
         return plan
     jobs, is_chain = jobs_of(work), isinstance(work, Chain)
     if not is_chain and (plan.how or plan.batch):
-        raise LabError("how= and batch= are for a lab.Chain.")
+        raise LabError("how= and batch= say how steps follow each other, so are for a lab.Chain.")
     if plan.batch and plan.how != "device":
         raise LabError("batch= is for how='device'.")
-    _refuse_keywords(work, plan)
-    plan = replace(plan, how=plan.how or "ahead") if is_chain else plan
+    if plan.how == "device":
+        why = "With how='device' a kernel launches the steps, each whole and unseen by the host"
+        _refuse(plan, LabError, why, "static", "chunks", "on_kernel", "on_read")
+    if any(job.kernel.runs_whole for job in jobs) and isinstance(work, Job | Chain):
+        why = "A binary, or a kernel that enqueues others, is never split"
+        unfit = ["chunks"] if is_chain else ["share", "chunks"]
+        _refuse(plan, SplitError, why, "static" if is_chain else "dynamic", *unfit)
+    plan = replace(plan, how="ahead") if is_chain and not plan.how else plan
     on_device = plan.how == "device" or any(job.kernel.assembled.enqueues for job in jobs)
-    if keywords.get("devices") is None and (isinstance(work, Job | Chain) or on_device):
+    if not plan.names_devices and (isinstance(work, Job | Chain) or on_device):
         return replace(plan, devices=selectors.best_one(on_device))
     return plan
 
 
-def _refuse_keywords(work: Work, plan: Plan) -> None:
-    if isinstance(work, Chain):
-        why, policy = "A chain keeps one cut throughout", "static"
-        unfit = ["chunks", "depth", "on_kernel", "on_read"]
-    else:
-        why, policy, unfit = "Each job of a list runs whole", "dynamic", ["share", "chunks"]
-    if plan.policy != policy:
-        unfit.append("policy")  # last, since another keyword may have implied it
-    if refused := next((name for name in unfit if name in plan.keywords()), None):
-        if isinstance(work, Job):
-            raise SplitError(
-                f"A binary, or a kernel that enqueues others, is never split. Drop {refused}=."
-            )
-        raise LabError(f"{why}. Drop {refused}=.")
+def _refuse(plan: Plan, error: type[LabError], why: str, policy: str, *unfit: str) -> None:
+    # The policy is last, since another keyword may have implied it.
+    for name in unfit if plan.policy == policy else (*unfit, "policy"):
+        if name in plan.keywords():
+            raise error(f"{why}. Drop {name}=.")
 
 
 def execute(
-    work: Work,
-    plan: Plan,
-    recorder: Recorder,
-    pool: WorkerPool = PROCESS_POOL,
-    canaries: Canaries | None = None,
+    work: Work, plan: Plan, recorder: Recorder, circumstances: Circumstances = _USUAL
 ) -> None:
     try:
-        recorder.devices = selectors.devices(plan.devices)
-        if isinstance(work, Chain):
-            run_chain(work, plan, recorder, pool)
-        elif isinstance(work, Job) and not work.kernel.runs_whole:
-            run_split(work, plan, recorder, pool, canaries)
-        else:
-            run_list(jobs_of(work), plan, recorder, pool)
-    except BaseException as error:
-        for data in data_in(work):
-            if isinstance(data, Resident):
-                data.store.distrust_uploads()
-        if isinstance(error, cl.MemoryError | MemoryError):
-            raise RunError(
-                f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you "
-                "keep."
-            ) from error
-        if isinstance(error, cl.Error):
-            raise RunError(f"The OpenCL driver failed: {error}") from error
-        raise
+        with driver_calls():
+            devices = recorder.devices = selectors.devices(plan.devices)
+            is_list = not isinstance(work, Job | Chain)
+            if plan.policy == "auto" and not is_list and any(each.replicas for each in devices):
+                # Replicas are asked for to be seen at work, so none is dropped.
+                is_even = len(devices.physical) == 1 or isinstance(work, Chain)
+                even = replace(plan, policy="static" if is_even else "guided")
+            else:
+                even = plan
+            if (
+                plan.queue_size
+                and plan.how != "device"
+                and not any(job.kernel.assembled.enqueues for job in jobs_of(work))
+            ):
+                recorder.notes.append("queue_size= had no use, as no kernel here enqueues others")
+            if isinstance(work, Chain):
+                run_chain(work, even, recorder, circumstances)
+            elif isinstance(work, Job) and not work.kernel.runs_whole:
+                run_job(work, even, recorder, circumstances)
+            else:
+                run_list(jobs_of(work), plan, recorder, circumstances)
+    except (cl.MemoryError, MemoryError) as error:
+        raise RunError(
+            f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you keep."
+        ) from error
+    except cl.Error as error:
+        raise RunError(f"The OpenCL driver failed: {error}") from error
     finally:
         recorder.ended = perf_counter()
 
 
+@driver_calls()
 def prepare(job: Job, plan: Plan) -> Binding:
     """Build and check a job for all of a plan's devices, without running it."""
     recorder = Recorder()
     recorder.devices = selectors.devices(plan.devices)
     workers = PROCESS_POOL.workers(dict(enumerate(recorder.devices)), plan, recorder)
-    return kept_for(job).binding(job, workers, recorder)
+    with cache_for(job) as cache:
+        binding = cache.task(job, workers, recorder).binding
+        binding.read_values()
+    return binding

@@ -5,8 +5,9 @@ block, so memory stays bounded, and in two passes, so that a conflict in the las
 array still leaves every array as it was.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,51 +15,69 @@ from numpy.typing import NDArray
 
 from lab.compiler.traits import Traits
 from lab.devices.pinning import BLOCK_BYTES
-from lab.devices.recorder import Log, Recorder
+from lab.devices.pool import Worker
+from lab.devices.recorder import Label, Log
 from lab.devices.threads import in_parallel
-from lab.engine.station import Station
+from lab.engine.task import Access
 from lab.jobs.refusals import way_out
 from lab.memory import transfer
 from lab.memory.elements import Field, as_bits, fields_of
-from lab.memory.store import Move
+from lab.memory.store import DeviceCopy
 from lab.records.errors import SplitError
 from lab.records.units import Bytes
 
 _STEP_BYTES = 2 * 2**20
 
 
-def merge_outputs(stations: Sequence[Station], traits: Traits, recorder: Recorder) -> None:
-    """`stations` are those of the devices that did some of the work."""
-    stations = list({station.worker.owner: station for station in stations}.values())
-    places = [place for place, held in enumerate(stations[0].arrays) if held.argument.is_merged]
-    merges = [_Merge(stations, place, traits, recorder) for place in places]
+@dataclass(frozen=True, eq=False)
+class Participant:
+    """One memory that did some of a task's work."""
+
+    index: int  # among the run's devices
+    worker: Worker
+    copies: Mapping[Access, DeviceCopy]
+
+
+def merge_outputs(
+    accesses: Sequence[Access],
+    participants: Sequence[Participant],
+    traits: Traits,
+    labels: Sequence[str],
+    log: Log,
+    number: int,
+) -> None:
+    """A host command. The host's arrays hold what every participant began with."""
+    merges = [_Merge(access, participants, traits, labels, log, number) for access in accesses]
     for merge in merges:
-        merge.store.written(None, *merge.extent)  # whatever comes of it, no device's copy is right
-    for merge in merges:
-        with recorder.phase("merge", f"compare {merge.argument.name}", merge.raw.size):
+        with log.phases.timing("merge", f"compare {merge.argument.name}", merge.raw.size):
             merge.find_changes()
     for merge in merges:
-        with recorder.phase("merge", f"combine {merge.argument.name}", merge.raw.size):
+        with log.phases.timing("merge", f"combine {merge.argument.name}", merge.raw.size):
             merge.apply_changes()
 
 
 class _Merge:
     def __init__(
-        self, stations: Sequence[Station], place: int, traits: Traits, recorder: Recorder
+        self,
+        access: Access,
+        participants: Sequence[Participant],
+        traits: Traits,
+        labels: Sequence[str],
+        log: Log,
+        number: int,
     ) -> None:
-        held = stations[0].arrays[place]
-        self.argument, self.store, self.extent = held.argument, held.store, held.whole
-        self.raw = self.store.raw[slice(*self.extent)]
-        self._place, self._traits, self._recorder = place, traits, recorder
+        self._access, self.argument = access, access.argument
+        self.raw = access.store.raw[slice(*access.whole.hull)]
+        self._traits, self._labels, self._log, self._number = traits, labels, log, number
         self._uses_atomics = bool(traits.atomics_on(self.argument.parameters))
         self._element_size = self.argument.element.itemsize
         self._step = max(_STEP_BYTES // self._element_size, 1) * self._element_size
         starts = range(0, self.raw.size, self._step)
-        self._changed_by = dict.fromkeys(starts, stations)  # who may have changed each block
-        self._can_conflict = self.argument.merge is None and len(stations) > 1
+        self._changed_by = dict.fromkeys(starts, participants)  # who may have changed each block
+        self._can_conflict = self.argument.merge is None and len(participants) > 1
         if self.raw.size >= transfer.SMALL_BYTES:
-            for station in stations:
-                station.worker.staging(recorder)  # made here, before threads race to make it
+            for participant in participants:
+                participant.worker.staging(log.phases)  # made here, before threads race to make it
 
     def find_changes(self) -> None:
         if self._can_conflict:
@@ -77,11 +96,11 @@ class _Merge:
         self._changed_by[start] = list(changed)
 
     def _refuse_conflicts(
-        self, start: int, field: Field, original: Bytes, changed: dict[Station, Bytes]
+        self, start: int, field: Field, original: Bytes, changed: dict[Participant, Bytes]
     ) -> None:
         before = as_bits(field.view(original, self._element_size))
-        earlier: list[tuple[Station, NDArray[Any], NDArray[np.bool]]] = []
-        for station, raw in changed.items():
+        earlier: list[tuple[Participant, NDArray[Any], NDArray[np.bool]]] = []
+        for participant, raw in changed.items():
             values = field.view(raw, self._element_size)
             wrote = as_bits(values) != before
             for other, other_values, other_wrote in earlier:
@@ -90,12 +109,12 @@ class _Merge:
                     clash &= as_bits(values) != as_bits(other_values)
                 if clash.any():
                     row, column = np.argwhere(clash)[0]
-                    sides = {other: other_values[row, column], station: values[row, column]}
+                    sides = {other: other_values[row, column], participant: values[row, column]}
                     raise self._conflict(start + int(row) * self._element_size, sides)
-            earlier.append((station, values, wrote))
+            earlier.append((participant, values, wrote))
 
-    def _conflict(self, byte: int, sides: dict[Station, Any]) -> SplitError:
-        name, host, labels = self.argument.name, self.argument.array, self._recorder.devices.labels
+    def _conflict(self, byte: int, sides: dict[Participant, Any]) -> SplitError:
+        name, host, labels = self.argument.name, self.argument.array, self._labels
         index = ", ".join(map(str, np.unravel_index(byte // host.itemsize, host.shape)))
         wrote = " and ".join(f"to {value} on {labels[p.index]}" for p, value in sides.items())
         return SplitError(
@@ -114,26 +133,24 @@ class _Merge:
             target[:] = first
 
     @contextmanager
-    def _versions(self, start: int) -> Iterator[dict[Station, Bytes]]:
+    def _versions(self, start: int) -> Iterator[dict[Participant, Bytes]]:
         """One block, as each device that may have changed it has it."""
         size = min(self._step, self.raw.size - start)
         with ExitStack() as stack:
             versions = {}
-            for station in self._changed_by[start]:
-                worker, memory = station.worker, station.arrays[self._place].copy.memory
+            for participant in self._changed_by[start]:
+                worker, memory = participant.worker, participant.copies[self._access].memory
                 if transfer.SMALL_BYTES <= size <= BLOCK_BYTES:
-                    staging = worker.staging(self._recorder)
+                    staging = worker.staging(self._log.phases)
                     block = staging.take()
                     stack.callback(staging.give_back, block)
                 else:
                     block = np.empty(size, np.uint8)
-                move = Move(
-                    self.argument.name, block[:size], memory, self.argument.offset + start, "copy"
-                )
-                log = Log(self._recorder, station.index)
-                transfer.fetch(move, worker, log)
-                log.settle()
-                versions[station] = move.host
+                label = Label(participant.index, "download", self.argument.name, size)
+                offset = self._access.whole.hull[0] + start
+                move = transfer.Move(label, block[:size], memory, offset, "copy")
+                transfer.copy_now([move], worker, worker.downloads, self._log, self._number)
+                versions[participant] = move.host
             yield versions
 
 

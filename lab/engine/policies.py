@@ -3,7 +3,7 @@
 These see exactly what a user's own policy sees.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import ClassVar
@@ -52,11 +52,28 @@ def apportion(count: int, shares: Sequence[float]) -> list[int]:
     return [end - start for start, end in pairwise(edges)]
 
 
+def _pieces(shares: Sequence[float], chunks: int | None, least: int = 1) -> list[int]:
+    """Each device's part of `chunks`."""
+    pieces = [least * (share > 0) for share in shares]
+    spare = max((chunks or 0) - sum(pieces), 0)
+    return [one + more for one, more in zip(pieces, apportion(spare, shares), strict=True)]
+
+
+def contiguous(
+    total: int, group_size: int, shares: Sequence[float], chunks: int | None, least: int
+) -> Iterator[tuple[int, int, int]]:
+    """A chain's step as (device, offset, size): each device's chunks lie together."""
+    counts, offset = apportion(-(-total // group_size), shares), 0
+    for device, pieces in enumerate(_pieces(shares, chunks, least)):
+        pieces = min(pieces, counts[device])
+        for groups in apportion(counts[device], [1 / pieces] * pieces if pieces else []):
+            yield device, offset, min(groups * group_size, total - offset)
+            offset += groups * group_size
+
+
 def static(shares: Sequence[float], chunks: int | None) -> Policy:
     """Each device gets its share, in one chunk or in its part of `chunks`."""
-    pieces = [int(share > 0) for share in shares]
-    spare = max((chunks or 0) - sum(pieces), 0)
-    pieces = [one + more for one, more in zip(pieces, apportion(spare, shares), strict=True)]
+    pieces = _pieces(shares, chunks)
 
     def policy(state: State) -> int:
         quota = apportion(state.groups(state.total), shares)[state.device]

@@ -1,230 +1,145 @@
-"""The one scheduler: it hands out chunks, and waits on one queue of completions.
+"""Handing out chunks to devices as they fall free.
 
 Each device is kept `depth` chunks ahead. When one of its chunks is done the policy is asked how
 much to give it next, and the chunk is cut from the front of what remains. With two devices, a
 depth of 2 and eight equal chunks, A gets 0 and 2, B gets 1 and 3, and chunk 4 goes to whichever
 finishes first.
-
-Policies and hooks run only here, on the caller's thread, so never at the same time. A step that
-would block (a pageable or staged copy) is taken on a helper thread, so that one slow device never
-holds up another.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from queue import Empty
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import perf_counter
-from typing import Any
 
-from lab.devices.recorder import Log, Recorder
-from lab.devices.threads import Helper, helper
-from lab.engine import drives
-from lab.engine.drives import Notice
-from lab.engine.pipeline import PipelineLike, Task
+from lab.devices.guard import call_user
+from lab.devices.throughput import Throughput
+from lab.engine.commands import CommandList
+from lab.engine.execution import Execution
+from lab.engine.executor import Submission
 from lab.engine.policies import Policy, State
-from lab.engine.stopping import wind_down
-from lab.jobs.geometry import Geometry
-from lab.records.errors import RunError, RunTimeout
-from lab.records.plan import MOST_CHUNKS, Plan
+from lab.engine.task import Task
+from lab.records.errors import RunError
+from lab.records.plan import MOST_CHUNKS
 from lab.records.trace import Chunk
 from lab.records.units import is_number
 
+_MOST_KEPT = 10_000  # chunks whose commands are worth keeping for the next run
+
 
 class Scheduler:
+    """Runs one range to its end: a job's, one step's of a chain, or a list's with an item a job.
+
+    lower: puts a chunk's commands in the execution's builder.
+    depths: for each device that takes part.
+    """
+
     def __init__(
         self,
-        pipelines: Mapping[int, PipelineLike],
-        geometry: Geometry,
-        policy: Policy,
-        plan: Plan,
-        depth: int | None,
-        recorder: Recorder,
-        known_to_end: bool,
+        execution: Execution,
+        lower: Callable[[Chunk], None],
+        depths: Mapping[int, int],
+        throughputs: Mapping[int, Throughput] | None = None,
+        repetition: int = 0,
     ) -> None:
-        """`known_to_end`: the job has run before, so a wait need not be open to Ctrl-C."""
-        self._pipelines, self._policy = pipelines, policy
-        self._plan, self._recorder = plan, recorder
-        self._total, self._group_size = geometry.total, geometry.group_size
-        self._may_be_direct = known_to_end and not (plan.timeout or plan.on_kernel or plan.on_read)
-        self._drive: drives.Threads
-        self._is_direct = False
-        self._in_flight: dict[int, Task] = {}
-        self._active = list(pipelines)
-        self._assigned = [0] * len(recorder.devices)
-        self._rates: list[float | None] = [None] * len(recorder.devices)
-        self._room = {d: depth or pipeline.depth for d, pipeline in pipelines.items()}
-        self._next_offset = 0
-        self._stopping = False
-        self._helpers: set[Helper] = set()
+        self._execution, self._lower, self._depths = execution, lower, depths
+        self._throughputs = throughputs or {device: Throughput() for device in depths}
+        self._repetition = range(repetition, repetition + 1)
+        self._in_flight = {device: deque[tuple[Chunk, Submission]]() for device in depths}
+        self._active = list(depths)
+        self._assigned = [0] * len(execution.recorder.devices)
+        self._count = 0
+        self.history: list[Chunk] = []  # timed, in the order that they ended
+        self.lists: list[CommandList] | None = []  # all of its commands, unless they are too many
 
-    def run(self) -> None:
-        try:
-            self._hand_out()
-            if self._is_direct:  # the host is idle now, and no blocking copy can hold it up
-                self._read_clocks()
-            while self._in_flight:
-                self._handle(self._next_notice())
-            if not self._is_direct:
-                self._read_clocks()
-        except BaseException as error:
-            self._stop(error)
-            raise
-        if self._next_offset < self._total:
+    def by_policy(self, policy: Policy, total: int, task: Task | None) -> None:
+        self._run(partial(self._ask, policy, total, task))
+        if left := total - sum(self._assigned):
             raise RunError(
-                f"The policy left every device without work, with {self._total - self._next_offset}"
-                f" of {self._total} items to go. Return more than 0 for at least one device."
+                f"The policy left every device without work, with {left} of {total} items to go. "
+                "Return more than 0 for at least one device."
             )
 
-    def _read_clocks(self) -> None:
-        if len(self._pipelines) > 1:
-            for device, pipeline in self._pipelines.items():
-                self._recorder.read_clock(device, pipeline.worker.downloads)
+    def in_parts(self, chunks: Iterable[Chunk]) -> None:
+        parts = {device: deque[tuple[int, int]]() for device in self._depths}
+        for chunk in chunks:
+            parts[chunk.device].append((chunk.offset, chunk.size))
+        self._run(lambda device: parts[device].popleft() if parts[device] else None)
 
-    def _hand_out(self) -> None:
+    def _run(self, deal: Callable[[int], tuple[int, int] | None]) -> None:
+        executor, plan = self._execution.executor, self._execution.plan
+        self._hand_out(deal)
+        while oldest := {own[0][1].log: own for own in self._in_flight.values() if own}:
+            ended = executor.wait_for(*(own[0][1] for own in oldest.values()))
+            chunk, _ = oldest[ended.log].popleft()
+            chunk = self._throughputs[chunk.device].measure(chunk, ended.log.resolve())
+            self.history.append(chunk)
+            if plan.on_read:
+                with self._execution.recorder.phase("hook", "on_read", chunk=chunk.number):
+                    call_user("The on_read hook", plan.on_read, chunk)
+            self._hand_out(deal)
+
+    def _hand_out(self, deal: Callable[[int], tuple[int, int] | None]) -> None:
         """One chunk at a time to each device with room, so that none is served twice first."""
-        asking = self._active
-        while self._next_offset < self._total and asking:
+        asking = list(self._active)
+        while asking:
             served = []
-            for device in [device for device in asking if self._room[device]]:
-                if self._next_offset < self._total and self._serve(device):
+            for device in asking:
+                if len(self._in_flight[device]) < self._depths[device] and (piece := deal(device)):
+                    self._submit(device, *piece)
                     served.append(device)
             asking = served
 
-    def _serve(self, device: int) -> bool:
-        remaining = self._total - self._next_offset
+    def _ask(
+        self, policy: Policy, total: int, task: Task | None, device: int
+    ) -> tuple[int, int] | None:
+        offset, group = sum(self._assigned), task.group_size if task else 1
+        if offset == total:
+            return None
+        rates: list[float | None] = [None] * len(self._assigned)
+        for each, throughput in self._throughputs.items():
+            rates[each] = throughput.rate
         state = State(
             device,
-            self._total,
-            remaining,
-            self._group_size,
-            perf_counter() - self._recorder.origin,
-            self._recorder.chunks,
-            list(self._rates),
-            [task.chunk for task in self._in_flight.values()],
+            total,
+            total - offset,
+            group,
+            perf_counter() - self._execution.recorder.origin,
+            self.history,
+            rates,
+            sorted(chunk for own in self._in_flight.values() for chunk, _ in own),
             list(self._assigned),
             list(self._active),
         )
-        size = _call("The policy", self._policy, state)
+        size = call_user("The policy", policy, state)
         if size is State.LATER:
-            return False
+            return None
         if not is_number(size) or size < 0:
             raise RunError(f"The policy returned {size!r}. Return a number of items, 0 or more.")
         if size == 0:
             self._active.remove(device)
-            return False
-        most = min(self._pipelines[device].most_items or remaining, remaining)
-        self._issue(device, min(math.ceil(size / self._group_size) * self._group_size, most))
-        return True
+            return None
+        size, placement = (
+            min(math.ceil(size / group) * group, total - offset),
+            self._execution.placement,
+        )
+        windows = placement.windows.get(placement.workers[device].owner)
+        return offset, windows.most_items(task, offset, size) if windows and task else size
 
-    def _issue(self, device: int, size: int) -> None:
-        number = len(self._recorder.chunks) + len(self._in_flight)
-        if number == MOST_CHUNKS:
+    def _submit(self, device: int, offset: int, size: int) -> None:
+        if self._count == MOST_CHUNKS:
             raise RunError(
                 f"The policy has made {MOST_CHUNKS:,} chunks, the limit. Make them larger."
             )
-        pipeline = self._pipelines[device]
-        chunk = Chunk(number, device, self._next_offset, size)
-        self._next_offset += size
+        self._count += 1
         self._assigned[device] += size
-        self._room[device] -= 1
-        is_last = self._next_offset == self._total
-        if number == 0:
-            self._choose_drive(only_chunk=is_last)
-        task = Task(chunk, pipeline.worker, Log(self._recorder, device, number), is_last)
-        self._in_flight[number] = task
-        self._take(self._launch, task, "upload" if pipeline.launch_blocks else None)
-
-    def _choose_drive(self, only_chunk: bool) -> None:
-        if self._plan.drive == "callbacks":
-            self._drive = drives.Callbacks()
-            return
-        self._is_direct = self._may_be_direct and (
-            only_chunk or not any(pipeline.blocks_midway for pipeline in self._pipelines.values())
-        )
-        self._drive = drives.Direct() if self._is_direct else drives.Threads()
-
-    def _launch(self, task: Task) -> Notice:
-        pipeline = self._pipelines[task.chunk.device]
-        kernel = pipeline.launch(task)
-        if not self._is_direct and (self._plan.on_kernel or pipeline.collect_blocks(task)):
-            return Notice(task, "kernel", kernel)
-        return Notice(task, "read", pipeline.collect(task) or kernel)
-
-    def _collect(self, task: Task) -> Notice:
-        return Notice(task, "read", self._pipelines[task.chunk.device].collect(task))
-
-    def _take(self, step: Callable[[Task], Notice], task: Task, role: str | None) -> None:
-        """Take a step here, or on the device's helper for that role."""
-
-        def attempt() -> None:
-            try:
-                if not self._stopping:
-                    self._drive.expect(step(task))
-            except Exception as error:
-                self._drive.expect(Notice(task, "read", error=error))
-
-        if role is None or self._is_direct:
-            attempt()
-        else:
-            worker = task.worker.owner if role == "upload" else task.worker  # whose queue it is
-            thread = helper(worker.device, role)
-            self._helpers.add(thread)
-            thread.submit(attempt)
-
-    def _next_notice(self) -> Notice:
-        self._recorder.check_stop()
-        timeout = self._plan.timeout
-        left = None if timeout is None else timeout - (perf_counter() - self._recorder.origin)
-        race_is_over = len(self._pipelines) == 1 or self._next_offset == self._total
-        try:
-            if left is None or left > 0:
-                return self._drive.next(left, race_is_over)
-        except Empty:
-            pass
-        done = sum(chunk.size for chunk in self._recorder.chunks)
-        raise RunTimeout(
-            f"The run passed its timeout of {timeout:g} s with {done} of {self._total} items "
-            "done. Raise timeout=, or use a smaller size."
-        )
-
-    def _handle(self, notice: Notice) -> None:
-        task, chunk = notice.task, notice.task.chunk
-        pipeline = self._pipelines[chunk.device]
-        if notice.error:
-            raise RunError(
-                f"{task.worker.device.name} failed on items {chunk.offset} to "
-                f"{chunk.offset + chunk.size}: {notice.error}"
-            ) from notice.error
-        if notice.stage == "kernel":
-            self._hook("on_kernel", chunk)
-            self._take(self._collect, task, "download" if pipeline.collect_blocks(task) else None)
-            return
-
-        chunk = pipeline.finish(task)
-        self._rates[chunk.device] = pipeline.pace.rate
-        self._recorder.chunks.append(chunk)
-        del self._in_flight[chunk.number]
-        self._room[chunk.device] += 1
-        self._hook("on_read", chunk)
-        self._hand_out()
-
-    def _hook(self, name: str, chunk: Chunk) -> None:
-        if hook := getattr(self._plan, name):
-            with self._recorder.phase("hook", name, chunk=chunk.number):
-                _call(f"The {name} hook", hook, chunk)
-
-    def _stop(self, error: BaseException) -> None:
-        self._stopping = True
-        self._recorder.unfinished = [task.chunk for task in self._in_flight.values()]
-        logs = [task.log for task in self._in_flight.values()]
-        workers = [pipeline.worker for pipeline in self._pipelines.values()]
-        wind_down(error, self, workers, logs, self._helpers)
-        for log in logs:
-            log.settle()
-
-
-def _call(what: str, function: Callable[[Any], Any], argument: object) -> Any:
-    try:
-        return function(argument)
-    except Exception as error:
-        raise RunError(f"{what} raised {type(error).__name__}: {error}") from error
+        builder, executor = self._execution.builder, self._execution.executor
+        where = {"job": builder.job, "repetition": self._repetition.start}
+        chunk = Chunk(executor.chunk_count, device, offset, size, **where)
+        self._lower(chunk)
+        commands = builder.take()
+        self.lists = self.lists if self._count <= _MOST_KEPT else None
+        if self.lists is not None:
+            self.lists.append(commands)
+        submission = executor.submit(commands, self._repetition, self._depths[device])
+        self._in_flight[device].append((chunk, submission))

@@ -1,86 +1,104 @@
 """Arrays too large for a device: each chunk gets a window, and a pointer moved to match."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pyopencl as cl
 
+from lab.devices.discovery import Device
 from lab.devices.pool import Worker
-from lab.devices.recorder import Recorder
-from lab.engine.station import may_share
-from lab.jobs.arguments import ArrayArgument
-from lab.jobs.binding import Binding
-from lab.memory import transfer
-from lab.memory.store import Move, Store
+from lab.engine.task import Access, Task
+from lab.memory.store import DeviceCopy, Store, allocate
 from lab.records.errors import LabError
-from lab.records.trace import Chunk
 from lab.records.units import format_bytes
 
 _LARGEST_BYTES = 2**28  # more would only make the pipeline slow to fill
-_IN_FLIGHT = 8  # windows of each array that the device must have room for
+_IN_FLIGHT = 4  # windows for each array of a task
+_FULL = 0.9  # of a device's memory
+
+
+def stores_to_stream(tasks: Sequence[Task], devices: Sequence[Device], is_list: bool) -> set[Store]:
+    """Those over a device's largest allocation and, if it would be full, the largest others.
+
+    An array can stream if it is sliced wherever it is used. In a list, where each job is on one
+    device, an array that is not sliced can take a window for as long as its job runs.
+    """
+    largest, memory = min(d.max_allocation for d in devices), min(d.memory for d in devices)
+    able: dict[Store, bool] = {}
+    for task in tasks:
+        for access in task.accesses:
+            store = access.store
+            fits = is_list and len(tasks) > 1 and store.size <= largest and not store.is_resident
+            is_sliced = access.is_sliced and not task.binding.is_whole
+            able[store] = able.get(store, True) and (is_sliced or fits)
+    held = sum(store.size for store in able)
+    room, streamed = memory / 2 if held > _FULL * memory else memory, set()
+    for store in sorted(able, key=lambda store: -store.size):
+        if able[store] and (store.size > largest or held > room):
+            streamed.add(store)
+            held -= store.size
+    if held > memory and (not is_list or len(tasks) == 1):
+        smallest = min(devices, key=lambda device: device.memory)
+        raise LabError(
+            f"The arrays that must be whole take {format_bytes(held)}, but {smallest.name} has "
+            f"{format_bytes(memory)}. Declare rows=, so that they can stream, or use less."
+        )
+    return streamed
 
 
 class Windows:
-    """One worker's. A window is made for its chunk, and goes when the chunk's commands do."""
+    """One device's ring of equal allocations, which the streamed arrays take in turn."""
 
     def __init__(
-        self,
-        worker: Worker,
-        binding: Binding,
-        arrays: Sequence[tuple[ArrayArgument, Store]],
-        wanted: str,
-        recorder: Recorder,
+        self, worker: Worker, tasks: Sequence[Task], streamed: set[Store], held: int
     ) -> None:
-        self._worker, self._binding, self._arrays = worker, binding, arrays
-        self.routes = {
-            store.name: self._route(argument, store, wanted) for argument, store in arrays
-        }
-        if "staged" in self.routes.values():
-            worker.staging(recorder)
-        self.blocks = any(transfer.blocks_caller(route, worker) for route in self.routes.values())
-        self.most_items = min((self._most_items(argument) for argument, _ in arrays), default=None)
+        self._worker, self._streamed, device = worker, streamed, worker.device
+        self._ring: dict[int, cl.Buffer] = {}
+        self.turn, least = 0, 1
+        for task in tasks:
+            for access in self._accesses(task):
+                middle = task.total // task.group_size // 2 * task.group_size
+                least = max(least, needed := _width(access, middle, task.group_size))
+                if needed > device.max_allocation:
+                    raise LabError(
+                        f"One work-group touches {format_bytes(needed)} of {access.store.name!r}, "
+                        f"but {device.name} allows {format_bytes(device.max_allocation)}. Give a "
+                        "smaller local_size."
+                    )
+        at_once = max(len(self._accesses(task)) for task in tasks)
+        room = int(_FULL * device.memory) - held
+        fair = min(room // (_IN_FLIGHT * at_once), device.max_allocation, _LARGEST_BYTES)
+        self._size = max(min(fair, max(store.size for store in streamed)), least)
+        self._count = min(max(room // self._size, at_once), _IN_FLIGHT * at_once)
 
-    def open(self, chunk: Chunk) -> tuple[list[Move], list[Move], list[cl.Buffer]]:
-        """Point the kernel at a chunk's windows. Returns their uploads, downloads and memory."""
-        uploads, downloads, memories = [], [], []
-        kernel, context = self._binding.kernels[self._worker], self._worker.context.handle
-        for argument, store in self._arrays:
-            start, end = self._binding.bytes_touched(argument, chunk.offset, chunk.size)
-            host, route = store.raw[start:end], self.routes[store.name]
-            if route == "zero-copy" and host.size:
-                access = cl.mem_flags.READ_WRITE if argument.writes else cl.mem_flags.READ_ONLY
-                memory = cl.Buffer(context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
-            else:
-                memory = cl.Buffer(context, cl.mem_flags.READ_WRITE, max(host.size, 1))
-                move = Move(store.name, host, memory, 0, route)
-                if host.size and argument.reads:
-                    uploads.append(move)
-                if host.size and argument.writes:
-                    downloads.append(move)
-            memories.append(memory)
-            for position in argument.positions:
-                kernel.set_arg(position, memory)
-                kernel.set_arg(self._binding.shift_of[position], np.int64(-start))
-        return uploads, downloads, memories
+    def most_items(self, task: Task, offset: int, size: int) -> int:
+        """How much of a piece of the range fits in one set of windows."""
 
-    def _route(self, argument: ArrayArgument, store: Store, wanted: str) -> str:
-        if wanted in ("copy", "staged"):
-            return wanted
-        if not self._worker.in_host_memory:
-            return "staged"  # pinning takes a buffer over the whole array
-        return "zero-copy" if may_share(self._binding, argument, store) else "copy"
+        def widest(items: int) -> int:
+            return max((_width(each, offset, items) for each in self._accesses(task)), default=0)
 
-    def _most_items(self, argument: ArrayArgument) -> int:
-        device, group = self._worker.device, self._binding.geometry.group_size
-        row = argument.array.nbytes // len(argument.array)
-        group_bytes = row if argument.rows == "group" else row * group * int(argument.rows or 1)
-        halo_bytes = 2 * argument.halo * row
-        if group_bytes + halo_bytes > device.max_allocation:
-            raise LabError(
-                f"One work-group touches {format_bytes(group_bytes + halo_bytes)} of "
-                f"{argument.name!r}, but {device.name} allows "
-                f"{format_bytes(device.max_allocation)}. Give a smaller local_size."
-            )
-        fair_part = device.memory // (_IN_FLIGHT * len(self._arrays))
-        room = min(device.max_allocation, fair_part, _LARGEST_BYTES)
-        return int(max((room - halo_bytes) // group_bytes, 1) * group)
+        sizes = range(task.group_size, size + task.group_size, task.group_size)
+        return min(max(bisect_right(sizes, self._size, key=widest), 1) * task.group_size, size)
+
+    def pieces(self, task: Task, offset: int, size: int) -> Iterator[tuple[int, int]]:
+        end = offset + size
+        while offset < end:
+            yield offset, (size := self.most_items(task, offset, end - offset))
+            offset += size
+
+    def open(self, store: Store, start: int, end: int, mode: str) -> DeviceCopy:
+        """A window on those bytes. The hazards keep it from being filled while still in use."""
+        if mode == "zero-copy" and start < end:
+            return DeviceCopy(self._worker, store.in_place(self._worker, start, end), mode, start)
+        slot, self.turn = self.turn % self._count, self.turn + 1
+        if slot not in self._ring:
+            self._ring[slot] = allocate(self._worker, self._size)
+        return DeviceCopy(self._worker, self._ring[slot], mode, start)
+
+    def _accesses(self, task: Task) -> list[Access]:
+        return [access for access in task.accesses if access.store in self._streamed]
+
+
+def _width(access: Access, offset: int, size: int) -> int:
+    start, end = access.footprint(offset, size).hull
+    return end - (start if access.is_sliced else 0)

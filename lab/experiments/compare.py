@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -14,11 +14,12 @@ from lab.devices import selectors
 from lab.devices.pool import PROCESS_POOL, WorkerPool
 from lab.devices.recorder import Recorder
 from lab.engine.execute import execute, plan_for
+from lab.engine.work_cache import Circumstances
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, afresh
 from lab.records.finding import Findings
-from lab.records.plan import Plan
+from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.units import format_seconds, whole_number
 from lab.results.display import Shown
 from lab.results.run import Run
@@ -121,13 +122,21 @@ class Comparison(Shown):
         )
 
 
-def compare(job: Work, cold: bool = False, repeats: int | None = None, **plan: Any) -> Comparison:
+@takes_a_plan
+def compare(
+    job: Work,
+    cold: bool = False,
+    repeats: int | None = None,
+    *,
+    plan: Plan | None = None,
+    **keywords: Unpack[PlanKeywords],
+) -> Comparison:
     """Run a job on each device alone, then on all together, under one plan.
 
     cold: every run pays for new contexts, programs and memory, as in a new process.
     repeats: timed runs of each, interleaved. By default 5, or 3 if cold.
     """
-    together = plan_for(job, {"devices": "all"} | plan)
+    together = plan_for(job, {"devices": "all", **keywords})
     if repeats is None:
         repeats = 3 if cold else 5
     repeats = whole_number(repeats, "repeats", least=1)
@@ -143,7 +152,7 @@ def compare(job: Work, cold: bool = False, repeats: int | None = None, **plan: A
         scratch.restore()
         subject, pool = (afresh(subject), WorkerPool()) if cold else (subject, PROCESS_POOL)
         recorder = Recorder()
-        execute(subject, plan, recorder, pool)
+        execute(subject, plan, recorder, Circumstances(pool))
         return Run(recorder, plan)
 
     if not cold:

@@ -57,11 +57,7 @@ def hints() -> Iterator[str]:
     """About drivers that seem to be here, and give no device."""
     present = {device.driver for device in discover()}
     folders = loader.vendor_folders()
-    registered = {
-        path: path.read_text(errors="replace").strip()
-        for folder in folders
-        for path in folder.glob("*.icd")
-    }
+    registered = loader.registered()
     for path, library in registered.items():
         try:
             ctypes.CDLL(library)

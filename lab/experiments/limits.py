@@ -13,10 +13,11 @@ from lab.compiler.building import internal_source
 from lab.compiler.programs import program_for
 from lab.compiler.source import Source
 from lab.devices.discovery import Device
+from lab.devices.guard import check, driver_calls
 from lab.devices.pool import PROCESS_POOL
-from lab.devices.recorder import NANOSECOND, Log, Recorder, read_timestamps
+from lab.devices.recorder import NANOSECOND, Label, Log, Phases, Recorder, read_timestamps
 from lab.memory import transfer
-from lab.memory.store import Move, Store
+from lab.memory.store import Extent, Store
 from lab.records.errors import RunError
 
 _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
@@ -31,6 +32,7 @@ class Rate(NamedTuple):
     rate: float  # bytes a second, on the host's clock
 
 
+@driver_calls()
 def measure(device: Device) -> list[Rate]:
     """Fill in `device.limits`, and return the rates of its transfers."""
     try:
@@ -77,7 +79,7 @@ class _Bench:
         for path in ("copy", "staged", "pinned"):
             for direction in ("upload", "download"):
                 for size in sizes:
-                    carry = partial(self._carry, direction, self._move(store, path, size))
+                    carry = partial(self._carry, self._moves(direction, store, path, size))
                     seconds = _median(carry, 3 if size > 2**20 else 9)
                     rates.append(Rate(path, direction, size, size / seconds))
         return rates
@@ -86,15 +88,15 @@ class _Bench:
         """How much of the quicker direction's time is added when both run at once: 0 to 1."""
         queues = {"upload": self._worker.uploads, "download": self._worker.downloads}
         stores = {way: Store(np.ones(size, np.uint8), "probe", writes=True) for way in queues}
-        moves = {way: self._move(store, "pinned", size) for way, store in stores.items()}
+        moves = {way: self._moves(way, store, "pinned", size) for way, store in stores.items()}
 
         def carry(*directions: str) -> None:
-            log = Log(self._recorder, 0)
+            events = []
             for way in directions:
-                transfer.carry(way, [moves[way]], self._worker, queues[way], log)
+                events += [move.call(queues[way], is_blocking=False)() for move in moves[way]]
                 queues[way].flush()
-            for way in directions:
-                queues[way].finish()
+            for event in events:
+                event.wait()
 
         quicker, slower = sorted(_median(partial(carry, way), 5) for way in queues)
         return min(max((_median(partial(carry, *queues), 5) - slower) / quicker, 0.0), 1.0)
@@ -113,14 +115,12 @@ class _Bench:
                 return 128 * items * steps / seconds
             steps *= 4
 
-    def _move(self, store: Store, path: str, size: int) -> Move:
-        memory = store.copy_on(self._worker, path, self._recorder).memory
-        return Move(store.name, store.raw[:size], memory, 0, path)
+    def _moves(self, direction: str, store: Store, mode: str, size: int) -> list[transfer.Move]:
+        extent = Extent(store, store.copy_on(self._worker, mode, self._recorder), 0, size)
+        return [move for _, move in transfer.moves(Label(0, direction, ""), extent)]
 
-    def _carry(self, direction: str, move: Move) -> None:
-        log = Log(self._recorder, 0)
-        transfer.carry(direction, [move], self._worker, self._queue, log)
-        self._queue.finish()
+    def _carry(self, moves: list[transfer.Move]) -> None:
+        transfer.copy_now(moves, self._worker, self._queue, Log(Phases()))
 
     def _zeros(self, size: int) -> cl.Buffer:
         memory = cl.Buffer(self._worker.context.handle, cl.mem_flags.READ_WRITE, size)
@@ -139,6 +139,7 @@ def _median(call: Callable[[], object], count: int) -> float:
     call()
     times = []
     for _ in range(count):
+        check()
         start = perf_counter()
         call()
         times.append(perf_counter() - start)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lab.jobs.job import Out, data_of
 from lab.jobs.work import Work, data_in, jobs_of, with_stand_ins, written_in
-from lab.memory.buffer import Resident
+from lab.memory.buffer import Resident, follow
 from lab.memory.regions import Region, regions
 
 _WIDEST_ALIGNMENT = 128
@@ -31,13 +31,13 @@ class Scratch:
             self._copy_region(region, changing)
         wholes: dict[object, Any] = {}
         for buffer in (data for data in every if isinstance(data, Resident)):
-            store = buffer.place.store
+            store = buffer.view.store
             if store not in wholes:
                 start = buffer.snapshot()
                 wholes[store] = start.copy() if as_arrays else type(buffer)(start.copy())
                 put: Any = np.copyto if as_arrays else Resident.overwrite
                 self._restorers.append(partial(put, wholes[store], start))
-            self._twins[id(buffer)] = wholes[store][buffer.rows]
+            self._twins[id(buffer)] = follow(buffer.path, wholes[store])
         self.work = with_stand_ins(work, self._twins)
 
     def restore(self) -> None:

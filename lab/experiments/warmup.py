@@ -5,11 +5,12 @@ from threading import Event
 
 from lab.devices.recorder import Recorder
 from lab.engine.execute import execute
+from lab.engine.work_cache import Circumstances
 from lab.jobs.work import Work
 from lab.records.plan import Plan
 from lab.results.run import Run
 
-_MOST_RUNS = 30
+_MOST_RUNS = 40
 
 
 def warm_run(job: Work, plan: Plan, restore: Callable[[], None], stop: Event | None = None) -> Run:
@@ -18,7 +19,7 @@ def warm_run(job: Work, plan: Plan, restore: Callable[[], None], stop: Event | N
         restore()
         recorder = Recorder(stop)
         recorder.check_stop()
-        execute(job, plan, recorder)
+        execute(job, plan, recorder, Circumstances(is_warm_up=True))
         if recorder.was_warm:
             break
     return Run(recorder, plan)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import isqrt, log2
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,17 +10,37 @@ from numpy.typing import NDArray
 from lab.compiler.kernel import Kernel
 from lab.jobs.job import In, InOut, Job, Out
 from lab.jobs.values import LocalMemory
-from lab.jobs.work import Chain, Step
+from lab.jobs.work import Chain, Step, Until
 from lab.records.errors import LabError, listed
 from lab.records.paths import KERNELS
 from lab.records.units import parse_size
 
 Array = NDArray[Any]
+Size = int | float | str | None
+ChainName = Literal["fft", "jacobi", "stencil"]
+JobName = Literal[
+    "vector_add",
+    "fill",
+    "triad",
+    "mandelbrot",
+    "nbody",
+    "gemm",
+    "blur",
+    "histogram",
+    "spmv",
+    "reduce",
+]
 
 
-def workload(name: str, n: int | float | str | None = None) -> Any:
+@overload
+def workload(name: JobName, n: Size = None) -> Job: ...
+@overload
+def workload(name: ChainName, n: Size = None) -> Chain: ...
+@overload
+def workload(name: str, n: Size = None) -> Job | Chain: ...
+def workload(name: str, n: Size = None) -> Job | Chain:
     """A job or chain of about `n` elements, or by default of a size that suits a laptop."""
-    known = {**WORKLOADS, **CHAINS}
+    known: dict[str, tuple[Callable[[int], Job | Chain], str]] = {**WORKLOADS, **CHAINS}
     if name not in known:
         raise LabError(f"There is no workload {name!r}. Choose {listed(known)}.")
     make, default = known[name]
@@ -204,8 +224,46 @@ def _stencil(n: int) -> Chain:
     )
 
 
+def _jacobi(n: int) -> Chain:
+    """It sweeps there and back until the residual is a thousandth of the hottest source."""
+    batch, group, diagonal = 16, 128, np.float32(4.25)
+
+    def relax(heat: Array, before: Array, after: Array, side: int, inverse: float) -> None:
+        u = np.pad(before, 1)
+        after[:] = (heat + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * inverse
+
+    def residual(before: Array, after: Array, largest: Array, cells: int, diagonal: float) -> None:
+        starts = np.arange(0, cells, batch * group)
+        largest[:] = np.maximum.reduceat(np.abs(after - before), starts) * diagonal
+
+    side, path, options = isqrt(n), KERNELS / "jacobi.cl", f"-DBATCH={batch}"
+    heat, cells = _uniform((side, side), 0), side * side
+    solution, spare = np.full_like(heat, 0), np.full_like(heat, 0)
+    kernel = Kernel.from_file(path, "relax", options)
+    jobs = []
+    for before, after in (solution, spare), (spare, solution):
+        args = [
+            In(heat, rows=1),
+            In(before, rows=1, halo=1),
+            Out(after, rows=1),
+            side,
+            1 / diagonal,
+        ]
+        jobs.append(Job(kernel, (side, side), args, axis=1, reference=relax))
+
+    items = _round_up(cells, batch * group) // batch
+    largest = np.full(items // group, 0, np.float32)
+    flat = [In(plate.reshape(-1), rows=batch) for plate in (spare, solution)]
+    args = [*flat, Out(largest, rows="group"), LocalMemory(4 * group), cells, diagonal]
+    jobs.append(
+        Job(Kernel.from_file(path, "residual", options), items, args, group, reference=residual)
+    )
+    return Chain(jobs, 500, Until(largest, lambda largest: largest.max() < 1e-3, every=5))
+
+
 CHAINS: dict[str, tuple[Callable[[int], Chain], str]] = {
     "fft": (_fft, "1Mi"),
+    "jacobi": (_jacobi, "256Ki"),
     "stencil": (_stencil, "1Mi"),
 }
 WORKLOADS: dict[str, tuple[Callable[[int], Job], str]] = {

@@ -93,7 +93,7 @@ def _guessed(parameter: Parameter, arg: object) -> Parameter:
 def view_of(arg: object) -> BufferView | None:
     data = data_of(arg)
     return (
-        data.place if isinstance(data, Resident) else data if isinstance(data, BufferView) else None
+        data.view if isinstance(data, Resident) else data if isinstance(data, BufferView) else None
     )
 
 

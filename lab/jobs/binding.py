@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ from lab.devices.pool import Worker
 from lab.devices.recorder import Recorder
 from lab.jobs.arguments import ArrayArgument, match_arguments, view_of
 from lab.jobs.geometry import Geometry, Limits, plan_geometry
-from lab.jobs.job import Job, data_of
+from lab.jobs.job import Job
+from lab.jobs.values import can_change, kernel_value
 from lab.jobs.work import Step, at_step
 from lab.records.errors import LabError
 from lab.records.units import format_bytes
@@ -33,26 +33,22 @@ class Binding:
     parameters: list[Parameter]
     arguments: list[ArrayArgument]
     values: dict[int, Any]  # the other arguments, by position
-    steps: list[tuple[int, Parameter, Step]]  # those of them that change along a chain
+    changing: dict[int, Any]  # those of them that can be changed in place, as they were given
+    steps: list[tuple[int, Parameter, Step]]  # those that change along a chain
     geometry: Geometry
     whole_groups: bool  # the answer may depend on the size of the work-groups
     has_children: bool  # it enqueues kernels from the device
     is_whole: bool  # it can only be launched whole
     shift_of: dict[int, int]  # for a pointer's position, that of the argument which moves it
-    windowed: frozenset[int]  # positions of the arrays that are too large to be held whole
     kernels: dict[Worker, cl.Kernel]  # this job's own: setting arguments is not thread-safe
     launched: set[object] = field(default_factory=set)  # shapes of launch met so far
 
-    @cached_property
-    def has_one_memory(self) -> bool:
-        """Its workers are one device, or replicas on one, so there are no copies to merge."""
-        return len({worker.owner for worker in self.kernels}) == 1
-
-    def is_windowed(self, argument: ArrayArgument) -> bool:
-        return bool(argument.rows) and self.windowed.issuperset(argument.positions)
-
-    def only_on(self, worker: Worker) -> "Binding":
-        return replace(self, kernels={worker: self.kernels[worker]}, windowed=frozenset())
+    def read_values(self) -> None:
+        """Pass on what the user has changed in place since the last run."""
+        for position, arg in self.changing.items():
+            self.values[position] = value = kernel_value(self.parameters[position], arg)
+            for kernel in self.kernels.values():
+                quirks.set_argument(kernel, position, value)
 
     def bytes_touched(self, argument: ArrayArgument, offset: int, size: int) -> tuple[int, int]:
         """In the array's store, by a piece of the range."""
@@ -81,18 +77,23 @@ def refuse_without_device_enqueue(device: Device) -> None:
 
 
 def bind(
-    job: Job, workers: Mapping[int, Worker], recorder: Recorder, in_chain: bool = False
+    job: Job,
+    workers: Mapping[int, Worker],
+    recorder: Recorder,
+    in_chain: bool,
+    windowed: Iterable[int],
 ) -> Binding:
-    """`workers` are by their index among the recorder's devices."""
+    """Build a job's kernel for each worker, and match its arguments.
+
+    workers: by their index among the recorder's devices.
+    windowed: the positions of the pointers that each launch must be able to move.
+    """
     source = job.kernel.assembled
     if pipe := pipe_parameter(source.text, job.kernel.name):
         raise cannot_be_split(pipe, "a pipe")
     shifts = {
         i: view.offset for i, arg in enumerate(job.args) if (view := view_of(arg)) and view.offset
     }
-    windowed = frozenset[int]()
-    if not (in_chain or job.kernel.runs_whole):
-        windowed = _too_large(job, workers.values())
     shifts |= dict.fromkeys(sorted(windowed), 0)
     if shifts and source.binary:
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
@@ -133,30 +134,14 @@ def bind(
         parameters=parameters,
         arguments=arguments,
         values=values,
+        changing={i: job.args[i] for i, v in values.items() if v and can_change(job.args[i])},
         steps=steps,
         geometry=geometry,
         whole_groups=whole_groups,
         has_children=source.enqueues,
         is_whole=job.kernel.runs_whole,
         shift_of=shift_of,
-        windowed=windowed,
         kernels=kernels,
-    )
-
-
-def _too_large(job: Job, workers: Iterable[Worker]) -> frozenset[int]:
-    """Arrays with rows that are over a device's largest allocation; all, if it would be full."""
-    devices = [worker.device for worker in workers]
-    arrays = {
-        i: data for i, arg in enumerate(job.args) if isinstance(data := data_of(arg), np.ndarray)
-    }
-    total = sum({array.ctypes.data: array.nbytes for array in arrays.values()}.values())
-    is_full = any(total > 0.9 * device.memory for device in devices)
-    largest = 0 if is_full else min(device.max_allocation for device in devices)
-    return frozenset(
-        i
-        for i, array in arrays.items()
-        if getattr(job.args[i], "rows", None) and array.nbytes > largest
     )
 
 

@@ -8,7 +8,8 @@ from lab.jobs.binding import Binding
 from lab.records.errors import SplitError
 
 
-def refuse_unsplittable(binding: Binding) -> None:
+def refuse_unsplittable(binding: Binding, has_one_memory: bool) -> None:
+    """`has_one_memory`: the devices are replicas on one, so there are no copies to merge."""
     name, traits = binding.name, binding.traits
     if binding.is_whole:
         raise SplitError(f"{name} is a binary or enqueues kernels, so it runs on one device only.")
@@ -21,7 +22,7 @@ def refuse_unsplittable(binding: Binding) -> None:
                 f"Arguments {one.name!r} and {other.name!r} overlap in one buffer, and one may be "
                 "written. End each view where its part ends, or run on one device."
             )
-    if binding.has_one_memory:
+    if has_one_memory:
         return
     if traits.program_variables:
         raise SplitError(

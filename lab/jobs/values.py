@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+from numpy.typing import NDArray
 
 from lab.compiler.signature import Parameter
 from lab.devices.quirks import SVM_TYPES
@@ -55,7 +56,8 @@ def kernel_value(parameter: Parameter, value: Any) -> Any:
         if value is not None:
             raise _mismatch(parameter, value, "None, for which the lab passes the device's queue")
         return None
-    value = value.array if isinstance(value, BufferView) else value
+    if isinstance(value, BufferView):
+        value = value.array if value.original is None else value.original
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.reshape(())[()]
     if parameter.scalar is None:
@@ -63,6 +65,16 @@ def kernel_value(parameter: Parameter, value: Any) -> Any:
     if parameter.size == parameter.scalar.itemsize:
         return _number(parameter, parameter.scalar, value).tobytes()
     return _vector(parameter, parameter.scalar, value)
+
+
+def can_change(value: object) -> bool:
+    """Whether a value can be changed in place, so that each run must read it again."""
+    return isinstance(value, np.ndarray | np.void | list | BufferView)
+
+
+def memory_of(value: Any) -> NDArray[Any]:
+    """An array over the memory of a value that can change."""
+    return np.frombuffer(value, np.uint8) if isinstance(value, np.void) else np.asarray(value)
 
 
 def step_setter(

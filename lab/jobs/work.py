@@ -4,7 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lab.jobs.job import Declaration, Job, data_of
+from lab.memory.buffer import Resident
+from lab.memory.store import BufferView
 from lab.records.errors import LabError
 from lab.records.units import whole_number
 
@@ -26,21 +31,56 @@ class Step:
 STEP = Step(int)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Until:
+    """A test that ends a chain: after each `every` repetitions, the chain ends if `done(x)`.
+
+    `x` is an array or a `lab.Buffer` that the chain writes. It alone comes to the host for the
+    test, and `done` gets it as a read-only numpy array.
+    """
+
+    x: Any
+    done: Callable[[NDArray[Any]], object]
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.x, np.ndarray | Resident | BufferView):
+            given = type(self.x).__name__
+            raise LabError(f"lab.Until tests a numpy array or a Buffer, not a {given}.")
+        if not callable(self.done):
+            raise LabError(
+                "lab.Until takes a function of the array, which is true when it is done."
+            )
+        vars(self).update(every=whole_number(self.every, "every", least=1))
+
+    def __repr__(self) -> str:
+        return f"Until(…, every={self.every})"
+
+
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Chain:
-    """Dependent jobs, run in order `repeat` times. An array that they share is one buffer."""
+    """Dependent jobs, run in order `repeat` times, or fewer if `until` ends it.
+
+    An array that they share is one buffer.
+    """
 
     jobs: tuple[Job, ...]
     repeat: int
+    until: Until | None
 
-    def __init__(self, jobs: Iterable[Job], repeat: int = 1) -> None:
+    def __init__(self, jobs: Iterable[Job], repeat: int = 1, until: Until | None = None) -> None:
         jobs = _checked([jobs] if isinstance(jobs, Job) else jobs, "A chain")
-        vars(self).update(jobs=jobs, repeat=whole_number(repeat, "repeat", least=1))
+        if not isinstance(until, Until | None):
+            raise LabError("until= takes a lab.Until: until=lab.Until(residual, is_small).")
+        vars(self).update(jobs=jobs, repeat=whole_number(repeat, "repeat", least=1), until=until)
 
     @property
     def name(self) -> str:
+        return f"{'up to ' if self.until else ''}{self.name_after(self.repeat)}"
+
+    def name_after(self, repetitions: int) -> str:
         names = dict.fromkeys(job.kernel.name or "kernel" for job in self.jobs)
-        return f"{len(self.jobs) * self.repeat} steps of {', '.join(names)}"
+        return f"{len(self.jobs) * repetitions} steps of {', '.join(names)}"
 
     def __repr__(self) -> str:
         return f"<Chain of {self.name}>"
@@ -60,8 +100,9 @@ def jobs_of(work: Work) -> tuple[Job, ...]:
 
 
 def data_in(work: Work) -> list[Any]:
-    """Each argument of each job, without its declaration."""
-    return [data_of(arg) for job in jobs_of(work) for arg in job.args]
+    """Each argument of each job, without its declaration, and the array that `until` tests."""
+    tested = [work.until.x] if isinstance(work, Chain) and work.until else []
+    return [data_of(arg) for job in jobs_of(work) for arg in job.args] + tested
 
 
 def written_in(work: Work) -> list[Any]:
@@ -79,7 +120,8 @@ def with_stand_ins(work: Work, stand_ins: Mapping[int, Any]) -> Any:
 
     jobs = [replace(job, args=tuple(map(swapped, job.args))) for job in jobs_of(work)]
     if isinstance(work, Chain):
-        return Chain(jobs, work.repeat)
+        until = work.until and replace(work.until, x=swapped(work.until.x))
+        return Chain(jobs, work.repeat, until)
     return jobs[0] if isinstance(work, Job) else jobs
 
 

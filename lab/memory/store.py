@@ -1,9 +1,11 @@
-"""The one mechanism through which an array's data reaches a device and comes back."""
+"""An array's memory on the host and the devices, and which of its bytes are current where."""
 
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
+from itertools import pairwise
+from mmap import PAGESIZE
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,33 +16,34 @@ from lab.devices import quirks
 from lab.devices.discovery import Device
 from lab.devices.pinning import Pin
 from lab.devices.pool import Worker
-from lab.devices.recorder import Command, Recorder
+from lab.devices.recorder import Recorder, Timed
 from lab.memory.elements import as_bytes
 from lab.memory.ranges import Ranges
 from lab.records.errors import LabError
-from lab.records.units import Bytes, format_bytes
+from lab.records.units import format_bytes
+
+_MOST_PINS, _SMALLEST_PIN = 8, 2**24
 
 
 @dataclass(eq=False)
 class DeviceCopy:
-    """An array as one worker holds it."""
+    """An array as one worker holds it. A window is a copy that starts at byte `base`."""
 
     worker: Worker
     memory: cl.Buffer
-    route: str  # "copy", "staged", "pinned" or "zero-copy"
+    mode: str  # of its transfers: "copy", "staged", "pinned" or "zero-copy"
+    base: int = 0
     current: Ranges = field(default_factory=Ranges)
-    pin: Pin | None = None
+    pins: list[Pin] = field(default_factory=list)  # of the array's first pieces
 
 
-class Move(NamedTuple):
-    """Bytes to carry between the host and a device, in either direction."""
+class Extent(NamedTuple):
+    """Some bytes of an array, in one memory: a device's copy or, with None, the host's."""
 
-    name: str
-    host: Bytes
-    memory: cl.Buffer
-    offset: int
-    route: str
-    witness: Callable[[Command], None] | None = None
+    store: "Store"
+    copy: DeviceCopy | None
+    start: int
+    end: int
 
 
 class BufferView(NamedTuple):
@@ -54,6 +57,10 @@ class BufferView(NamedTuple):
     def offset(self) -> int:
         return self.array.ctypes.data - self.store.address
 
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.offset, self.offset + self.array.nbytes
+
 
 def needs_proxy(array: NDArray[Any], writes: bool) -> bool:
     """A device needs memory that is contiguous, native and, if it writes, writable."""
@@ -64,7 +71,7 @@ def needs_proxy(array: NDArray[Any], writes: bool) -> bool:
 class Store:
     """Owns an array's device memory and pins, and knows which of its bytes are current where.
 
-    It decides what has to move; `transfer` does the moving.
+    `host` is the user's array or, if devices cannot use that, a compact proxy for it.
     """
 
     def __init__(
@@ -75,19 +82,24 @@ class Store:
         native = array.dtype.newbyteorder("=")
         self.host = np.empty(array.shape, native) if self.is_proxied else array
         self.raw = as_bytes(self.host)
-        self.address = self.host.ctypes.data
+        self.size, self.address = self.raw.size, self.host.ctypes.data
         self.can_be_pinned = self.raw.flags.writeable  # mapping may write, and would fault
-        self.row_bytes = self.raw.size // len(array)
-        self.on_host = Ranges(self.raw.size)
-        self.published = Ranges(self.raw.size)  # the user's array is current there
-        self.lock = threading.RLock()
-        self.witness: Callable[[Device, Command], None] | None = None  # of its transfers
+        self.on_host = Ranges(self.size)
+        self.written_back = Ranges(self.size)  # the user's array lacks nothing there
+        self.on_transfer: Callable[[Device, Timed], None] | None = None
         self.open_views, self.is_closed = 0, False
         self._copies: dict[tuple[Worker, bool], DeviceCopy] = {}
 
     @property
-    def copies(self) -> list[DeviceCopy]:
-        return list(self._copies.values())
+    def copies(self) -> Iterable[DeviceCopy]:
+        return self._copies.values()
+
+    @cached_property
+    def pieces(self) -> list[tuple[int, int]]:
+        """The parts in which it is pinned. No two share a page, as a page is locked only once."""
+        count = min(max(self.size // _SMALLEST_PIN, 1), _MOST_PINS)
+        cuts = [self.size * i // count for i in range(1, count)]
+        return list(pairwise([0, *(c - (self.address + c) % PAGESIZE for c in cuts), self.size]))
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -104,122 +116,120 @@ class Store:
                 "data, and no kernel may use it. Run after the `with`."
             )
 
-    def begin_run(self, recorder: Recorder) -> None:
-        """The user may have changed a plain array since the last run, so only that is trusted."""
-        if self.is_resident:
-            self.check_usable()
-            return
-        if self.is_proxied:
-            with recorder.phase("stage", f"gather {self.name}", self.raw.size):
-                self.host[...] = self.array
-        self.on_host, self.published = Ranges(self.raw.size), Ranges(self.raw.size)
-        self.forget_devices()
+    def current(self, copy: DeviceCopy | None) -> Ranges:
+        """The bytes that are current in a device's copy or, with None, on the host."""
+        return copy.current if copy and copy.mode != "zero-copy" else self.on_host
+
+    def written(self, copy: DeviceCopy | None, start: int, end: int) -> None:
+        """A kernel, or with None the host, has changed a range: every other holder is stale."""
+        self.on_host.remove(start, end)
+        self.written_back.remove(start, end)
+        for each in self._copies.values():
+            each.current.remove(start, end)
+        self.current(copy).add(start, end)
+
+    def holders(self, start: int, end: int) -> list[Extent]:
+        """Everywhere that some of a range is current, the host first."""
+        copies = [None, *(copy for copy in self.copies if copy.mode != "zero-copy")]
+        return [
+            Extent(self, c, *span) for c in copies for span in self.current(c).within(start, end)
+        ]
+
+    def state(self) -> Any:
+        """Where the data is current, as a value that can be hashed and passed to `restore`."""
+        on_devices = tuple((copy, edges) for copy in self.copies if (edges := copy.current.edges))
+        return self.on_host.edges, self.written_back.edges, on_devices
+
+    def restore(self, state: Any = None) -> None:
+        """With no state, only the user's array is trusted, as they may have changed it."""
+        whole = 0, self.size
+        self.on_host.edges, self.written_back.edges, held = state or (whole, whole, ())
+        for copy in self.copies:
+            copy.current.edges = dict(held).get(copy, ())
 
     def forget_devices(self) -> None:
-        for copy in self._copies.values():
-            copy.current = Ranges()
-
-    def distrust_uploads(self) -> None:
-        """After a failure: an upload counts as done once planned, so what may be one goes again."""
-        with self.lock:
-            for span in self.on_host.within(0, self.raw.size):
-                for copy in self._copies.values():
-                    copy.current.remove(*span)
+        """Count the devices' copies as stale wherever the host has the data too."""
+        for span in self.on_host.within(0, self.size):
+            for copy in self.copies:
+                copy.current.remove(*span)
 
     def is_copied_to(self, worker: Worker) -> bool:
         return (worker.owner, False) in self._copies
 
-    def copy_on(self, worker: Worker, route: str, recorder: Recorder) -> DeviceCopy:
-        """The worker's memory for this array, made on first use and ready for `route`."""
+    def copy_on(
+        self, worker: Worker, mode: str, recorder: Recorder, pin_until: float = np.inf
+    ) -> DeviceCopy:
+        """The worker's memory for this array, made on first use and ready for a transfer mode.
+
+        What has not been pinned when the clock reaches `pin_until` stays staged.
+        """
         worker = worker.owner
-        key = worker, route == "zero-copy"
-        with self.lock:
-            copy = self._copies.get(key)
-            if copy is None:
-                with recorder.phase("alloc", self.name, self.raw.size):
-                    copy = self._copies[key] = DeviceCopy(worker, self._allocate(*key), route)
-            if route == "pinned" and copy.pin is None:
-                copy.pin = worker.pin(self.raw, self.name, recorder)
-            elif route != "pinned":
-                copy.pin = None  # or a pageable copy would run at a pinned one's speed
-            copy.route = route
+        key = worker, mode == "zero-copy"
+        copy = self._copies.get(key)
+        if copy is None:
+            with recorder.phase("alloc", self.name, self.size):
+                copy = self._copies[key] = DeviceCopy(worker, self._allocate(*key), mode)
+        if mode == "pinned":
+            while len(copy.pins) < len(self.pieces) and perf_counter() < pin_until:
+                piece = self.raw[slice(*self.pieces[len(copy.pins)])]
+                copy.pins.append(worker.pin(piece, self.name, recorder))
+            mode = mode if len(copy.pins) == len(self.pieces) else "staged"
+        else:
+            copy.pins.clear()  # or a pageable copy would run at a pinned one's speed
+        copy.mode = mode
         return copy
 
-    def to_device(self, copy: DeviceCopy, start: int, end: int) -> list[Move]:
-        """The uploads that make a range current on a device. The caller must carry them out."""
-        if copy.route == "zero-copy":
-            return []
-        with self.lock:
-            return self._missing(copy, copy.current, start, end)
-
-    def written(self, copy: DeviceCopy | None, start: int, end: int) -> None:
-        """A kernel, or with None the host, has changed a range: every other holder is stale."""
-        with self.lock:
-            on_devices = [each.current for each in self._copies.values()]
-            for ranges in (self.on_host, self.published, *on_devices):
-                ranges.remove(start, end)
-            (copy.current if copy and copy.route != "zero-copy" else self.on_host).add(start, end)
-
-    def to_host(self, copy: DeviceCopy, start: int, end: int) -> list[Move]:
-        """The downloads that make a range current on the host. The caller must carry them out."""
-        with self.lock:
-            return self._missing(copy, self.on_host, start, end)
-
-    def publish(self, first_row: int, end_row: int) -> None:
-        """Pass finished rows on from the proxy to the user's array."""
-        own, theirs = self.host[first_row:end_row], self.array[first_row:end_row]
-        if theirs.flags.writeable:
-            theirs[...] = own
-        elif not np.array_equal(as_bytes(own), as_bytes(np.array(theirs, own.dtype, order="C"))):
+    def write_back(self, start: int, end: int) -> None:
+        """Copy some bytes from the proxy to the user's array."""
+        unit, own, theirs = self.size // len(self.array), self.host, self.array
+        if start % unit or end % unit:  # a reshaped view may end inside a row
+            unit, own = own.itemsize, own.reshape(-1)
+            theirs = theirs.reshape(-1) if theirs.flags.c_contiguous else theirs.flat  # type: ignore[assignment]
+        part = slice(start // unit, end // unit)
+        if self.array.flags.writeable:
+            theirs[part] = own[part]
+        elif own[part].tobytes() != theirs[part].astype(own.dtype).tobytes():
             raise LabError(f"The kernel wrote to {self.name!r}, which is read-only. Pass a copy.")
-
-    def publish_changes(self, recorder: Recorder) -> None:
-        """At the end of a run. A `lab.Buffer`'s array changes only when its user asks."""
-        if self.is_proxied and not self.is_resident and self.published.gaps(0, self.raw.size):
-            with recorder.phase("stage", f"scatter {self.name}", self.raw.size):
-                self.publish(0, len(self.array))
 
     def release(self, wipe: bool) -> None:
         self.is_closed = True
         for copy in self.copies:
             if wipe:
-                zero, size = np.uint8(0), self.raw.size
-                cl.enqueue_fill_buffer(copy.worker.uploads, copy.memory, zero, 0, size).wait()
-            copy.pin = None
+                zero = np.uint8(0)
+                cl.enqueue_fill_buffer(copy.worker.uploads, copy.memory, zero, 0, self.size).wait()
+            copy.pins.clear()
             copy.memory.release()
         self._copies.clear()
         if wipe:
             self.raw.fill(0)
 
-    def _missing(self, copy: DeviceCopy, held: Ranges, start: int, end: int) -> list[Move]:
-        gaps = held.gaps(start, end)
-        held.add(start, end)
-        witness = partial(self.witness, copy.worker.device) if self.witness else None
-        return [
-            Move(self.name, self.raw[a:b], copy.memory, a, copy.route, witness) for a, b in gaps
-        ]
+    def in_place(self, worker: Worker, start: int, end: int) -> cl.Buffer:
+        """Device memory that is these bytes of the host's."""
+        flags, raw = cl.mem_flags, self.raw[start:end]
+        access = flags.READ_WRITE if raw.flags.writeable else flags.READ_ONLY
+        return cl.Buffer(worker.context.handle, access | flags.USE_HOST_PTR, hostbuf=raw)
 
     def _allocate(self, worker: Worker, in_place: bool) -> cl.Buffer:
-        flags, size, device = cl.mem_flags, self.raw.size, worker.device
-        if size > device.max_allocation:
+        if self.size > worker.device.max_allocation:
             raise LabError(
-                f"Argument {self.name!r} takes {format_bytes(size)}, but {device.name} allows "
-                f"{format_bytes(device.max_allocation)} in one array. Use a smaller size; or "
-                "declare rows= on a plain array of a single job, and it will stream."
+                f"Argument {self.name!r} takes {format_bytes(self.size)}, but {worker.device.name} "
+                f"allows {format_bytes(worker.device.max_allocation)} in one array. Use a smaller "
+                "size; or declare rows= wherever it is used, and it will stream."
             )
-        if in_place:
-            access = flags.READ_WRITE if self.raw.flags.writeable else flags.READ_ONLY
-            return cl.Buffer(worker.context.handle, access | flags.USE_HOST_PTR, hostbuf=self.raw)
-        memory = cl.Buffer(worker.context.handle, flags.READ_WRITE, size)
-        if not worker.in_host_memory:
-            quirks.commit_allocation(worker.uploads, memory)
-        return memory
+        return self.in_place(worker, 0, self.size) if in_place else allocate(worker, self.size)
 
 
-def name_stores(arguments: Iterable[tuple[Store, str]]) -> list[Store]:
-    """Each store once. One with no name yet takes its first parameter's, made unlike the others."""
+def allocate(worker: Worker, size: int) -> cl.Buffer:
+    memory = cl.Buffer(worker.context.handle, cl.mem_flags.READ_WRITE, size)
+    if not worker.in_host_memory:
+        quirks.commit_allocation(worker.uploads, memory)
+    return memory
+
+
+def name_stores(uses: Iterable[tuple[Store, str]]) -> None:
+    """A store with no name yet takes its first parameter's, made unlike the others."""
     parameters: dict[Store, str] = {}
-    for store, parameter in arguments:
+    for store, parameter in uses:
         parameters.setdefault(store, parameter)
     taken: set[str] = set()
     for store, parameter in parameters.items():
@@ -227,4 +237,3 @@ def name_stores(arguments: Iterable[tuple[Store, str]]) -> list[Store]:
         while store.name in taken:
             store.name += "'"
         taken.add(store.name)
-    return list(parameters)

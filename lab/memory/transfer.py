@@ -1,165 +1,140 @@
-"""The routes between host and device: choosing one, and carrying bytes along it."""
+"""The transfer modes between host and device: choosing one, and copying bytes by it."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import pyopencl as cl
 
 from lab.devices import quirks
 from lab.devices.pinning import BLOCK_BYTES, Staging
 from lab.devices.pool import Worker
-from lab.devices.recorder import Call, Log, Recorder
+from lab.devices.recorder import Label, Log, Phases, Recorder
 from lab.devices.threads import COPY_THREADS, in_parallel
-from lab.memory.store import DeviceCopy, Move, Store
+from lab.memory.store import DeviceCopy, Extent, Store
 from lab.records.units import Bytes
 
 SMALL_BYTES = 256 * 2**10  # a pageable copy of less is over before a cleverer one has begun
 _SMALLEST_BLOCK = 2 * 2**20  # less is not worth waking a thread for
 
 
-def choose_route(wanted: str, worker: Worker, store: Store, may_share: bool) -> str:
-    """The route asked for if it is possible, else the best that is.
+class Move(NamedTuple):
+    """One upload or download, as its label says."""
+
+    label: Label
+    host: Bytes
+    memory: cl.Buffer
+    offset: int
+    mode: str
+
+    def call(self, queue: cl.CommandQueue, is_blocking: bool) -> Callable[..., cl.Event]:
+        ends, offset = (self.memory, self.host), "dst_offset"
+        if self.label.kind == "download":
+            ends, offset = ends[::-1], "src_offset"
+        return partial(
+            cl.enqueue_copy, queue, *ends, is_blocking=is_blocking, **{offset: self.offset}
+        )
+
+    def blocks_caller(self, worker: Worker) -> bool:
+        """A GPU driver's "non-blocking" copy from pageable memory blocks all the same."""
+        if self.mode != "copy" or worker.in_host_memory:
+            return self.mode == "staged"
+        return self.label.kind == "download" or self.host.size >= SMALL_BYTES
+
+
+def choose_mode(wanted: str, worker: Worker, store: Store, may_share: bool) -> str:
+    """The mode asked for if it is possible, else the best that is.
 
     Staging costs little to start and pinning little to repeat, so an array is staged on its first
-    trip to a device and pinned from its second.
+    trip to a device, and pinning begins with its second.
     """
     if wanted in ("copy", "staged") or (wanted == "pinned" and store.can_be_pinned):
         return wanted
     if worker.in_host_memory and wanted != "pinned":
         return "zero-copy" if may_share else "copy"
-    if store.raw.size < SMALL_BYTES:
+    if store.size < SMALL_BYTES:
         return "copy"
     return "pinned" if store.can_be_pinned and store.is_copied_to(worker) else "staged"
 
 
 def is_final(wanted: str, store: Store, copy: DeviceCopy) -> bool:
-    """Whether the next run would choose the same route."""
-    return wanted == "staged" or copy.route != "staged" or not store.can_be_pinned
+    """Whether the next run would choose the same mode."""
+    return wanted == "staged" or copy.mode != "staged" or not store.can_be_pinned
 
 
-def blocks_caller(route: str, worker: Worker) -> bool:
-    """A GPU driver's "non-blocking" copy from pageable memory blocks all the same."""
-    return route == "staged" or (route == "copy" and not worker.in_host_memory)
+def moves(label: Label, extent: Extent) -> Iterator[tuple[Extent, Move]]:
+    """An extent's upload or download, cut where pins end: a copy across two runs as if pageable."""
+    store, copy, start, end = extent
+    assert copy
+    callback = store.on_transfer and partial(store.on_transfer, copy.worker.device)
+    edges = [(edge, "pinned") for _, edge in store.pieces[: len(copy.pins)]]
+    for edge, mode in [*edges, (end, copy.mode)]:
+        if start < (stop := min(edge, end)):
+            own = label._replace(name=store.name, bytes=stop - start, callback=callback)
+            move = Move(own, store.raw[start:stop], copy.memory, start - copy.base, mode)
+            yield Extent(store, copy, start, stop), move
+            start = stop
 
 
-def carry(
-    kind: str,
-    moves: Sequence[Move],
-    worker: Worker,
-    queue: cl.CommandQueue,
-    log: Log,
-    waits: bool = False,
-) -> cl.Event | None:
-    """Start an "upload" or a "download" of the moves, behind the log's last command if `waits`.
-
-    They are done when the event is, or already if there is none.
-    """
-    event, staged = None, []
-    for move in moves:
-        if move.route == "staged":
-            staged.append(move)
-        else:
-            event = _enqueue(kind, move, move.host, queue, log, waits and not event, blocking=False)
-    if staged:
-        queue.flush()
-        stage = partial(_stage, kind, worker.staging(log.recorder), queue, log, waits)
-        in_parallel(stage, _in_blocks(staged))
-    return event
-
-
-def bring_home(store: Store, start: int, end: int, recorder: Recorder) -> None:
-    """Make a range current on the host, from whichever devices hold it. No kernel is writing it."""
-    with store.lock:
-        if not (missing := store.on_host.gaps(start, end)):
-            return
-        try:
-            for copy in store.copies:
-                held = copy.current.within(start, end)
-                if moves := [move for span in held for move in store.to_host(copy, *span)]:
-                    _download_now(moves, copy.worker, recorder)
-        except BaseException:  # a download counts as done once planned
-            for span in missing:
-                store.on_host.remove(*span)
-            raise
-
-
-def gather_for(store: Store, copy: DeviceCopy, start: int, end: int, recorder: Recorder) -> None:
-    """Bring home what a device lacks of a range, so that it can be uploaded."""
-    with store.lock:
-        for gap in copy.current.gaps(start, end):
-            bring_home(store, *gap, recorder)
-
-
-def _download_now(moves: Sequence[Move], worker: Worker, recorder: Recorder) -> None:
-    owners = [device.physical for device in recorder.devices]
-    is_in_run = worker.device in owners
-    index = owners.index(worker.device) if is_in_run else 0
-    log = Log(recorder if is_in_run else Recorder(), index)
-    name = f"{moves[0].name} from {worker.device.name}"
-    with nullcontext() if is_in_run else recorder.phase("stage", name):
-        if event := carry("download", moves, worker, worker.uploads, log):
-            event.wait()
-    log.settle()
-
-
-def fetch(move: Move, worker: Worker, log: Log) -> None:
-    """Download now, straight into the move's host memory."""
-    _enqueue("download", move, move.host, worker.downloads, log, False, blocking=True)
-
-
-def _enqueue(
-    kind: str,
-    move: Move,
-    host: Bytes,
-    queue: cl.CommandQueue,
-    log: Log,
-    waits: bool,
-    blocking: bool,
-) -> cl.Event:
-    if kind == "upload":
-        copy = partial(cl.enqueue_copy, queue, move.memory, host, dst_offset=move.offset)
-    else:
-        copy = partial(cl.enqueue_copy, queue, host, move.memory, src_offset=move.offset)
-    event = log.enqueue(
-        Call(partial(copy, is_blocking=blocking), kind, move.name, host.size, waits, move.witness)
-    )
-    if blocking:
-        quirks.see_through(event)
-    return event
-
-
-def _stage(
-    kind: str,
-    staging: Staging,
-    queue: cl.CommandQueue,
-    log: Log,
-    waits: bool,
-    move: Move,
+def copy_now(
+    which: Sequence[Move], worker: Worker, queue: cl.CommandQueue, log: Log, number: int = -1
 ) -> None:
-    """One blocking copy and one memcpy: every further call would wait for the interpreter lock."""
-    block = staging.take()
-    try:
-        pinned = block[: move.host.size]
-        if kind == "download":
-            _enqueue(kind, move, pinned, queue, log, waits, blocking=True)
-        source, target = (move.host, pinned) if kind == "upload" else (pinned, move.host)
-        with log.recorder.phase("stage", move.name, pinned.size, log.chunk, _lane()):
-            target[:] = source
-        if kind == "upload":
-            _enqueue(kind, move, pinned, queue, log, waits, blocking=True)
-    finally:
-        staging.give_back(block)
+    """Make the moves, and return when they are done. They are logged as command `number`."""
+
+    def copy(move: Move) -> None:
+        quirks.see_through(log.enqueue(move.label, number, move.call(queue, is_blocking=True)))
+
+    def stage(staging: Staging, move: Move) -> None:
+        """One copy and one memcpy: every further call would wait for the interpreter lock."""
+        label, block = move.label, staging.take()
+        try:
+            pinned = move._replace(host=block[: move.host.size])
+            source, target = (move, pinned) if label.kind == "upload" else (pinned, move)
+            if label.kind == "download":
+                copy(pinned)
+            chunk = log.chunk_of(number)
+            with log.phases.timing("stage", label.name, label.bytes, chunk, _lane()):
+                target.host[:] = source.host
+            if label.kind == "upload":
+                copy(pinned)
+        finally:
+            staging.give_back(block)
+
+    for move in which:
+        if move.mode != "staged":
+            copy(move)
+    if staged := [move for move in which if move.mode == "staged"]:
+        in_parallel(partial(stage, worker.staging(log.phases)), _in_blocks(staged))
 
 
-def _in_blocks(moves: Sequence[Move]) -> list[Move]:
-    each = sum(move.host.size for move in moves) // COPY_THREADS
+def download_now(extent: Extent) -> None:
+    """Bring to the host what it lacks of one device's extent, outside any run's timeline."""
+    store, copy, start, end = extent
+    if copy is None:
+        return
+    log = Log(Phases())
+    for gap in store.on_host.gaps(start, end):
+        found = moves(Label(0, "download", ""), Extent(store, copy, *gap))
+        copy_now([move for _, move in found], copy.worker, copy.worker.kernels, log)
+        store.on_host.add(*gap)
+    log.resolve()
+
+
+def gather(store: Store, recorder: Recorder) -> None:
+    """Copy the user's array into its proxy."""
+    with recorder.phase("stage", f"gather {store.name}", store.size):
+        store.host[...] = store.array
+
+
+def _in_blocks(staged: Sequence[Move]) -> list[Move]:
+    each = sum(move.host.size for move in staged) // COPY_THREADS
     size = min(max(each, _SMALLEST_BLOCK), BLOCK_BYTES)
     return [
-        move._replace(host=move.host[start : start + size], offset=move.offset + start)
-        for move in moves
-        for start in range(0, move.host.size, size)
+        Move(label._replace(bytes=part.size), part, memory, offset + start, mode)
+        for label, host, memory, offset, mode in staged
+        for start in range(0, host.size, size)
+        for part in [host[start : start + size]]
     ]
 
 

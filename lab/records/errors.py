@@ -27,6 +27,8 @@ class RunError(LabError):
     timeline: the run as far as it got.
     written: the ranges of work-items, as (start, end), whose `rows` outputs are complete.
     partly_written: those that were in flight. No other range was touched.
+
+    For a list the ranges count jobs, and for a chain they count steps.
     """
 
     timeline: Any = None

@@ -1,66 +1,135 @@
-"""The frozen record of the keywords of `lab.run`."""
+"""How to run a job: the keywords of `lab.run`, checked."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import wraps
+from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
 
 from lab.records.errors import LabError, listed
+from lab.records.trace import Chunk
 from lab.records.units import is_number, whole_number
 
 MOST_CHUNKS = 10**6
+PolicyName = Literal["auto", "static", "dynamic", "guided"]
+Transfer = Literal["auto", "copy", "staged", "pinned", "zero-copy"]
+Drive = Literal["threads", "callbacks"]
+Sharing = Literal["auto", "separate", "shared"]
+How = Literal["ahead", "wait", "roundtrip", "device"]
+Selector = Literal["all", "pair", "cpu", "gpu", "cpu+gpu", "cpu/2"] | str | int | object
+Hook = Callable[[Chunk], object]
 CHOICES = {
-    "policy": ("auto", "static", "dynamic", "guided"),
-    "transfer": ("auto", "copy", "staged", "pinned", "zero-copy"),
-    "drive": ("threads", "callbacks"),
-    "context": ("auto", "separate", "shared"),
-    "how": ("ahead", "wait", "roundtrip", "device"),
+    "policy": get_args(PolicyName),
+    "transfer": get_args(Transfer),
+    "drive": get_args(Drive),
+    "context": get_args(Sharing),
+    "how": get_args(How),
 }
+
+
+class UntimedKeywords(TypedDict, total=False):
+    """For a function that has a `timeout` of its own."""
+
+    devices: Selector
+    policy: PolicyName | Callable[[Any], object] | None
+    share: float | Sequence[float] | None
+    chunks: int | None
+    transfer: Transfer | None
+    depth: int | None
+    drive: Drive | None
+    context: Sharing | None
+    on_kernel: Hook | None
+    on_read: Hook | None
+    how: How | None
+    batch: int | None
+    queue_size: int | None
+
+
+class PlanKeywords(UntimedKeywords, total=False):
+    """The fields of `Plan` as keywords, for editors and type checkers. None means the default."""
+
+    timeout: float | None
+
+
+class _NotGiven(str):
+    """The default "all". A chain that is given no devices takes one, so it must be told apart."""
+
+
+_ALL = _NotGiven("all")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How to run a job. docs/interface.md describes each keyword."""
+    """How to run a job, a chain or a list. It checks itself, and fills in the implied policy.
 
-    devices: Any = "all"
-    policy: str | Callable[[Any], int] = "auto"
+    devices: "all", "pair", "cpu+gpu", "cpu/2", an index, part of a name, or a list.
+    policy: "auto", "static", "dynamic", "guided", or f(state) -> items for `state.device`.
+    share: the first device's fraction, or one fraction per device. Implies static.
+    chunks: how many pieces in all; for a chain, in each step. Alone, it implies dynamic.
+    transfer: "auto", "copy", "staged", "pinned" or "zero-copy".
+    depth: chunks in flight on each device. 1 is submit, wait, repeat.
+    drive: "threads" or "callbacks": how the host hears that a command is done.
+    context: "auto", "separate" or "shared".
+    on_kernel: f(chunk), when its kernel has ended. Its download waits for this.
+    on_read: f(chunk), when its `rows` outputs are in the host's arrays.
+    timeout: seconds.
+    how: for a chain, "ahead", "wait", "roundtrip" or "device".
+    batch: for how="device", repetitions for each parent kernel.
+    queue_size: bytes of the on-device queue.
+    """
+
+    devices: Any = _ALL
+    policy: PolicyName | Callable[[Any], object] = "auto"
     share: float | tuple[float, ...] | None = None
     chunks: int | None = None
-    transfer: str = "auto"
+    transfer: Transfer = "auto"
     depth: int | None = None
-    drive: str = "threads"
-    context: str = "auto"
-    on_kernel: Callable[[Any], object] | None = None
-    on_read: Callable[[Any], object] | None = None
+    drive: Drive = "threads"
+    context: Sharing = "auto"
+    on_kernel: Hook | None = None
+    on_read: Hook | None = None
     timeout: float | None = None
-    how: str | None = None
+    how: How | None = None
     batch: int | None = None
     queue_size: int | None = None
 
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name, default in _DEFAULTS.items():
+            if (value := values[name]) is not default:
+                values[name] = default if value is None else _READERS[name](name, value)
+        if self.share is not None and self.policy not in ("auto", "static"):
+            raise LabError("share= fixes the split, so it needs policy='static'. Drop one.")
+        if self.chunks and callable(self.policy):
+            raise LabError("A policy function sizes its own chunks. Drop chunks=.")
+        if self.policy == "auto":
+            values["policy"] = self._implied_policy
+
+    @property
+    def _implied_policy(self) -> PolicyName:
+        return "static" if self.share is not None else "dynamic" if self.chunks else "auto"
+
+    @property
+    def names_devices(self) -> bool:
+        return not isinstance(self.devices, _NotGiven)
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Plan":
-        """Check the keywords, and fill in the policy that they imply. None means the default."""
-        given = {}
-        for name, value in keywords.items():
+        """The same as `Plan(**keywords)`, with a `LabError` for a keyword that is not known."""
+        for name in keywords:
             if name not in _READERS:
-                raise LabError(f"A plan has no keyword {name!r}. It has {listed(_READERS)}.")
-            if value is not None:
-                given[name] = _READERS[name](name, value)
-
-        policy = given.get("policy", "auto")
-        if "share" in given:
-            if policy not in ("auto", "static"):
-                raise LabError("share= fixes the split, so it needs policy='static'. Drop one.")
-            given["policy"] = "static"
-        elif "chunks" in given:
-            if callable(policy):
-                raise LabError("A policy function sizes its own chunks. Drop chunks=.")
-            given["policy"] = "dynamic" if policy == "auto" else policy
-        return cls(**given)
+                raise LabError(f"A plan has no keyword {name!r}. It has {listed(_DEFAULTS)}.")
+        return cls(**keywords)
 
     def keywords(self) -> dict[str, Any]:
         """The keywords that differ from the defaults: `lab.run(job, **plan.keywords())`."""
-        values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
-        return {name: value for name, (value, default) in values.items() if value != default}
+        given = {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
+        return {"devices": self.devices} | given if self.names_devices else given
+
+    def under(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Its keywords with others laid over them. A policy that was only implied gives way."""
+        implied = ["policy"] if self.policy == self._implied_policy else []
+        return {k: v for k, v in self.keywords().items() if k not in implied} | dict(changes)
 
     def shares(self, device_count: int) -> tuple[float, ...]:
         """One fraction per device."""
@@ -82,6 +151,34 @@ class Plan:
                 "Drop share=, or choose two, such as devices='pair'."
             )
         return (1.0,)
+
+
+_DEFAULTS = {field.name: field.default for field in fields(Plan)}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes_a_plan(function: Function) -> Function:
+    """Pass a function's `plan` argument to it as keywords, and have notebooks complete those."""
+    signature = inspect.signature(function)
+    is_positional = signature.parameters["plan"].kind != inspect.Parameter.KEYWORD_ONLY
+    place = list(signature.parameters).index("plan") if is_positional else -2
+
+    @wraps(function)
+    def wrapper(*args: Any, plan: object = None, **keywords: Any) -> Any:
+        if len(args) == place + 1:
+            args, plan = args[:-1], args[-1]
+        if not isinstance(plan, Plan | None):
+            raise LabError(f"{plan!r} is not a lab.Plan. Give one, or keywords such as devices=.")
+        return function(*args, **(plan.under(keywords) if plan else keywords))
+
+    *own, _ = signature.parameters.values()
+    added = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY, default=None)
+        for name, parameter in inspect.signature(Plan).parameters.items()
+        if name not in signature.parameters
+    ]
+    vars(wrapper)["__signature__"] = signature.replace(parameters=[*own, *added])
+    return cast(Function, wrapper)
 
 
 def _read_devices(_name: str, value: Any) -> Any:

@@ -13,6 +13,7 @@ NO_CHUNK = -1
 DEVICE_KINDS = ("upload", "kernel", "download", "copy", "fill", "map")
 HOST_KINDS = ("setup", "build", "alloc", "stage", "merge", "hook")
 REMARK_KINDS = ("wait", "work")  # what a captured host was doing; these hold no device up
+WAIT_KINDS = ("queue", "event", "host")
 
 
 class Span(NamedTuple):
@@ -43,10 +44,19 @@ class Chunk(NamedTuple):
     kernel_seconds: float = 0.0
     download_seconds: float = 0.0
     once_seconds: float = 0.0  # for arrays that moved whole; no part of the others
+    job: int = 0  # in a chain, the place of the job that it is a piece of
+    repetition: int = 0
 
     @property
     def stages(self) -> tuple[float, float, float]:
         return self.upload_seconds, self.kernel_seconds, self.download_seconds
+
+
+def wait_table(rows: Iterable[Sequence[Any]] = ()) -> pd.DataFrame:
+    """`span` waited for the span `after`, `via` one of WAIT_KINDS. Both are rows of the spans."""
+    types = {"span": int, "after": int, "via": str}
+    table = pd.DataFrame(list(rows), columns=list(types)).astype(types)
+    return table.sort_values(["span", "after"], ignore_index=True)
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,7 @@ class Trace:
     plan: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     recorded: bool = False  # read from a file, and so not measured here and now
+    waits: pd.DataFrame = field(default_factory=wait_table)
 
 
 def host_span(
@@ -88,10 +99,14 @@ def span_table(spans: Iterable[Span]) -> pd.DataFrame:
     return tidy_spans(pd.DataFrame(list(spans), columns=Span._fields))
 
 
+def span_order(table: pd.DataFrame) -> Any:
+    """The positions of its rows, in order of start."""
+    return np.lexsort([table[key].to_numpy(float) for key in ("end", "device", "start")])
+
+
 def tidy_spans(table: pd.DataFrame) -> pd.DataFrame:
     """In order of start. It empties `table` a column at a time, so as never to hold both."""
-    order = np.lexsort([table[key].to_numpy(float) for key in ("end", "device", "start")])
-    columns = Span.__annotations__.items()
+    order, columns = span_order(table), Span.__annotations__.items()
     return pd.DataFrame(
         {name: table.pop(name).astype(kind).array.take(order) for name, kind in columns}, copy=False
     )

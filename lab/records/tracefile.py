@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from lab.records.errors import LabError, trying_to
 from lab.records.intercept import read_intercept
 from lab.records.jsonfile import OpenArray, read_text, refuse_if_newer
@@ -15,14 +17,17 @@ from lab.records.trace import (
     HOST,
     HOST_KINDS,
     REMARK_KINDS,
+    WAIT_KINDS,
     Chunk,
     DeviceRecord,
     Span,
     Trace,
-    span_table,
+    span_order,
+    tidy_spans,
+    wait_table,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MICROSECONDS = 1e6
 
 
@@ -38,6 +43,7 @@ def document_of(trace: Trace) -> dict[str, Any]:
             "notes": trace.notes,
             "devices": [asdict(device) for device in trace.devices],
             "chunks": [chunk._asdict() for chunk in trace.chunks],
+            "waits": trace.waits.to_numpy().tolist(),
         },
         "traceEvents": list(_events(trace)),
     }
@@ -108,11 +114,16 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
     header = document["splitlab"]
     refuse_if_newer(path, header["version"], FORMAT_VERSION)
     devices = tuple(map(_device, header["devices"]))
-    spans = span_table(
-        Span(kind=event["cat"], name=event["name"], **event["args"])
-        for event in document["traceEvents"]
-        if event["ph"] == "X"
-    )
+    events = [event for event in document["traceEvents"] if event["ph"] == "X"]
+    rows = [Span(kind=event["cat"], name=event["name"], **event["args"]) for event in events]
+    table = pd.DataFrame(rows, columns=Span._fields)
+    row_of = dict(zip(span_order(table).tolist(), range(len(table)), strict=True))
+    spans = tidy_spans(table)
+    waits = header["waits"] if header["version"] > 1 else []
+    if not all(
+        span in row_of and after in row_of and via in WAIT_KINDS for span, after, via in waits
+    ):
+        raise ValueError("a wait is for a span that it does not have, or of an unknown kind")
     wall = float(header["wall"])
     if not 0 < wall < math.inf:
         raise ValueError(f"its wall time is {wall}")
@@ -124,8 +135,9 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         raise ValueError("a span has no lane, kind or name")
     if unknown := set(spans.kind.unique()) - {*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS}:
         raise ValueError(f"a span is of the unknown kind {min(unknown)!r}")
+    added = {"job": 0, "repetition": 0} if header["version"] == 1 else {}
     chunks = tuple(
-        Chunk(**{key: kind(chunk[key]) for key, kind in Chunk.__annotations__.items()})
+        Chunk(**{key: kind((added | chunk)[key]) for key, kind in Chunk.__annotations__.items()})
         for chunk in header["chunks"]
     )
     if not all(0 <= chunk.device < len(devices) and 0 < chunk.size < 2**63 for chunk in chunks):
@@ -140,6 +152,7 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         plan=dict(header["plan"]),
         notes=tuple(map(str, header["notes"])),
         recorded=True,
+        waits=wait_table((row_of[span], row_of[after], via) for span, after, via in waits),
     )
 
 

@@ -2,14 +2,13 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from lab.records.points import is_store
 from lab.results.sweep import Sweep
-from lab.results.timeline import load_timeline
+from lab.results.timeline import Timeline, load_timeline
 
 
-def load(path: str | PathLike[str]) -> Any:
+def load(path: str | PathLike[str]) -> Timeline | Sweep:
     """A `Timeline` from the lab's or the Intercept Layer's trace, or a `Sweep` from a store.
 
     It needs no OpenCL device, and runs no code.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Unpack
 
 from lab.devices.recorder import Recorder
 from lab.devices.tables import trace_of
@@ -10,7 +10,7 @@ from lab.engine.execute import execute, plan_for
 from lab.jobs.work import Work
 from lab.memory.ranges import Ranges
 from lab.records.errors import RunError
-from lab.records.plan import Plan
+from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Chunk, Trace
 from lab.results.timeline import Timeline
 
@@ -38,14 +38,22 @@ class Run(Timeline):
     def plan(self) -> Plan:
         return self._plan
 
+    @property
+    def repetitions(self) -> int:
+        """How many a chain ran, which `lab.Until` decides. For other work it is 1."""
+        return self._recorder.repetitions
 
-def run(job: Work, **plan: Any) -> Run:
+
+@takes_a_plan
+def run(job: Work, plan: Plan | None = None, **keywords: Unpack[PlanKeywords]) -> Run:
     """Run a job, a chain or a list of jobs, writing its outputs in place.
+
+    It takes a `lab.Plan`, or these keywords, or both, and then the keywords win.
 
     devices: "all", "pair", "cpu+gpu", "cpu/2", an index, part of a name, or a list.
     policy: "auto", "static", "dynamic", "guided", or f(state) -> items for `state.device`.
     share: the first device's fraction, or one fraction per device. Implies static.
-    chunks: how many pieces in all. Alone, it implies dynamic.
+    chunks: how many pieces in all; for a chain, in each step. Alone, it implies dynamic.
     transfer: "auto", "copy", "staged", "pinned" or "zero-copy".
     depth: chunks in flight on each device. 1 is submit, wait, repeat.
     drive: "threads" or "callbacks".
@@ -58,7 +66,7 @@ def run(job: Work, **plan: Any) -> Run:
     queue_size: bytes of the on-device queue.
     """
     recorder = Recorder()
-    checked = plan_for(job, plan)
+    checked = plan_for(job, keywords)
     try:
         execute(job, checked, recorder)
     except (RunError, KeyboardInterrupt) as error:
@@ -68,10 +76,17 @@ def run(job: Work, **plan: Any) -> Run:
 
 
 def _tell_how_far(error: BaseException, recorder: Recorder, so_far: Run) -> None:
-    written, partly = _joined(recorder.chunks), _joined(recorder.unfinished)
+    if recorder.steps:
+        ended, begun = recorder.steps
+        written, partly = [(0, ended)] * (ended > 0), [(ended, begun)] * (begun > ended)
+        told = f"Items written: all, by the first {ended} step(s)."
+        told += f" The next {begun - ended} may have written some." * len(partly)
+    else:
+        written, partly = _joined(recorder.chunks), _joined(recorder.touched)
+        told = f"Items written: {_spelled(written)}. Perhaps partly written: {_spelled(partly)}."
+        told += " Outputs without rows are incomplete."
     vars(error).update(timeline=so_far, written=written, partly_written=partly)
-    told = f"Items written: {_spelled(written)}. Perhaps partly written: {_spelled(partly)}."
-    error.args = (f"{error} {told} Outputs without rows are incomplete.".lstrip(),)
+    error.args = (f"{error} {told}".lstrip(),)
 
 
 def _joined(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:

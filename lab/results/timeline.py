@@ -40,6 +40,15 @@ class Timeline(Shown):
         return self.trace.spans.copy()
 
     @property
+    def waits(self) -> pd.DataFrame:
+        """A row for each time that a command, `span`, waited for another, `after`.
+
+        Both are rows of `spans`. `via` is "queue" for the command before it on an in-order queue,
+        "event" for one in its wait list, and "host" if the host waited and then enqueued it.
+        """
+        return self.trace.waits.copy()
+
+    @property
     def chunks(self) -> pd.DataFrame:
         """A row for each chunk: its device, offset, size, and the seconds that it cost there."""
         table = pd.DataFrame(list(self.trace.chunks), columns=Chunk._fields)

@@ -48,8 +48,8 @@ def plan_axes(work: Work) -> Axes:
         "how": [None, *CHOICES["how"][1:]],
     }
     if isinstance(work, Chain):
-        names = ["devices", "transfer", "how", "share"]
-    elif isinstance(work, Job) and not work.kernel.runs_whole:
+        names = list(values)
+    elif not (isinstance(work, Job) and work.kernel.runs_whole):
         names = list(values)[:-1]
     else:
         names = ["devices", "transfer", "drive", "depth"]

@@ -1,1 +1,1 @@
-"""policy="auto": `costs` models a job, `sizing` and `allotment` cut it, `tuner` chooses."""
+"""policy="auto": a `tuner` cuts a job, a `balancer` cuts a chain, and both choose their devices."""

@@ -14,6 +14,7 @@ from lab.records.trace import Chunk
 
 SHORTEST_SECONDS = 1e-6  # stands in for a chunk too short for its device's clock
 LONGEST_SECONDS = 0.1  # for a chunk
+DEEP = 64  # chunks in flight, in a run so short that all of it may be queued at once
 LAUNCH_SECONDS = 40e-6  # what one more chunk costs a device, besides its kernel's latency
 
 
@@ -57,9 +58,9 @@ class Costs(NamedTuple):
     profile: Profile
     devices: Mapping[int, DeviceCost]
 
-    def together(self, team: Iterable[int]) -> float:
+    def together(self, devices: Iterable[int]) -> float:
         """Seconds for the whole job, at best."""
-        return finish_together(1, [(self.devices[d].once, self.devices[d].speed) for d in team])
+        return finish_together(1, [(self.devices[d].once, self.devices[d].speed) for d in devices])
 
     def agrees_with(self, later: "Costs") -> bool:
         """One run cannot tell a fast device from a cheap part of the range; several can."""

@@ -7,20 +7,18 @@ is enqueued at once, and how evenly it ends corrects the speeds for the next.
 
 from collections.abc import Sequence
 
-from lab.engine.auto.costs import Costs
+from lab.engine.auto.costs import DEEP, Costs
 from lab.engine.policies import Policy, State
 from lab.records.trace import Chunk
 
-DEPTH = 64
 
-
-def allotment(costs: Costs, team: Sequence[int]) -> Policy:
-    finish, profile = costs.together(team), costs.profile
+def partition(costs: Costs, devices: Sequence[int]) -> Policy:
+    finish, profile = costs.together(devices), costs.profile
     pieces = {}
-    for device in team:
+    for device in devices:
         cost = costs.devices[device]
         seconds = max(finish - cost.once, 0)
-        count = min(cost.pieces(seconds / 2), DEPTH)  # fewer than alone: the host is busier
+        count = min(cost.pieces(seconds / 2), DEEP)  # fewer than alone: the host is busier
         pieces[device] = [seconds * cost.speed / count] * count
 
     def policy(state: State) -> float:
@@ -35,9 +33,9 @@ def allotment(costs: Costs, team: Sequence[int]) -> Policy:
     return policy
 
 
-def unevenness(chunks: Sequence[Chunk], team: Sequence[int]) -> float:
+def unevenness(chunks: Sequence[Chunk], devices: Sequence[int]) -> float:
     """How much sooner the first device was done than the last, as a fraction."""
-    busy = dict.fromkeys(team, 0.0)
+    busy = dict.fromkeys(devices, 0.0)
     for chunk in chunks:
         busy[chunk.device] += chunk.seconds + chunk.once_seconds
     return 1 - min(busy.values()) / (max(busy.values()) or 1)

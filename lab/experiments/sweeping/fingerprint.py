@@ -12,7 +12,8 @@ from lab.compiler.kernel import Kernel
 from lab.devices.discovery import Device
 from lab.jobs.job import Job
 from lab.jobs.values import LocalMemory
-from lab.memory.buffer import Resident
+from lab.jobs.work import Chain
+from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes
 
 _DEEPEST = 24
@@ -49,7 +50,13 @@ def _parts(value: Any) -> list[Any] | None:
             model = value.name, value.platform, value.driver_version
             return [*model, value.compute_units, value.replicas]
         case Resident():
-            return [value.snapshot(), value.rows]
+            rows = range(len(whole := value.snapshot()))
+            if not all(isinstance(step, slice) for step in value.path):
+                return [whole, value.path]
+            rows = follow(value.path, rows)
+            return [whole, slice(rows.start, rows.stop)]
+        case Chain(until=None):  # with the digest that stored sweeps know it by
+            return [{"jobs": value.jobs, "repeat": value.repeat}, None]
         case LocalMemory():
             return [value.size]
         case FunctionType():

@@ -7,7 +7,7 @@ import cloudpickle
 
 from lab.devices import parts
 from lab.jobs.values import LocalMemory
-from lab.memory.buffer import Resident
+from lab.memory.buffer import Resident, follow
 from lab.records.errors import LabError
 from lab.results.buffer import Buffer
 
@@ -17,9 +17,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, LocalMemory):
             return _local_memory, (value.size,)
         if isinstance(value, Resident):
-            if value.viewed is None:
+            if value.whole is None:
                 return Buffer, (value.snapshot(),)
-            return _view, (value.viewed, value.rows)
+            return follow, (value.path, value.whole)
         if address := parts.address_of(value):
             return parts.at_address, address
         return super().reducer_override(value)
@@ -38,7 +38,3 @@ def shipped(value: object) -> bytes:
 
 def _local_memory(size: int) -> object:
     return LocalMemory(size)
-
-
-def _view(whole: Resident, rows: slice) -> Resident:
-    return whole[rows]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from tqdm import tqdm
 
@@ -20,7 +20,7 @@ from lab.experiments.sweeping.isolated import IsolatedBench
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.sweeping.shipping import shipped
 from lab.records.errors import LabError, listed, message_of
-from lab.records.plan import Plan
+from lab.records.plan import Plan, UntimedKeywords, takes_a_plan
 from lab.records.points import Point, append_points, read_points, store_file
 from lab.records.units import is_number, whole_number
 from lab.results.sweep import COLUMNS, Sweep
@@ -38,6 +38,7 @@ class _Task(NamedTuple):
     timeout: float | None
 
 
+@takes_a_plan
 def sweep(
     job: Maker,
     grid: Grid,
@@ -49,7 +50,8 @@ def sweep(
     *,
     budget: float = BUDGET_SECONDS,
     progress: bool = True,
-    **plan: Any,
+    plan: Plan | None = None,
+    **keywords: Unpack[UntimedKeywords],
 ) -> Sweep:
     """Verify and time every point of a grid, warm and interleaved. A failure becomes a row.
 
@@ -60,8 +62,8 @@ def sweep(
     timeout: seconds for one run. Points then run in a child process, which may also crash.
     executor: runs each point whole, wherever it likes.
     """
-    wanted = settings(job, grid, plan)
-    Plan.from_keywords({**plan, "timeout": timeout})
+    wanted = settings(job, grid, keywords)
+    Plan.from_keywords({**keywords, "timeout": timeout})
     if taken := [name for name in grid if name in (*COLUMNS, "run", "seconds")]:
         raise LabError(
             f"A sweep's table has its own {listed(taken)}. Name that part of the grid otherwise."

@@ -28,8 +28,11 @@ def check_sequence(
     plainly = Plan(devices=first.physical, how="wait", transfer="copy", timeout=plan.timeout)
     idle = _check_each(Scratch(work, as_arrays=True).work, plainly, check_job)
 
-    expected = Scratch(work, as_arrays=True).work
-    chain = expected if isinstance(expected, Chain) else Chain(jobs_of(expected))
+    actual, recorder = Scratch(work).work, Recorder()
+    execute(actual, plan, recorder)
+
+    # Rounding may move a convergence test by a repetition, so it does not decide twice.
+    chain = Chain(jobs_of(Scratch(work, as_arrays=True).work), recorder.repetitions)
     if all(job.reference for job in chain.jobs):
         against = "its references"
         for repetition in range(chain.repeat):
@@ -43,8 +46,6 @@ def check_sequence(
     if idle and not (isinstance(work, Chain) and _has_changed(work, chain)):
         raise idle[0]
 
-    actual = Scratch(work).work
-    execute(actual, plan, Recorder())
     for number, (got, wanted) in enumerate(zip(jobs_of(actual), chain.jobs, strict=True)):
         for position, (one, other) in enumerate(zip(got.args, wanted.args, strict=True)):
             where = f"Argument {position} of job {number} ({got.kernel.name or 'kernel'})"
@@ -70,7 +71,7 @@ def _check_each(
 
 
 def _has_changed(original: Work, after_running: Work) -> bool:
-    start = data_in(Scratch(original, as_arrays=True).work)
+    start = data_in(jobs_of(Scratch(original, as_arrays=True).work))
     return any(
         isinstance(before, np.ndarray) and before.tobytes() != after.tobytes()
         for before, after in zip(start, data_in(after_running), strict=True)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lab.devices.recorder import Recorder
 from lab.engine.execute import execute
+from lab.engine.work_cache import Circumstances
 from lab.experiments.scratch import Scratch
 from lab.experiments.verifying.mismatch import Mismatch, Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import Expectation
@@ -58,7 +59,7 @@ class Trial:
 
         recorder = Recorder()
         try:
-            execute(scratch, plan, recorder, canaries=canaries if isolated else None)
+            execute(scratch, plan, recorder, Circumstances(canaries=canaries if isolated else None))
         except SplitError as error:
             if canaries and recorder.chunks:
                 suspects = ", ".join(canaries)

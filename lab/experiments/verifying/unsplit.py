@@ -9,6 +9,7 @@ from lab.compiler.building import build
 from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.discovery import Device
+from lab.devices.guard import driver_calls
 from lab.devices.pool import new_device_queue
 from lab.records.errors import RunError
 from lab.records.units import Bytes
@@ -27,6 +28,7 @@ class Unsplit:
     arrays: dict[tuple[int, ...], Bytes]  # by the positions that each is passed at
     values: dict[int, bytes | int | None]  # an int is that many bytes of local memory
 
+    @driver_calls()
     def launch(self, device: Device) -> None:
         """Run it, and read every array back in place."""
         quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)

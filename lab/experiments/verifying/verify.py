@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Unpack
 
 from lab.devices import selectors
 from lab.engine.execute import plan_for, prepare
@@ -16,7 +16,7 @@ from lab.jobs.job import Job, data_of
 from lab.jobs.work import Chain, Work, jobs_of
 from lab.memory.buffer import Resident
 from lab.records.errors import LabError, WrongResult
-from lab.records.plan import Plan
+from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 
 _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
 
@@ -37,13 +37,15 @@ class Verified:
         )
 
 
+@takes_a_plan
 def verify(
     job: Work,
+    plan: Plan | None = None,
     *,
     rtol: float | None = None,
     atol: float | None = None,
     sanitize: bool = False,
-    **plan: Any,
+    **keywords: Unpack[PlanKeywords],
 ) -> Verified:
     """Raise WrongResult unless the outputs match the reference, else the plain unsplit launch.
 
@@ -53,7 +55,7 @@ def verify(
     rtol, atol: for floats. By default rtol follows the dtype, and atol is rtol × a typical value.
     sanitize: first run it under Oclgrind, to find bad accesses and races. Use a small size.
     """
-    given = plan_for(job, plan)
+    given = plan_for(job, keywords)
     if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
         raise LabError("rtol and atol must be 0 or more.")
     devices, tolerance = selectors.devices(given.devices), Tolerance(rtol, atol)

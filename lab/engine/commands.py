@@ -1,0 +1,97 @@
+"""Commands, and the lists of them that the executor runs and the cache keeps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+import pyopencl as cl
+
+from lab.devices.pool import Worker
+from lab.devices.recorder import Label
+from lab.memory.store import Extent
+from lab.records.trace import NO_CHUNK, Chunk
+
+Place = Literal["device", "helper", "host"]
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """Commands that run in order: on a device's queue, a helper thread or the caller's thread."""
+
+    place: Place
+    worker: Worker
+    role: str  # the name of the worker's queue that it uses
+    queue: cl.CommandQueue
+
+
+class Undo(NamedTuple):
+    """What the stores must be told if a command does not run, since lowering assumed it would."""
+
+    stale: Sequence[Extent] = ()
+    current: Sequence[Extent] = ()
+
+    def apply(self) -> None:
+        for store, copy, start, end in self.stale:
+            store.current(copy).remove(start, end)
+        for store, copy, start, end in self.current:
+            store.current(copy).add(start, end)
+
+
+@dataclass(eq=False, slots=True)
+class Command:
+    """One enqueue, or one piece of host work, and the commands that it waits for.
+
+    Those are given by how far back they lie in the order of submission, so that the same command
+    can be submitted again, in a later repetition or run.
+    """
+
+    lane: Lane
+    label: Label
+    run: Callable[..., Any]  # on a device it takes wait_for=; elsewhere, its log and its number
+    setters: Sequence[Callable[[int], None]] = ()  # of kernel arguments, given the repetition
+    undo: Undo | None = None
+    waits: Sequence[int] = ()  # by their events
+    host_waits: Sequence[int] = ()  # the host must see these end first
+    job: int = 0  # in a chain, the place of the job that it serves
+    # The first command of a chunk has its device, and how far ahead its last commands lie.
+    opens: tuple[int, Sequence[int]] | None = None
+    is_root: bool = False  # it waits for nothing else of its chunk
+    flushes: bool = True
+
+
+class CommandList:
+    """Commands in their order of submission. `owners` gives each one's place in `chunks`."""
+
+    def __init__(
+        self, commands: list[Command], owners: list[int], chunks: list[Chunk], may_compile: bool
+    ) -> None:
+        self.commands, self.owners, self.chunks = commands, owners, chunks
+        self.may_compile = may_compile  # it has a launch of a shape that the driver has not met
+        self.is_steady = False  # it leaves memory as it finds it, and so can follow itself
+        self.needs_barrier = False  # later lists do not know what to wait for in it
+        self.seconds = 0.0  # that the run took which made it
+        self.tails = tails(commands)
+        self.has_copies = any(command.label.kind != "kernel" for command in commands)
+        for command, following in pairwise(commands):
+            may_be_held = following.opens or following.host_waits or following.waits
+            command.flushes = following.lane is not command.lane or bool(may_be_held)
+        lanes = {command.lane for command in commands}
+        is_plain = not any(c.waits or c.host_waits or c.lane.place != "device" for c in commands)
+        self.only_lane = lanes.pop() if is_plain and len(lanes) == 1 else None
+
+    @classmethod
+    def joined(cls, lists: Sequence["CommandList"]) -> "CommandList":
+        commands, owners, chunks = [], [], list[Chunk]()
+        for each in lists:
+            commands += each.commands
+            owners += [NO_CHUNK if own == NO_CHUNK else own + len(chunks) for own in each.owners]
+            chunks += each.chunks
+        return cls(commands, owners, chunks, may_compile=False)
+
+
+def tails(commands: Sequence[Command]) -> list[int]:
+    """The positions of the commands whose end means that all of these have ended."""
+    last = {command.lane: position for position, command in enumerate(commands)}
+    awaited = {p - back for p, c in enumerate(commands) for back in (*c.waits, *c.host_waits)}
+    return sorted(set(last.values()) - awaited, reverse=True)

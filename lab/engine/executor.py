@@ -1,0 +1,333 @@
+"""The one executor: it submits commands, waits for them, and ends a run that has failed.
+
+A command starts as soon as it may. One that waits only for events of its own context is enqueued at
+once, with those events in its wait list. One that needs the host to see something end first is
+held, with all that follow it in its lane, and starts during a later wait. Copies that block go to
+helper threads, so that a slow device never holds up another. Everything else, hooks included,
+happens on the caller's thread.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from lab.devices import guard
+from lab.devices.pool import Worker
+from lab.devices.recorder import Log, Recorder
+from lab.devices.threads import helper
+from lab.engine.commands import Command, CommandList, Lane
+from lab.engine.completions import Completions
+from lab.records.errors import LabError, RunError, RunTimeout, SplitError
+from lab.records.plan import Plan
+
+_GRACE_SECONDS = 1.0  # after a timeout, for the commands in flight to end
+_MOST_EVENTS = 2**16  # left unread; each takes up to a kilobyte
+
+
+class Submission(NamedTuple):
+    commands: CommandList
+    log: Log
+    numbers: range
+    ran: dict[int, bool]  # its commands that were started off a queue, or failed: did they end?
+
+
+class Submitted(NamedTuple):
+    command: Command
+    number: int
+    repetition: int
+    host_waits: list[int]
+    submission: Submission
+
+
+class Executor:
+    """It serves one run. Commands are numbered in their order of submission."""
+
+    def __init__(self, plan: Plan, recorder: Recorder, workers: Collection[Worker]) -> None:
+        self._recorder, self._workers = recorder, workers
+        self._deadline = recorder.origin + (plan.timeout or math.inf)
+        self._completions = Completions(plan.drive, workers)
+        self.chunk_count = self._count = self._unread_events = 0
+        self._live: dict[Log, Submission] = {}  # not yet seen to end
+        self._held: dict[Lane, deque[Submitted]] = {}
+        self._unstarted: set[int] = set()
+        self._on_helpers: dict[int, Submitted] = {}
+        self._running: dict[int, tuple[cl.Event, Lane]] = {}  # enqueued, and not yet seen to end
+        self._awaited: dict[int, tuple[cl.Event, Lane]] = {}  # those that something waits for
+        self._chunk_ends: dict[int, deque[list[int]]] = defaultdict(deque)  # by device
+        self._drained: list[int] = []  # what the host waited for, for the trace
+        self._unread: deque[Log] = deque()
+        self._has_barrier = self._has_failed = self._is_stopping = self._is_cancelled = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether only devices have work left."""
+        return not (self._held or self._on_helpers)
+
+    def submit(
+        self, commands: CommandList, repetitions: range = range(1), depth: int | None = None
+    ) -> Submission:
+        """Start what can start. With `depth`, a device has at most that many chunks in flight."""
+        recorder, first, lane = self._recorder, self._count, commands.only_lane
+        earlier = list(self._live.values()) if self._has_barrier else []
+        log = Log(
+            recorder.phases, first, commands.owners, self.chunk_count, commands.chunks, repetitions
+        )
+        self._count += len(commands.commands) * len(repetitions)
+        self.chunk_count += len(commands.chunks) * len(repetitions)
+        submission = self._live[log] = Submission(commands, log, range(first, self._count), {})
+        recorder.logs.append(log)
+        if commands.may_compile:
+            commands.may_compile = False
+            recorder.first_launches.update(range(log.first_chunk, self.chunk_count))
+        has_failed, self._has_failed = self._has_failed, True  # until all of it has been taken in
+        self._check()
+        if not lane or any(each.commands.only_lane is not lane for each in earlier):
+            self._drain(earlier)
+            self._has_barrier = False
+        self._has_barrier |= commands.needs_barrier
+        if self._drained and commands.commands:
+            firsts = {c.lane: first + i for i, c in reversed([*enumerate(commands.commands)])}
+            recorder.waits += [(n, end, True) for n in firsts.values() for end in self._drained]
+            self._drained = []
+        if lane and not (depth or self._held):
+            self._enqueue_all(submission, lane)
+        else:
+            self._admit(submission, depth)
+        self._has_failed = has_failed
+        return submission
+
+    def wait_for(self, *submissions: Submission) -> Submission:
+        """The first of them to end."""
+        while True:
+            self._awaited = {}
+            self._advance()
+            for submission in submissions:
+                if submission.log not in self._live or all(map(self._has_ended, _ends(submission))):
+                    self._retire(submission)
+                    return submission
+            self._check()
+            self._sleep()
+
+    def drain(self) -> None:
+        """Wait for everything."""
+        self._drain(list(self._live.values()))
+
+    def stop(self, error: BaseException, finishes: bool) -> bool:
+        """After a failure, wait until nothing can write to the user's arrays.
+
+        finishes: first run the commands that are held, if none has failed.
+        Returns False if the grace after a timeout ran out first. A second Ctrl-C raises.
+        """
+        grace = _GRACE_SECONDS if isinstance(error, RunTimeout) else math.inf
+        self._deadline, self._is_stopping = perf_counter() + grace, True
+        try:
+            if finishes and not self._has_failed:
+                with suppress(LabError, cl.Error):
+                    self.drain()
+        finally:
+            self._is_cancelled = True
+        events = [event for log in self._live for event, *_ in log.events]
+        while events or self._on_helpers:
+            if events and events[-1].command_execution_status <= 0:
+                events.pop()
+                continue
+            guard.check()
+            if perf_counter() > self._deadline:
+                return False
+            for worker in self._workers:  # asking after a command need not send it to the device
+                with suppress(cl.Error):
+                    worker.flush()
+            for number, failure in self._completions.sleep({}, False, 0.001):
+                self._on_helpers.pop(number).submission.ran[number] = not failure
+        return True
+
+    def unfinished(self) -> Iterator[tuple[Submitted, bool]]:
+        """After `stop`: the commands that did not end well, and whether each had begun."""
+        for submission in self._live.values():
+            _, log, numbers, ran = submission
+            ended = {n: event.command_execution_status == 0 for event, _, n, *_ in log.events} | ran
+            for number in numbers:
+                if not ended.get(number):
+                    yield _submitted(submission, number), number in ended
+
+    def _enqueue_all(self, submission: Submission, lane: Lane) -> None:
+        """The same as `_admit`, for commands that share a queue and wait for nothing else."""
+        log, number = submission.log, submission.numbers.start
+        calls = [(each.setters, each.run, each.label) for each in submission.commands.commands]
+        note, before = log.events.append, perf_counter()
+        try:
+            for repetition in log.repetitions:
+                for setters, run, label in calls:
+                    for setter in setters:
+                        setter(repetition)
+                    note((run(), label, number, before, before := perf_counter()))
+                    number += 1
+        except Exception as error:
+            raise self._failure(_submitted(submission, number), error) from error
+        lane.queue.flush()
+        for event, _, number, _, _ in log.events[-len(calls) :]:
+            self._running[number] = event, lane
+
+    def _admit(self, submission: Submission, depth: int | None) -> None:
+        number, waits, gate = submission.numbers.start, self._recorder.waits, list[int]()
+        for repetition in submission.log.repetitions:
+            for command in submission.commands.commands:
+                host_waits = [number - back for back in command.host_waits]
+                if depth and command.opens:
+                    device, tails = command.opens
+                    ends = self._chunk_ends[device]
+                    ends.append([number + ahead for ahead in tails])
+                    gate = ends.popleft() if len(ends) > depth else []
+                if command.is_root:
+                    host_waits += gate
+                for other in host_waits:
+                    waits.append((number, other, True))
+                for back in command.waits:
+                    waits.append((number, number - back, command.lane.place != "device"))
+                submitted = Submitted(command, number, repetition, host_waits, submission)
+                if command.lane in self._held or not self._start(submitted):
+                    self._held.setdefault(command.lane, deque()).append(submitted)
+                    self._unstarted.add(number)
+                number += 1
+            self._advance()
+
+    def _advance(self) -> None:
+        """Start every held command that can start."""
+        has_moved = True
+        while has_moved and self._held:
+            has_moved = False
+            for lane, held in list(self._held.items()):
+                while held and self._start(held[0]):
+                    self._unstarted.remove(held.popleft().number)
+                    has_moved = True
+                if not held:
+                    del self._held[lane]
+
+    def _start(self, submitted: Submitted) -> bool:
+        command, number, repetition, host_waits, submission = submitted
+        if not all(map(self._has_ended, host_waits)):
+            return False
+        lane, events = command.lane, []
+        for back in command.waits:
+            if number - back in self._unstarted:
+                return False
+            if running := self._running.get(number - back):
+                events.append(running[0])
+        if lane.place != "device":
+            submission.ran[number] = False
+        try:
+            if lane.place == "device":
+                for setter in command.setters:
+                    setter(repetition)
+                before = perf_counter()
+                event = command.run(wait_for=events or None)
+                submission.log.events.append((event, command.label, number, before, perf_counter()))
+                self._running[number] = event, lane
+                if command.flushes:
+                    lane.queue.flush()
+            elif lane.place == "helper":
+                self._on_helpers[number] = submitted
+                helper(lane.worker.device, lane.role).submit(partial(self._help, submitted, events))
+            else:
+                command.run(submission.log, number)
+                submission.ran[number] = True
+        except BaseException as error:
+            self._has_failed = True
+            if isinstance(error, RunError | SplitError) or not isinstance(error, Exception):
+                raise
+            raise self._failure(submitted, error) from error
+        return True
+
+    def _help(self, submitted: Submitted, events: list[cl.Event]) -> None:
+        """On a helper thread."""
+        try:
+            for event in events:
+                event.wait()
+            if self._is_cancelled:
+                raise RunError("The run has ended.")
+            submitted.command.run(submitted.submission.log, submitted.number)
+            self._completions.post((submitted.number, None))
+        except Exception as error:
+            self._completions.post((submitted.number, error))
+
+    def _has_ended(self, number: int) -> bool:
+        if running := self._running.get(number):
+            if (status := running[0].command_execution_status) > 0:
+                self._awaited[number] = running
+                return False
+            if status < 0:
+                submission = next(each for each in self._live.values() if number in each.numbers)
+                error = LabError(f"a command ended with status {status}")
+                raise self._failure(_submitted(submission, number), error)
+            del self._running[number]
+        return number not in self._unstarted and number not in self._on_helpers
+
+    def _sleep(self) -> None:
+        left = self._deadline - perf_counter()
+        for number, error in self._completions.sleep(self._awaited, not self._on_helpers, left):
+            submitted = self._on_helpers.pop(number)
+            if error:
+                raise self._failure(submitted, error) from error
+            submitted.submission.ran[number] = True
+
+    def _check(self) -> None:
+        guard.check()
+        if not self._is_stopping:
+            self._recorder.check_stop()
+        if perf_counter() > self._deadline:
+            raise RunTimeout()
+
+    def _drain(self, submissions: list[Submission]) -> None:
+        for submission in submissions:
+            self.wait_for(submission)
+        self._drained += [end for submission in submissions[-2:] for end in _ends(submission)]
+
+    def _retire(self, submission: Submission) -> None:
+        commands, log, numbers, _ = submission
+        if self._live.pop(log, None) is None:
+            return
+        for number in [number for number in self._running if number in numbers]:
+            del self._running[number]
+        is_wanted = False  # by a Buffer's timeline; or its event may keep a kernel's children alive
+        for event, label, *_ in log.events if commands.has_copies else ():
+            event.wait()  # which makes a copy's event let go of the user's array
+            is_wanted |= bool(label.callback) or label.kind == "parent"
+        if is_wanted:
+            log.resolve()
+        self._unread.append(log)
+        self._unread_events += len(numbers)
+        while self._unread_events > _MOST_EVENTS:
+            self._unread_events -= len((oldest := self._unread.popleft()).repetitions) * len(
+                oldest.owners
+            )
+            oldest.resolve()
+
+    def _failure(self, submitted: Submitted, error: Exception) -> RunError:
+        self._has_failed = True
+        submitted.submission.ran[submitted.number] = False
+        if isinstance(error, LabError) and submitted.command.lane.place != "device":
+            return RunError(str(error))
+        log, name = submitted.submission.log, submitted.command.lane.worker.device.name
+        own = [chunk for chunk in log.chunks() if chunk.number == log.chunk_of(submitted.number)]
+        items = "".join(f" on items {c.offset} to {c.offset + c.size}" for c in own)
+        return RunError(f"{name} failed{items}: {error}")
+
+
+def _ends(submission: Submission) -> list[int]:
+    """The commands whose end means that the whole submission has ended."""
+    last = submission.numbers.stop - len(submission.commands.commands)
+    return [last + position for position in submission.commands.tails]
+
+
+def _submitted(submission: Submission, number: int) -> Submitted:
+    commands = submission.commands.commands
+    repeats, position = divmod(number - submission.numbers.start, len(commands))
+    return Submitted(
+        commands[position], number, submission.log.repetitions[repeats], [], submission
+    )

@@ -1,0 +1,127 @@
+"""Running one job, split across devices."""
+
+from time import perf_counter
+
+from lab.devices.recorder import Recorder
+from lab.engine import policies
+from lab.engine.auto import history
+from lab.engine.auto.costs import DEEP, LONGEST_SECONDS
+from lab.engine.auto.tuner import Tuner
+from lab.engine.commands import CommandList
+from lab.engine.execution import Execution
+from lab.engine.lowering import Canaries, Launch
+from lab.engine.scheduler import Scheduler
+from lab.engine.work_cache import Circumstances, cache_for
+from lab.jobs.job import Job
+from lab.records.plan import Plan
+from lab.records.trace import Chunk
+
+_SHORT_SECONDS = 1.5 * LONGEST_SECONDS  # so much work may be queued at once, and Stop still works
+
+
+def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstances) -> None:
+    devices, tuner = recorder.devices, None
+    with cache_for(job) as cache:
+        if plan.policy == "auto":
+            key = devices, plan.transfer, plan.depth, plan.drive, plan.context
+            tuner = cache.tuners.get(key)
+            if tuner is None:
+                tuner = cache.tuners[key] = Tuner(devices, history.left_out([job], devices, True))
+            indices = tuner.sets.chosen
+            recorder.notes += tuner.sets.notes
+        else:
+            indices = tuple(i for i, share in enumerate(plan.shares(len(devices))) if share)
+        placement = cache.placement(job, indices, plan, recorder, circumstances)
+        (task,) = placement.tasks
+        recorder.title = task.binding.name
+        # What names the chunks, if they will be the same next time.
+        request: object = tuner or (plan.policy, plan.share, plan.chunks, plan.depth)
+        is_fixed = plan.policy == "static" or (
+            len(indices) == 1 and plan.policy in ("auto", "dynamic")
+        )
+        if not is_fixed or plan.on_kernel or plan.on_read or circumstances.canaries is not None:
+            request = None
+
+        with Execution(placement, plan, recorder, task.total) as execution:
+            origin = execution.cache.here()
+            if request and (commands := execution.cache.follow(request)):
+                _replay(execution, commands)
+                if tuner and perf_counter() - recorder.origin > 1.5 * commands.seconds + 1e-3:
+                    del origin.edges[request]  # the job has changed, so plan it anew
+                return
+            scheduler = _schedule(execution, tuner, circumstances.canaries)
+            wall = perf_counter() - recorder.origin
+            cache.note_run(recorder)
+            history.record(job, devices, scheduler.history, task.total)
+            if tuner:
+                _learn(execution, tuner, scheduler.history, wall)
+                if (
+                    tuner.presumed
+                    and (now := history.left_out([job], devices, False)).keys() != tuner.presumed
+                ):
+                    cache.tuners[key], recorder.is_tuning = Tuner(devices, now), True
+                tuner.presumed = set()
+            is_model = not tuner or (recorder.was_warm and wall < _SHORT_SECONDS)
+            if request and is_model and placement.is_final and scheduler.lists:
+                commands = CommandList.joined(scheduler.lists)
+                commands.seconds = wall
+                execution.cache.add(origin, request, commands)
+
+
+def _replay(execution: Execution, commands: CommandList) -> None:
+    depth, count = execution.plan.depth, len(commands.chunks)
+    if not depth and count > 1:
+        is_short = commands.seconds * min(DEEP / count, 1) < _SHORT_SECONDS
+        placement = execution.placement
+        depth = (
+            DEEP
+            if is_short and not execution.plan.timeout
+            else max(map(placement.depth, placement.workers))
+        )
+    execution.executor.submit(commands, depth=depth if depth and depth < count else None)
+    execution.finish()
+
+
+def _schedule(execution: Execution, tuner: Tuner | None, canaries: Canaries | None) -> Scheduler:
+    placement, plan, builder = execution.placement, execution.plan, execution.builder
+    (task,), workers = placement.tasks, placement.workers
+    launch = Launch(builder, task, execution.recorder, workers, True, canaries)
+
+    def lower(chunk: Chunk) -> None:
+        builder.is_serial = chunk.size == task.total and not workers[chunk.device].device.replicas
+        builder.open_chunk(chunk)
+        launch.compute(chunk.device, chunk.offset, chunk.size)
+        if len(workers) == 1 and chunk.offset + chunk.size == task.total:
+            launch.close()
+        builder.close_chunk(plan.on_kernel)
+
+    depth = plan.depth or (DEEP if tuner and tuner.partitions else None)
+    scheduler = Scheduler(execution, lower, {i: depth or placement.depth(i) for i in workers})
+    if tuner:
+        wave = task.binding.geometry.wave
+        policy = tuner.policy(
+            task.total, {i: wave(w.device.compute_units) for i, w in workers.items()}
+        )
+    else:
+        policy = policies.of(plan, len(execution.recorder.devices))
+    execution.cache.catch_up()
+    scheduler.by_policy(policy, task.total, task)
+    if len(workers) > 1:
+        launch.close()
+        builder.collect()
+        execution.executor.submit(commands := builder.take())
+        scheduler.lists = scheduler.lists and [*scheduler.lists, commands]
+    execution.finish()
+    return scheduler
+
+
+def _learn(execution: Execution, tuner: Tuner, chunks: list[Chunk], wall: float) -> None:
+    recorder, placement = execution.recorder, execution.placement
+    is_warm = recorder.was_warm and placement.is_final
+    recorder.is_tuning = tuner.sets.is_trial or not placement.is_final
+    with recorder.phase("setup", "plan the next run"):
+        tuner.data_bytes = sum(store.size for store in placement.stores)
+        tuner.learn(
+            chunks, placement.tasks[0].total, wall if is_warm else None, placement.unsettled
+        )
+    recorder.is_tuning |= not tuner.is_settled

@@ -1,0 +1,169 @@
+"""Lowering a task, chunk by chunk, to kernel launches and the copies around them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import pyopencl as cl
+
+from lab.devices.recorder import Label, Recorder
+from lab.engine.builder import Builder
+from lab.engine.commands import Command
+from lab.engine.merge import Participant, merge_outputs
+from lab.engine.placement import BoundKernel
+from lab.engine.task import Access, Task
+from lab.memory.store import DeviceCopy, Extent
+from lab.records.units import Bytes
+
+Canaries = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
+Copies = Sequence[tuple[Access, DeviceCopy]]
+
+_WORTH_OVERLAPPING = 2**20  # bytes in a chunk; a smaller kernel is shorter than one more launch
+
+
+class Launch:
+    """One execution of a task: `compute` for each of its chunks, and then `close`.
+
+    devices: those that may get a chunk.
+    delivers: its outputs go to the user's arrays as soon as they can.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        task: Task,
+        recorder: Recorder,
+        devices: Iterable[int],
+        delivers: bool,
+        canaries: Canaries | None = None,
+    ) -> None:
+        self._builder, self._placement, self._task = builder, builder.placement, task
+        self._recorder, self._delivers, self._canaries = recorder, delivers, canaries
+        self._merges = len({self._placement.workers[index].owner for index in devices}) > 1
+        self._participants: dict[object, Participant] = {}  # the memories that have worked
+
+    def compute(self, index: int, offset: int, size: int) -> None:
+        builder, owner = self._builder, self._placement.workers[index].owner
+        bound = self._placement.bound(self._task, index, self._recorder)
+        streams = None in bound.copies
+        windows = self._placement.windows.get(owner)
+        for piece in windows.pieces(self._task, offset, size) if windows else [(offset, size)]:
+            if streams:
+                builder.collect()  # before a window is taken again
+            copies, setters = self._copies(bound, index, *piece)
+            for store, _, start, end in bound.values:
+                builder.to_host(store.holders(start, end))
+            for part in [piece] if streams or self._delivers else self._inside_out(copies, *piece):
+                self._kernel(index, bound._replace(setters=setters), copies, *part)
+            for access, copy in copies:
+                store, is_window = access.store, access.store in self._placement.streamed
+                for span in access.footprint(*piece).may_write:
+                    builder.outputs += [Extent(store, copy, *span)] * is_window
+                    if self._delivers and access.is_sliced:
+                        builder.deliver(store, *span)
+        self._participants.setdefault(owner, Participant(index, owner, dict(copies)))
+
+    def close(self) -> None:
+        """Merge, and deliver, the outputs that are not sliced."""
+        builder, merged = self._builder, [each for each in self._task.accesses if each.is_merged]
+        builder.hazards.close_task()
+        if merged and self._merges:
+            participants = list(self._participants.values())
+            spans = [(access, span) for access in merged for span in access.whole.may_write]
+            reads = [Extent(a.store, r.copies[a], *span) for a, span in spans for r in participants]
+            writes = [Extent(access.store, None, *span) for access, span in spans]
+            traits, labels = self._task.binding.traits, self._recorder.devices.labels
+            run = partial(merge_outputs, merged, participants, traits, labels)
+            lane = self._placement.lane(participants[0].index, "downloads", "host")
+            label = Label(participants[0].index, "merge", "")
+            builder.add(Command(lane, label, run, undo=builder.written(writes)), reads, writes)
+        for access in merged if self._delivers else ():
+            builder.deliver(access.store, *access.whole.hull)
+
+    def _copies(
+        self, bound: BoundKernel, index: int, offset: int, size: int
+    ) -> tuple[Copies, list[Callable[[int], None]]]:
+        """Each array's copy for a piece of the range, and what points the kernel at windows."""
+        owner, copies, setters = self._placement.workers[index].owner, [], list(bound.setters)
+        for access, copy in zip(self._task.accesses, bound.copies, strict=True):
+            store, argument = access.store, access.argument
+            if copy is None:
+                start, end = access.footprint(offset, size).hull
+                mode = self._placement.window_mode(store, owner)
+                copy = self._placement.windows[owner].open(store, start, end, mode)
+                shifts = [self._task.binding.shift_of.get(each) for each in argument.positions]
+                values = dict.fromkeys(argument.positions, copy.memory)
+                values |= dict.fromkeys(filter(None, shifts), np.int64(argument.offset - start))
+                setters.append(partial(_set_arguments, bound.kernel, values))
+            elif self._canaries and argument.name in self._canaries:  # the device is idle
+                cl.enqueue_copy(owner.uploads, copy.memory, self._canaries[argument.name])
+                copy.current.edges = ()
+            copies.append((access, copy))
+        return copies, setters
+
+    def _inputs(self, copies: Copies, offset: int, size: int) -> list[Extent]:
+        inputs = []
+        for access, copy in copies:
+            footprint = access.footprint(offset, size)
+            spans = access.inputs(footprint)
+            is_compared = self._merges or self._canaries is not None  # with what it held before
+            if access.is_merged and (is_compared or access.store in self._placement.streamed):
+                spans = [footprint.hull]
+            inputs += [Extent(access.store, copy, *span) for span in spans]
+        return inputs
+
+    def _inside_out(self, copies: Copies, offset: int, size: int) -> list[tuple[int, int]]:
+        """A chunk that lacks only its halos, as its interior and then its edges.
+
+        The halos are then copied while the interior is computed.
+        """
+
+        def lacks(start: int, end: int) -> bool:
+            inputs = self._inputs(copies, start, end - start)
+            return any(store.current(copy).gaps(*span) for store, copy, *span in inputs)
+
+        group, end = self._task.group_size, offset + size
+        touched = sum(extent.end - extent.start for extent in self._inputs(copies, offset, size))
+        if self._merges and touched >= _WORTH_OVERLAPPING and lacks(offset, end):
+            for edge in (group << power for power in range((size // group // 4).bit_length())):
+                low, high = offset + edge, offset + (size - edge) // group * group
+                for first, last in ((low, end), (offset, high), (low, high)):
+                    if not lacks(first, last):
+                        parts = [
+                            (first, last - first),
+                            (offset, first - offset),
+                            (last, end - last),
+                        ]
+                        return [part for part in parts if part[1]]
+        return [(offset, size)]
+
+    def _kernel(
+        self, index: int, bound: BoundKernel, copies: Copies, offset: int, size: int
+    ) -> None:
+        builder, binding = self._builder, self._task.binding
+        writes, results = [], []  # a copy that is to be merged is written, but is no result
+        for access, copy in copies:
+            for span in access.footprint(offset, size).may_write:
+                writes.append(Extent(access.store, copy, *span))
+                if self._merges and access.is_merged:
+                    builder.to_host(access.store.holders(*span))
+                else:
+                    results.append(writes[-1])
+        builder.to_device(index, reads := self._inputs(copies, offset, size))
+        undo, (lane, queue) = builder.written(results), builder.queue_for(index, "kernels")
+        label = Label(index, "parent" if binding.has_children else "kernel", binding.name, 0, queue)
+        for origin, sizes, local in binding.geometry.launches(offset, size):
+            if (
+                shape := (lane.worker, local, any(origin), max(sizes) < 2**16)
+            ) not in binding.launched:
+                binding.launched.add(shape)
+                builder.may_compile = True
+            range_ = sizes, local, origin if any(origin) else None
+            run = partial(cl.enqueue_nd_range_kernel, lane.queue, bound.kernel, *range_)
+            builder.add(Command(lane, label, run, bound.setters, undo), reads, writes, bound.values)
+            undo = None
+
+
+def _set_arguments(kernel: cl.Kernel, values: Mapping[int, object], _repetition: int) -> None:
+    for position, value in values.items():
+        kernel.set_arg(position, value)
