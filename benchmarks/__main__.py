@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 import lab
-from benchmarks import chains, dashboard, main_job, overhead, planted, soak, tracing, workloads
+from benchmarks import (
+    chains,
+    dashboard,
+    first_runs,
+    main_job,
+    overhead,
+    planted,
+    soak,
+    solvers,
+    tracing,
+    workloads,
+)
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
 
@@ -37,11 +48,14 @@ def main(
         "add": lambda: main_job.add(report),
         "workloads": lambda: workloads.every_workload(report, names, device),
         "tiny": lambda: overhead.tiny(report),
+        "chunk": lambda: overhead.one_more_chunk(report),
+        "first": lambda: first_runs.first_runs(report),
         "scaling": lambda: overhead.scaling(report),
         "findings": lambda: planted.planted(report, on_gpu=False),
         "findings-gpu": lambda: planted.planted(report, on_gpu=True),
         "capture": lambda: tracing.tracing(report, device or "all"),
         "chains": lambda: chains.chains(report, device),
+        "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),
         "sweep": lambda: dashboard.false_differences(report),
         "soak": lambda: soak.soak(report, 10_000),
@@ -49,7 +63,7 @@ def main(
         "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):
-        del known["add"], known["findings-gpu"]
+        del known["add"], known["findings-gpu"], known["chunk"], known["first"]
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:

@@ -9,11 +9,11 @@ import pyopencl as cl
 
 import lab
 from benchmarks import memory
-from benchmarks.race import Contestant, race
+from benchmarks.contestants import warm
+from benchmarks.race import Contestant, KnownAnswer, race
 from benchmarks.report import Report
 from lab.devices.discovery import Device
 from lab.devices.quirks import quiet_compiler
-from lab.experiments.warmup import warm_run
 
 _STEPS, _ITEMS = 5000, 256
 _ADD_STEP = "kernel void add_step(global uint *x, uint step) { x[get_global_id(0)] += step; }"
@@ -22,25 +22,6 @@ _TASK = """kernel void task(global uint *x, uint steps) {
     for (uint k = 0; k < steps; k++) value = (value ^ (value >> 7)) * 2654435761u + k;
     *x = value;
 }"""
-
-
-class _Checked:
-    """Stands in for a track, where the right answer is known without a launch."""
-
-    def __init__(self, array: np.ndarray, start: object, end: object, atol: float = 0) -> None:
-        self.job, self._array, self._start, self._end, self._atol = (
-            "a chain",
-            array,
-            start,
-            end,
-            atol,
-        )
-
-    def reset(self) -> None:
-        self._array[...] = self._start
-
-    def is_right(self) -> bool:
-        return np.allclose(self._array, self._end, 0, self._atol)
 
 
 def chains(report: Report, devices: str | None) -> None:
@@ -65,14 +46,9 @@ def _counting(x: np.ndarray, steps: int) -> lab.Chain:
     return lab.Chain([lab.Job(lab.Kernel(_ADD_STEP), _ITEMS, [x, lab.STEP], _ITEMS)], steps)
 
 
-def _warm(work: object, track: _Checked, **plan: object) -> Contestant:
-    warm_run(work, lab.Plan.from_keywords(plan), track.reset)
-    return Contestant(lambda: lab.run(work, **plan).wall, track)
-
-
 def _steps(report: Report, device: Device) -> None:
     x = np.zeros(_ITEMS, np.uint32)
-    track = _Checked(x, 0, sum(range(_STEPS)))
+    track = KnownAnswer(x, 0, sum(range(_STEPS)))
     context = cl.Context([device.handle])
     queue, held = cl.CommandQueue(context), cl.Buffer(context, 0, x.nbytes)
     with quiet_compiler():
@@ -88,24 +64,21 @@ def _steps(report: Report, device: Device) -> None:
     by_hand()
     profiled = cl.CommandQueue(context, None, cl.command_queue_properties.PROFILING_ENABLE)
     hows = ["ahead", "wait", *["device"] * bool(device.max_device_events)]
-    runners = {how: _warm(_counting(x, _STEPS), track, devices=device, how=how) for how in hows}
+    runners = {how: warm(_counting(x, _STEPS), track, devices=device, how=how) for how in hows}
     runners["by hand, profiling on"] = Contestant(partial(by_hand, profiled), track)
     timings = race({"by hand": Contestant(by_hand, track), **runners}, rounds=15, patience=1)
     title = f"{_STEPS} steps, {device.driver} {device.kind}"
     report.times(title, timings)
-    report.target(
-        f"{title}: ahead ÷ by hand", timings["ahead"].median / timings["by hand"].median, "≤", 1.2
-    )
+    for peer, limit in (("by hand", 1.2), ("by hand, profiling on", 1.1)):
+        ratio = timings["ahead"].median / timings[peer].median
+        report.target(f"{title}: ahead ÷ {peer}", ratio, "≤", limit)
 
 
 def _fft(report: Report, device: Device) -> None:
     chain = lab.workload("fft", 2**22)
     signal = chain.jobs[0].args[0].array
-    track = _Checked(signal, signal.copy(), np.fft.fft(signal), atol=0.05)
-    runners = {
-        how: _warm(lab.Chain(chain.jobs, chain.repeat), track, devices=device, how=how)
-        for how in ("ahead", "roundtrip")
-    }
+    track = KnownAnswer(signal, signal.copy(), np.fft.fft(signal), atol=0.05)
+    runners = {how: warm(chain, track, devices=device, how=how) for how in ("ahead", "roundtrip")}
     timings = race(runners, rounds=9)
     report.times(f"FFT of 2^22 points, {device.kind}", timings)
     if device.kind == "gpu":
@@ -118,9 +91,9 @@ def _replicas(report: Report, device: Device) -> None:
     kernel, results = lab.Kernel(_TASK), np.zeros((20, 1), np.uint32)
     jobs = [lab.Job(kernel, 1, [lab.Out(row), 2 * 10**6]) for row in results]
     lab.run(jobs, devices=device)
-    track = _Checked(results, 0, results[0, 0])
+    track = KnownAnswer(results, 0, results[0, 0])
     runners = {
-        f"{device.kind}*{n}": _warm(jobs, track, devices=f"{device.kind}*{n}") for n in (1, 2, 10)
+        f"{device.kind}*{n}": warm(jobs, track, devices=f"{device.kind}*{n}") for n in (1, 2, 10)
     }
     report.times("20 single-item tasks", race(runners, rounds=5))
     report.say(

@@ -8,16 +8,22 @@ from typing import Any
 
 import lab
 from benchmarks.handwritten import Call, Host, is_array
-from benchmarks.race import Contestant, Track, fastest
+from benchmarks.race import Contestant, KnownAnswer, Track, fastest
 from lab.devices.discovery import Device
 from lab.devices.parts import leaving_cores_for
+from lab.engine.execute import plan_for
 from lab.experiments.warmup import warm_run
+from lab.jobs.work import Work, afresh
 
 
 def splitlab(track: Track, **plan: Any) -> Contestant:
-    job = replace(track.job)  # its own, as a user's would be
-    warm_run(job, lab.Plan.from_keywords(plan), track.reset)
-    return Contestant(lambda: lab.run(job, **plan), track)
+    return warm(track.job, track, **plan)
+
+
+def warm(work: Work, track: Track | KnownAnswer, **plan: Any) -> Contestant:
+    own = afresh(work)  # as a user's would be
+    warm_run(own, plan_for(own, plan), track.reset)
+    return Contestant(lambda: lab.run(own, **plan), track)
 
 
 def first_run(track: Track, **plan: Any) -> Contestant:

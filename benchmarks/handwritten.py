@@ -43,10 +43,13 @@ def _launches(offset: Any, size: Any, local: tuple[int, ...] | None) -> list[tup
 class Host:
     """A context, three queues and a built kernel for one job on one device."""
 
-    def __init__(self, job: lab.Job, device: cl.Device) -> None:
+    def __init__(self, job: lab.Job, device: cl.Device, is_profiled: bool = False) -> None:
         self.job = job
         self.context = cl.Context([device])
-        self.up, self.compute, self.down = (cl.CommandQueue(self.context) for _ in range(3))
+        properties = cl.command_queue_properties.PROFILING_ENABLE * is_profiled
+        self.up, self.compute, self.down = (
+            cl.CommandQueue(self.context, None, properties) for _ in range(3)
+        )
         source = _GROUP_ID + job.kernel.source
         options = f"{job.kernel.options} -cl-kernel-arg-info"
         with quiet_compiler():
@@ -175,18 +178,19 @@ class Host:
 
         return call
 
-    def link_floor(self) -> Call:
-        """The busier direction's pinned copies and nothing else. No run can be faster."""
+    def duplex_floor(self) -> Call:
+        """All of the pinned copies at once, in both directions, with nothing to wait for."""
         memories = self._pinned_memories()
-        ups = [(memories[p], arg.array) for p, arg in self.arrays.items() if arg.reads]
-        downs = [(arg.array, memories[p]) for p, arg in self.arrays.items() if arg.writes]
-        up_bytes, down_bytes = sum(a.nbytes for _, a in ups), sum(a.nbytes for a, _ in downs)
-        pairs = ups if up_bytes >= down_bytes else downs
+        copies = [(self.up, memories[p], arg.array) for p, arg in self.arrays.items() if arg.reads]
+        copies += [
+            (self.down, arg.array, memories[p]) for p, arg in self.arrays.items() if arg.writes
+        ]
 
         def call() -> None:
-            cl.wait_for_events(
-                [cl.enqueue_copy(self.up, *pair, is_blocking=False) for pair in pairs]
-            )
+            events = [cl.enqueue_copy(*copy, is_blocking=False) for copy in copies]
+            self.up.flush()
+            self.down.flush()
+            cl.wait_for_events(events)
 
         return call
 

@@ -15,6 +15,7 @@ NAIVE = {"share": 0.5, "transfer": "copy", "depth": 1}
 def add(report: Report) -> None:
     cpu, gpu = pair = lab.devices("pair")
     track = Track.of(lab.workload("vector_add", SIZE), gpu)
+    report.say(lab.verify(track.job, devices=pair))
     pageable = track.apart()
     on_cpu, on_gpu = Host(track.job, cpu.handle), Host(track.job, gpu.handle)
     timings = race(
@@ -22,7 +23,7 @@ def add(report: Report) -> None:
             "textbook": contestants.textbook(pageable, gpu),
             **contestants.libraries("vector_add", pageable, "cpu", "gpu"),
             "lab, gpu, first run": contestants.first_run(pageable, devices=gpu),
-            "link floor": Contestant(on_gpu.link_floor(), None),
+            "duplex floor": Contestant(on_gpu.duplex_floor(), None),
             "by hand, gpu": contestants.by_hand(track, on_gpu, gpu),
             "lab, gpu": contestants.splitlab(track, devices=gpu),
             "by hand, cpu": contestants.by_hand(track, on_cpu, cpu),
@@ -37,7 +38,7 @@ def add(report: Report) -> None:
     for device, limit in (("gpu", 1.10), ("cpu", 1.05)):
         ratio = time[f"lab, {device}"] / time[f"by hand, {device}"]
         report.target(f"add: {device} ÷ by hand", ratio, "≤", limit)
-    report.target("add: gpu ÷ link floor", time["lab, gpu"] / time["link floor"], "≤", 1.10)
+    report.target("add: gpu ÷ duplex floor", time["lab, gpu"] / time["duplex floor"], "≤", 1.02)
     if "CuPy" in time:
         report.target("add: CuPy ÷ gpu", time["CuPy"] / time["lab, gpu"], "≥", 7)
         report.target("add: CuPy ÷ first run", time["CuPy"] / time["lab, gpu, first run"], "≥", 2.5)

@@ -28,6 +28,24 @@ def tiny(report: Report) -> None:
             report.target(f"{title}: lab ÷ by hand", ratio, "≤", 3)
 
 
+def one_more_chunk(report: Report) -> None:
+    (gpu,), few, many = lab.devices("gpu")[:1], 16, 1024
+    track = Track.of(lab.workload("vector_add", "4Mi"), gpu)
+    host, runners = Host(track.job, gpu.handle, is_profiled=True), {}
+    for chunks in (few, many):
+        runners[f"by hand, {chunks}"] = Contestant(host.pipelined((256,), chunks), track)
+        runners[f"lab, {chunks}"] = contestants.splitlab(track, devices=gpu, chunks=chunks)
+    timings = race(runners, rounds=21)
+    host.unpin()
+    report.times("4Mi add in chunks, profiling on", timings)
+    ours, theirs = (
+        (timings[f"{who}, {many}"].median - timings[f"{who}, {few}"].median) / (many - few)
+        for who in ("lab", "by hand")
+    )
+    report.say(f"One more chunk: {lab.format_seconds(ours)}; by hand {lab.format_seconds(theirs)}.")
+    report.target("one more chunk: lab ÷ by hand", ours / theirs, "≤", 1.3)
+
+
 def scaling(report: Report) -> None:
     device = lab.devices("pair")[-1]
     small, large = (Track.of(lab.workload("vector_add", n), device) for n in ("20Mi", "200Mi"))

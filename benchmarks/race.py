@@ -67,9 +67,26 @@ class Track:
         return list((_threads.map if len(pairs) > 1 else map)(function, *zip(*pairs, strict=True)))
 
 
+class KnownAnswer:
+    """Stands in for a track, where the right answer is known without a plain launch."""
+
+    job = "a chain or a list"
+
+    def __init__(self, array: NDArray[Any], start: object, end: object, atol: float = 0) -> None:
+        self._array, self._start, self._end, self._atol = array, start, end, atol
+
+    def reset(self) -> None:
+        self._array[...] = self._start
+
+    def is_right(self) -> bool:
+        return bool((self._array == self._end).all()) or np.allclose(
+            self._array, self._end, 0, self._atol
+        )
+
+
 class Contestant(NamedTuple):
     call: Call
-    track: Track | None  # None: it computes nothing, as the link's floor does not
+    track: Track | KnownAnswer | None  # None: it computes nothing, as the link's floor does not
     setting: str = ""
 
 

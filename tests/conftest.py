@@ -29,3 +29,9 @@ def pair(request):
     if request.param == "pocl+intel" and "Intel" not in [d.driver for d in lab.devices()]:
         pytest.skip("this machine has no Intel runtime")
     return present(request.param)
+
+
+@pytest.fixture
+def able():
+    device = next((device for device in lab.devices() if device.max_device_events), None)
+    return device or pytest.skip("no device here has device-side enqueue")

@@ -1,5 +1,8 @@
 """Small jobs that several test files use."""
 
+from dataclasses import replace
+from itertools import count
+
 import numpy as np
 import pyopencl as cl
 
@@ -9,6 +12,8 @@ ADD = lab.Kernel(
     "kernel void add(global int *a, global const int *b)"
     "{ size_t i = get_global_id(0); a[i] += b[i]; }"
 )
+MIX = lab.Kernel("""kernel void mix_in(global uint *x, uint value)
+    { size_t i = get_global_id(0); x[i] = x[i] * 31 + value; }""")
 SPIN = lab.Kernel("""
 kernel void spin(global uint *out, uint steps) {
     uint x = get_global_id(0);
@@ -25,6 +30,19 @@ def add_job(n=100_000):
 
 def spin_job(n=2**15, steps=2000):
     return lab.Job(SPIN, n, [lab.Out(np.zeros(n, np.uint32), rows=1), steps])
+
+
+def mixing(repeat, n=64):
+    """A chain in which the order of every step shows, its array, and what that should become."""
+    x, value = np.ones(n, np.uint32), 1
+    for step in range(repeat):
+        value = ((value * 31 + step) * 31 + 3 * step + 1) % 2**32
+    steps = lab.STEP, lab.Step(lambda i: 3 * i + 1)
+    return lab.Chain([lab.Job(MIX, n, [lab.InOut(x, rows=1), s]) for s in steps], repeat), x, value
+
+
+def cramped(selector, **limits):
+    return [replace(device, **limits) for device in lab.devices(selector)]
 
 
 def job_of(source, size, args, **keywords):
@@ -49,3 +67,27 @@ def plain_launch(source, size, local, args, device, options=""):
 def moved(run, kind, name=None):
     spans = run.spans
     return spans[(spans.kind == kind) & ((spans.name == name) | (name is None))].bytes.sum()
+
+
+def failing(at, error, otherwise=None):
+    calls = count()
+
+    def function(_):
+        if next(calls) == at:
+            raise error
+        return otherwise
+
+    return function
+
+
+def fail(stage, at, error, monkeypatch):
+    """Have the driver refuse one upload, kernel or download. Commands made earlier are spared."""
+    name = "enqueue_nd_range_kernel" if stage == "kernel" else "enqueue_copy"
+    real, check = getattr(cl, name), failing(at, error)
+
+    def enqueue(queue, target, *args, **keywords):
+        if isinstance(target, np.ndarray) == (stage == "download"):
+            check(None)
+        return real(queue, target, *args, **keywords)
+
+    monkeypatch.setattr(cl, name, enqueue)

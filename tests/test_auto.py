@@ -32,12 +32,12 @@ class Models(list):
 
 def simulate(tuner, models, work_before=lambda x: x, contention=1.0):
     """One run, two chunks deep, in simulated time. Returns its seconds and chunks."""
-    team = tuner.team
+    team = tuner.sets.chosen
     policy = tuner.policy(TOTAL, dict.fromkeys(team, 4 * GROUP))
     now, offset, history, running, active = 0.0, 0, [], [], list(team)
     free_at, assigned = [0.0] * len(models), [0] * len(models)
     while offset < TOTAL or running:
-        for device in (1 if tuner.allots else 2) * list(team):
+        for device in (1 if tuner.partitions else 2) * list(team):
             flying = [chunk for _, chunk in running]
             if (
                 offset == TOTAL
@@ -67,7 +67,7 @@ def simulate(tuner, models, work_before=lambda x: x, contention=1.0):
 
 def runs(count, *seconds, **keywords):
     models = Models(Model(f"device {index}", each) for index, each in enumerate(seconds))
-    tuner = Tuner(models)
+    tuner = Tuner(models, {})
     tuner.data_bytes = 2**30 if "contention" in keywords else 0
     return tuner, [simulate(tuner, models, **keywords) for _ in range(count)]
 
@@ -92,8 +92,8 @@ def test_no_chunk_of_a_long_job_holds_a_device_for_long():
 )
 def test_a_device_that_does_not_help_is_dropped_with_the_reason(seconds, contention, reason):
     tuner, _ = runs(20, *seconds, contention=contention)
-    assert (tuner.team, tuner.is_trial) == ((1,), False)
-    assert reason in tuner.notes()[0]
+    assert (tuner.sets.chosen, tuner.sets.is_trial) == ((1,), False)
+    assert reason in tuner.sets.notes[0]
 
 
 def settled(job, **plan):

@@ -44,6 +44,39 @@ def test_each_way_back():
     assert x.tolist() == [4, 4, 5, 5, 5, 5, 5, 5]
 
 
+def test_collection_writes_only_what_a_device_wrote():
+    x = np.zeros(8, np.int32)
+    read_only, partly = lab.Buffer(x), lab.Buffer(x[4:])
+    lab.run(lab.Job(ADD, 8, [np.zeros(8, np.int32), lab.In(read_only)]))
+    lab.run(fill(partly[2:], 5))
+    x[:] = 1
+    del read_only, partly
+    gc.collect()
+    assert x.tolist() == [1, 1, 1, 1, 1, 1, 5, 5]
+
+
+def test_a_cell_that_is_run_again_is_not_undone_by_its_old_buffer():
+    x = np.zeros(8, np.int32)
+    lab.run(fill(old := lab.Buffer(x), 1))
+    lab.run(fill(new := lab.Buffer(x), 2))
+    new.get()
+    del old
+    gc.collect()
+    assert (x == 2).all()
+
+
+def test_a_view_acts_on_its_own_rows_only():
+    x = np.zeros(4, np.int32)
+    buffer = lab.Buffer(x)
+    lab.run(fill(buffer, 1))
+    buffer[1:3].overwrite(np.int32([7, 8]))
+    with buffer[:2]:
+        pass
+    assert x.tolist() == [1, 7, 0, 0]
+    lab.run(lab.Job(ADD, 4, [buffer, buffer]))
+    assert buffer.get().tolist() == [2, 14, 16, 2]
+
+
 def test_data_moves_once_and_each_move_is_on_the_buffer_s_timeline(pair):
     a, b = lab.Buffer(np.zeros(2**17, np.int32)), lab.Buffer(np.ones(2**17, np.int32))
     job = lab.Job(ADD, len(a), [lab.InOut(a, rows=1), lab.In(b, rows=1)])
@@ -79,7 +112,7 @@ def test_wipe_zeroes_the_device_s_memory_and_not_the_array(wipe):
     x, left = np.zeros(64, np.int32), np.empty(64, np.int32)
     with lab.Buffer(x, wipe=wipe) as buffer:
         lab.run(fill(buffer), devices="cpu")
-        (copy,) = buffer.place.store.copies
+        (copy,) = buffer.store.copies
         memory = cl.Buffer.from_int_ptr(copy.memory.int_ptr)
     cl.enqueue_copy(copy.worker.uploads, left, memory)
     assert (x == 128).all()

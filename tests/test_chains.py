@@ -3,29 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 import pytest
-from jobs import ADD, job_of, moved, spin_job
+from jobs import ADD, job_of, mixing, moved, spin_job
 
 import lab
 from lab.engine import device_launcher
 
 HOWS = ["ahead", "wait", "roundtrip"]
-MIX = lab.Kernel("""kernel void mix_in(global uint *x, uint value)
-    { size_t i = get_global_id(0); x[i] = x[i] * 31 + value; }""")
-
-
-@pytest.fixture
-def able():
-    device = next((device for device in lab.devices() if device.max_device_events), None)
-    return device or pytest.skip("no device here has device-side enqueue")
-
-
-def mixing(repeat):
-    """A chain in which the order of every step shows, its array, and what that should become."""
-    x, value = np.ones(64, np.uint32), 1
-    for step in range(repeat):
-        value = ((value * 31 + step) * 31 + 3 * step + 1) % 2**32
-    steps = lab.STEP, lab.Step(lambda i: 3 * i + 1)
-    return lab.Chain([lab.Job(MIX, 64, [lab.InOut(x, rows=1), s]) for s in steps], repeat), x, value
 
 
 @pytest.mark.parametrize("transfer", ["auto", "copy", "staged", "pinned"])
@@ -34,7 +17,10 @@ def test_steps_run_in_order_with_their_index(pair, how, transfer):
     chain, x, expected = mixing(9)
     for devices in (pair, pair, *lab.devices(pair), "cpu*2"):
         x[:] = 1
-        run = lab.run(chain, devices=devices, how=how, transfer=transfer)
+        lab.run(chain, devices=devices, how=how, transfer=transfer)
+        assert (x == expected).all()
+        x[:] = 1
+        run = lab.run(chain, devices=devices, how=how, transfer=transfer, policy="static")
         assert (x == expected).all()
         assert (run.spans.kind == "kernel").sum() == 18 * len(run.devices)
 
@@ -49,7 +35,7 @@ def test_the_fft_is_numpy_s(pair, how):
         assert np.allclose(signal, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["fft", "stencil"])
+@pytest.mark.parametrize("name", ["fft", "jacobi", "stencil"])
 @pytest.mark.parametrize("n", [1, 5000])
 def test_the_chain_workloads_verify(pair, name, n):
     assert "its references" in repr(lab.verify(lab.workload(name, n), devices=pair))
@@ -64,9 +50,9 @@ def test_only_roundtrip_goes_through_the_host():
 
 def test_between_the_steps_of_a_stencil_only_halos_move(pair):
     chain = lab.workload("stencil", 64**2)
-    run = lab.run(chain, devices=pair, transfer="copy")
+    run = lab.run(chain, devices=pair, transfer="copy", share=0.5)
     plate, row, steps = 4 * 64**2, 4 * 64, 20
-    assert moved(run, "upload") == plate + 2 * row * steps
+    assert moved(run, "upload") + moved(run, "copy") == plate + 2 * row * steps
     assert moved(run, "download") <= 2 * plate + 2 * row * steps
 
 
@@ -146,7 +132,7 @@ def test_a_timeout_ends_a_long_chain_with_nothing_left_running():
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda chain: lab.run(chain, chunks=4), "one cut.*chunks"),
+        (lambda chain: lab.run(chain, how="device", chunks=4), "each whole.*Drop chunks"),
         (lambda chain: lab.run(chain, batch=4), "how='device'"),
         (lambda chain: lab.run(chain.jobs[0]), "needs a lab.Chain"),
         (lambda chain: lab.run(spin_job(), how="wait"), "for a lab.Chain"),
@@ -218,8 +204,11 @@ def test_a_failed_enqueue_names_its_step_and_code(able, monkeypatch):
     )
     monkeypatch.setattr(device_launcher, "internal_source", lambda name: failing)
     chain, x, _ = mixing(200)
-    with pytest.raises(lab.RunError, match=r"\(job 1\) at step 57: CLK_DEVICE_QUEUE_FULL"):
+    with pytest.raises(
+        lab.RunError, match=r"\(job 1\) at step 57: CLK_DEVICE_QUEUE_FULL"
+    ) as raised:
         lab.run(chain, devices=able, how="device")
+    assert raised.value.written == [(0, 115)]
     assert (x == (mixing(57)[2] * 31 + 57) % 2**32).all()
 
 

@@ -117,7 +117,9 @@ def test_the_code_names_what_it_cannot_write_out():
 
 def test_chains_and_lists_get_their_own_controls():
     assert moved(lab.explore(lab.workload("fft", 64)), how="wait").plan.how == "wait"
-    assert "share" not in lab.explore([spin_job(4, 1)]).controls
+    assert "how" not in lab.explore([spin_job(4, 1)]).controls
+    solver = lab.explore(lab.workload("jacobi", 256))
+    assert 5 < moved(solver, chunks=2).repetitions < 500
 
 
 def test_zooming_in_turns_density_into_bars_with_their_details():

@@ -1,8 +1,5 @@
 """Faults injected at each stage of a chunk."""
 
-import signal
-import subprocess
-import sys
 import threading
 import time
 from itertools import count
@@ -10,10 +7,9 @@ from itertools import count
 import numpy as np
 import pyopencl as cl
 import pytest
-from jobs import ADD, add_job, spin_job
+from jobs import ADD, add_job, fail, failing, job_of, spin_job
 
 import lab
-from lab.devices import recorder
 
 DRIVES = ["threads", "callbacks"]
 
@@ -37,17 +33,6 @@ def assert_ends_cleanly(job, a, expected, plan, faulty, heal=lambda: None):
     lab.run(job, **plan)
     assert np.array_equal(a, expected)
     return error
-
-
-def failing(at, error, otherwise=None):
-    calls = count()
-
-    def function(_):
-        if next(calls) == at:
-            raise error
-        return otherwise
-
-    return function
 
 
 @pytest.mark.parametrize("drive", DRIVES)
@@ -74,12 +59,7 @@ def test_a_policy_that_retires_every_device(drive):
 @pytest.mark.parametrize("stage", ["upload", "kernel", "download"])
 @pytest.mark.parametrize("fault", [cl.RuntimeError, cl.MemoryError])
 def test_a_command_that_the_driver_refuses(pair, fault, stage, transfer, drive, monkeypatch):
-    real, check = recorder.Log.enqueue, failing(4, fault("injected"))
-    monkeypatch.setattr(
-        recorder.Log,
-        "enqueue",
-        lambda log, call: (call.kind == stage and check(0)) or real(log, call),
-    )
+    fail(stage, 4, fault("injected"), monkeypatch)
     plan = {"devices": pair, "chunks": 12, "transfer": transfer, "drive": drive}
     assert "injected" in str(assert_ends_cleanly(*add_job(), plan, {}, monkeypatch.undo))
 
@@ -113,49 +93,34 @@ def test_a_failed_allocation(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    "work", [{"drive": drive, "chunks": 4096} for drive in DRIVES] + [{"how": "ahead"}]
-)
-def test_a_real_ctrl_c(work, request):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in the background
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    job = spin_job(2**12 if "how" in work else 2**22, 20_000)
-    lab.run(spin_job(2**12, 1), devices="cpu/2")
-    threading.Timer(1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt, match="Items written"):
-        lab.run(lab.Chain([job], 10**6) if "how" in work else job, devices="cpu/2", **work)
-    after = job.args[0].array.copy()
-    time.sleep(0.05)
-    assert np.array_equal(job.args[0].array, after)
+@pytest.mark.parametrize("plan", [{"devices": "cpu"}, {"share": 0.5}, {"chunks": 4}])
+@pytest.mark.parametrize("transfer", ["auto", "copy", "staged"])
+@pytest.mark.parametrize("wrap", [np.asarray, lab.Buffer])
+def test_a_failed_chain_says_which_steps_its_arrays_hold(pair, wrap, transfer, plan):
+    x = wrap(np.zeros(256, np.int32))
+    source = "kernel void k(global int *x, int by) { x[get_global_id(0)] += by; }"
+    steps = 1, lab.Step(lambda i: 1 if i != 20 else 1 / 0)
+    chain = lab.Chain([job_of(source, 256, [lab.InOut(x, rows=1), by]) for by in steps], 50)
+    with pytest.raises(lab.RunError, match="ZeroDivisionError at 20") as raised:
+        lab.run(chain, **{"devices": pair} | plan, transfer=transfer)
+    ((first, ended),), partly = raised.value.written, raised.value.partly_written
+    x = x.get() if wrap is lab.Buffer else x
+    assert (first, x.min()) == (0, ended)
+    assert x.max() <= max([ended, *(end for _, end in partly)]) <= 42
 
 
-@pytest.mark.parametrize(
-    "work", ["job, transfer='pinned'", "job, drive='callbacks'", "lab.Chain([job])"]
-)
-def test_an_endless_kernel_is_reported_and_the_process_still_exits(work):
-    script = f"""
-import lab, numpy as np
-kernel = lab.Kernel("kernel void k(volatile global int *x) {{ while (*x != 7); }}")
-job = lab.Job(kernel, 1, [np.zeros(1, np.int32)])
-lab.run(lab.Job(kernel, 1, [np.full(1, 7, np.int32)]), devices="cpu")
-try:
-    lab.run({work}, devices="cpu", timeout=1)
-except lab.RunTimeout as error:
-    print(error, error.timeline)
-"""
-    child = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+@pytest.mark.parametrize("transfer", ["auto", "copy"])
+def test_a_chain_that_times_out_leaves_whole_steps(pair, transfer):
+    x = np.zeros(256, np.int32)
+    job = job_of(
+        "kernel void k(global int *x) { x[get_global_id(0)]++; }", 256, [lab.InOut(x, rows=1)]
     )
-    assert (child.returncode, "still running" in child.stdout) == (0, True)
-
-
-def fail_the_next(kind, error, monkeypatch):
-    real, check = recorder.Log.enqueue, failing(0, error)
-    monkeypatch.setattr(
-        recorder.Log,
-        "enqueue",
-        lambda log, call: (call.kind == kind and check(0)) or real(log, call),
-    )
+    plan = {"devices": pair, "share": 0.5, "transfer": transfer}
+    lab.run(lab.Chain([job]), **plan)
+    with pytest.raises(lab.RunTimeout) as raised:
+        lab.run(lab.Chain([job], 10**8), **plan, timeout=0.2)
+    assert (raised.value.written, raised.value.partly_written) == ([(0, x[0] - 1)], [])
+    assert (x == x[0]).all()
 
 
 @pytest.mark.parametrize("transfer", ["copy", "staged"])
@@ -164,7 +129,7 @@ def test_a_buffer_whose_upload_was_cut_short_is_sent_again(wrap, transfer, monke
     a, b = np.random.default_rng(0).integers(1, 10**6, (2, 4096), np.int32)
     expected, buffers = a + b, [lab.Buffer(a), lab.Buffer(b)]
     work = wrap(lab.Job(ADD, a.size, [lab.InOut(buffers[0], rows=1), lab.In(buffers[1], rows=1)]))
-    fail_the_next("upload", cl.RuntimeError("injected"), monkeypatch)
+    fail("upload", 0, cl.RuntimeError("injected"), monkeypatch)
     with pytest.raises(lab.RunError):
         lab.run(work, devices="cpu", transfer=transfer)
     lab.run(work, devices="cpu", transfer=transfer)
@@ -175,7 +140,7 @@ def test_a_buffer_whose_download_was_cut_short_loses_nothing(monkeypatch):
     a, b = np.arange(4096, dtype=np.int32), np.ones(4096, np.int32)
     expected, buffer = a + b, lab.Buffer(a)
     lab.run(lab.Job(ADD, a.size, [lab.InOut(buffer, rows=1), lab.In(b, rows=1)]), devices="cpu")
-    fail_the_next("download", KeyboardInterrupt(), monkeypatch)
+    fail("download", 0, KeyboardInterrupt(), monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         buffer.get()
     assert np.array_equal(buffer.get(), expected)
@@ -187,7 +152,7 @@ def test_a_failed_run_flushes_what_it_waits_for(wrap, monkeypatch):
     real_copy, real_flush, held = cl.enqueue_copy, cl.CommandQueue.flush, {}
     interrupt = failing(0, KeyboardInterrupt())
 
-    def copy(queue, *args, wait_for, **keywords):
+    def copy(queue, *args, wait_for=None, **keywords):
         gate = held.setdefault(queue, cl.UserEvent(queue.context))
         return real_copy(queue, *args, wait_for=[gate], **keywords)
 

@@ -12,17 +12,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import add_job, job_of, moved, plain_launch
+from jobs import add_job, cramped, job_of, moved, plain_launch
 
 import lab
 from lab.compiler import long_ranges
 from lab.records import jsonfile
 
 FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def cramped(selector, **limits):
-    return [replace(device, **limits) for device in lab.devices(selector)]
 
 
 @pytest.mark.parametrize("transfer", ["auto", "copy", "staged"])

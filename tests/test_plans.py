@@ -1,3 +1,6 @@
+import dataclasses
+import inspect
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 from jobs import add_job
 
 import lab
+from lab.records.plan import PlanKeywords
 
 
 @pytest.mark.parametrize(
@@ -74,3 +78,30 @@ def test_a_bad_plan_is_refused_before_anything_is_written(keywords, message):
     with pytest.raises(lab.LabError, match=message):
         lab.run(job, **{"devices": "cpu/2", **keywords})
     assert np.array_equal(a, before)
+
+
+def test_a_plan_checks_itself_and_goes_wherever_its_keywords_go():
+    with pytest.raises(lab.LabError, match="'pinned'"):
+        lab.Plan(transfer="dma")
+    job, plan = add_job(4096)[0], lab.Plan(devices="cpu/2", chunks=4)
+    run = lab.run(job, plan)
+    assert (run.plan, len(run.chunks)) == (plan, 4)
+    assert lab.run(job, run.plan, share=0.25).plan == lab.Plan("cpu/2", share=0.25, chunks=4)
+    assert len(lab.verify(job, plan).devices) == 2
+    assert lab.compare(job, repeats=1, plan=plan).run.plan == plan
+    assert lab.sweep(job, {"depth": [1]}, 1, plan=plan).table.status.tolist() == ["ok"]
+    with pytest.raises(lab.LabError, match=r"not a lab\.Plan"):
+        lab.run(job, "cpu")
+
+
+@pytest.mark.parametrize("function", [lab.run, lab.verify, lab.compare, lab.sweep, lab.explore])
+def test_editors_see_every_plan_keyword(function):
+    names = {field.name for field in dataclasses.fields(lab.Plan)}
+    assert names <= set(inspect.signature(function).parameters)
+    assert names == set(PlanKeywords.__annotations__)
+
+
+def test_a_policy_and_a_hook_are_given_exported_types():
+    seen = []
+    lab.run(add_job(64)[0], policy=lambda s: seen.append(s) or 64, on_read=seen.append)
+    assert list(map(type, [*seen, lab.devices()[0]])) == [lab.State, lab.Chunk, lab.Device]

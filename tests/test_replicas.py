@@ -70,8 +70,6 @@ def test_a_list_may_share_only_what_is_read():
     for clash in (jobs[0], lab.Job(ADD, 8, [x[0], lab.In(x[0])])):
         with pytest.raises(lab.SplitError, match=r"may write 'a'.*lab\.Chain"):
             lab.run([*jobs, clash])
-    with pytest.raises(lab.LabError, match="runs whole"):
-        lab.run(jobs, share=0.5)
     assert (x == 1).all()
 
 

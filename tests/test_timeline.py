@@ -83,6 +83,7 @@ def test_a_saved_timeline_reads_back_whole(run, tmp_path):
     loaded = lab.load(tmp_path / "t.json")
     pd.testing.assert_frame_equal(loaded.spans, run.spans, check_exact=True)
     pd.testing.assert_frame_equal(loaded.chunks, run.chunks)
+    pd.testing.assert_frame_equal(loaded.waits, run.waits)
     assert (loaded.wall, loaded.devices, loaded.machine) == (run.wall, run.devices, run.machine)
     assert (loaded.plan["transfer"], loaded.plan["on_read"]) == ("staged", "id")
     assert "Recorded" in repr(loaded)
@@ -111,7 +112,8 @@ def test_a_timeline_saved_again_by_an_editor_reads_the_same(run, tmp_path, encod
     [
         (lambda text: text[:-50], "not complete JSON"),
         (lambda text: "[1, 2]", "not a timeline"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade"),
+        (lambda text: text.replace('"queue"]', '"luck"]'), "unknown kind"),
         (lambda text: text.replace('"wall"', '"floor"'), "'wall' is missing"),
         (lambda text: text.replace('"device": 1', '"device": 7'), "device that it does not list"),
     ],

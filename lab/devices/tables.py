@@ -17,7 +17,7 @@ from lab.analysis.clocks import on_host_clock
 from lab.analysis.pauses import compile_pauses
 from lab.devices.discovery import Device
 from lab.devices.guard import driver_calls
-from lab.devices.recorder import Label, Recorder, Timed
+from lab.devices.recorder import NANOSECOND, Label, Recorder, Timed
 from lab.devices.throughput import Throughput
 from lab.records.plan import Plan
 from lab.records.trace import (
@@ -90,6 +90,10 @@ def _device_spans(recorder: Recorder, own: list[Timed]) -> tuple[pd.DataFrame, f
     origin = recorder.origin
     timestamps = np.array([command[-4:] for command in own], np.uint64).reshape(-1, 4)
     brackets = np.array([(c.before, c.after) for c in own]).reshape(-1, 2) - origin
+    # A command that ended within the run cannot have been queued later than this.
+    latest = recorder.ended - origin - (timestamps[:, 3] - timestamps[:, 0]) * NANOSECOND
+    has_ended = [c.label.kind != "marker" and not recorder.incomplete for c in own]
+    np.copyto(brackets[:, 1], latest.clip(*brackets.T), where=np.array(has_ended, bool))
     times, valid, error = on_host_clock(timestamps, brackets, perf_counter() - origin)
     spans = pd.DataFrame([command.label for command in own], columns=Label._fields)
     spans[["queued", "submit", "start", "end"]] = times.clip(0, recorder.ended - origin)

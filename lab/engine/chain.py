@@ -87,7 +87,7 @@ class _ChainRun:
         (first, *others) = workers.values()
         is_whole = not (others or first.device.replicas or self._placement.streamed)
         execution.builder.is_serial = is_whole and is_fixed and (self._chunks or 1) == 1
-        if chain.until and chain.until.x.store not in self._placement.written:
+        if chain.until and chain.until.view.store not in self._placement.written:
             raise LabError("lab.Until tests an array that no job of the chain writes.")
 
     def to_the_end(self) -> None:
@@ -149,8 +149,8 @@ class _ChainRun:
             most = min(self._width, _MOST_AHEAD // len(commands.commands) + 1)
             after = min(first + most, stop) if commands.is_steady else first + 1
             repetitions = range(first, after)
-        submission = execution.executor.submit(commands, repetitions, self._plan.depth)
         self._steps = (after - 1) * len(self._tasks) + jobs[-1] + 1
+        submission = execution.executor.submit(commands, repetitions, self._plan.depth)
         # Two submissions of some 50 ms each keep the devices busy, and a run easy to stop.
         self._ahead.append((submission, perf_counter()))
         if len(self._ahead) > 1:
@@ -223,7 +223,7 @@ class _ChainRun:
         return [each for each in held if each.copy and each.copy.worker in self._placement.index_of]
 
     def _is_done(self, until: Until) -> bool:
-        execution, view = self._execution, until.x
+        execution, view = self._execution, until.view
         lower = lambda: execution.builder.to_host(view.store.holders(*view.span))  # noqa: E731
         execution.executor.submit(execution.commands("test", lower))
         execution.executor.drain()

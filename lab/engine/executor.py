@@ -54,6 +54,7 @@ class Executor:
         self._completions = Completions(plan.drive, workers)
         self.chunk_count = self._count = self._unread_events = 0
         self._live: dict[Log, Submission] = {}  # not yet seen to end
+        self._arriving: Submission | None = None  # live, but none of it may have started
         self._held: dict[Lane, deque[Submitted]] = {}
         self._unstarted: set[int] = set()
         self._on_helpers: dict[int, Submitted] = {}
@@ -85,7 +86,7 @@ class Executor:
         if commands.may_compile:
             commands.may_compile = False
             recorder.first_launches.update(range(log.first_chunk, self.chunk_count))
-        has_failed, self._has_failed = self._has_failed, True  # until all of it has been taken in
+        self._arriving = submission
         self._check()
         if not lane or any(each.commands.only_lane is not lane for each in earlier):
             self._drain(earlier)
@@ -99,7 +100,7 @@ class Executor:
             self._enqueue_all(submission, lane)
         else:
             self._admit(submission, depth)
-        self._has_failed = has_failed
+        self._arriving = None
         return submission
 
     def wait_for(self, *submissions: Submission) -> Submission:
@@ -129,7 +130,7 @@ class Executor:
         try:
             if finishes and not self._has_failed:
                 with suppress(LabError, cl.Error):
-                    self.drain()
+                    self._drain([s for s in self._live.values() if s is not self._arriving])
         finally:
             self._is_cancelled = True
         events = [event for log in self._live for event, *_ in log.events]

@@ -53,6 +53,12 @@ class Until:
             )
         vars(self).update(every=whole_number(self.every, "every", least=1))
 
+    @property
+    def view(self) -> BufferView:
+        """Once the chain's arrays have been given their stores."""
+        view: BufferView = self.x.view if isinstance(self.x, Resident) else self.x
+        return view
+
     def __repr__(self) -> str:
         return f"Until(…, every={self.every})"
 
