@@ -78,8 +78,8 @@ def _linked_by_events(chain: lab.Chain) -> Call:
     plates = [arg.array for arg in chain.jobs[0].args[:2]]
     side, row = len(plates[0]), plates[0].strides[0]
     half = side // 2
-    context = cl.Context([device.handle for device in lab.devices("cpu/2")])
-    queues = [cl.CommandQueue(context, device) for device in context.devices]
+    context = cl.Context(halves := [device.handle for device in lab.devices("cpu/2")])
+    queues = [cl.CommandQueue(context, device) for device in halves]
     held = [[cl.Buffer(context, 0, plate.nbytes) for plate in plates] for _ in queues]
     kernels = []
     for number, own in enumerate(held):

@@ -42,7 +42,9 @@ class Worker:
         self.kernels: cl.CommandQueue = new_queue()
         self.uploads: cl.CommandQueue = owner.uploads if owner else new_queue()
         self.downloads: cl.CommandQueue = self.kernels if owner else new_queue()
-        self.in_host_memory = quirks.works_in_host_memory(self.kernels)
+        self.in_host_memory = device.shares_host_memory and quirks.works_in_host_memory(
+            self.kernels
+        )
         self._staging: Staging | None = None
         self._device_queue: tuple[int, cl.CommandQueue] | None = None
 

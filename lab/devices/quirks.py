@@ -90,8 +90,6 @@ def works_in_host_memory(queue: cl.CommandQueue) -> bool:
 
     A driver may keep a hidden copy instead, for instance of memory that is not page-aligned.
     """
-    if not queue.device.host_unified_memory:
-        return False
     array = np.zeros(1024, np.int32)[1:]
     memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
     cl.enqueue_fill_buffer(queue, memory, np.int32(1), 0, array.nbytes).wait()

@@ -5,6 +5,7 @@ A run keeps only each command's event. Timestamps are read when somebody asks fo
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from threading import Event
 from time import perf_counter
 from typing import NamedTuple
@@ -85,6 +86,8 @@ class Log:
         # With the number, and the host's clock before and after. Plain tuples, for speed.
         self.events: list[tuple[cl.Event, Label, int, float, float]] = []
         self.timed: list[Timed] = []
+        # In each repetition: a command's position, how far back it waited, and if on the host.
+        self.waits: Sequence[tuple[int, int, bool]] = ()
 
     def enqueue(self, label: Label, number: int, call: Callable[[], cl.Event]) -> cl.Event:
         before = perf_counter()
@@ -159,6 +162,15 @@ class Recorder:
     def was_warm(self) -> bool:
         paid_once = any(phase.kind in ("build", "alloc") for phase in self.phases)
         return not (paid_once or self.first_launches or self.is_tuning)
+
+    def all_waits(self) -> Iterator[tuple[int, int, bool]]:
+        yield from self.waits
+        for log in self.logs:
+            for repeats, (position, back, on_host) in product(
+                range(len(log.repetitions)), log.waits
+            ):
+                number = log.first + repeats * len(log.owners) + position
+                yield number, number - back, on_host
 
     def check_stop(self) -> None:
         if self.stop and self.stop.is_set():

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from itertools import product
 from time import perf_counter
@@ -50,7 +50,7 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
     spans = pd.concat(tables, ignore_index=True)
     spans = spans.take(span_order(spans)).reset_index(drop=True)
     return Trace(
-        waits=wait_table(_waits(spans[spans.device != HOST], recorder.waits)),
+        waits=wait_table(_waits(spans[spans.device != HOST], recorder.all_waits())),
         wall=recorder.ended - recorder.origin,
         spans=tidy_spans(spans),
         devices=tuple(records),
@@ -110,7 +110,7 @@ def _timed_chunks(recorder: Recorder, commands: list[Timed]) -> tuple[Chunk, ...
     return tuple(throughputs[c.device].measure(c, by_chunk[c.number]) for c in recorder.chunks)
 
 
-def _waits(spans: pd.DataFrame, waits: list[tuple[int, int, bool]]) -> Iterator[Sequence[Any]]:
+def _waits(spans: pd.DataFrame, waits: Iterable[tuple[int, int, bool]]) -> Iterator[Sequence[Any]]:
     """Between spans. A staged copy is several spans, and a hook none of a device's."""
     rows, last_on, found = defaultdict(list), dict[int, int](), {}
     for row, number, queue in spans[["number", "queue"]].astype(int).itertuples():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -77,8 +78,29 @@ class CommandList:
             may_be_held = following.opens or following.host_waits or following.waits
             command.flushes = following.lane is not command.lane or bool(may_be_held)
         lanes = {command.lane for command in commands}
-        is_plain = not any(c.waits or c.host_waits or c.lane.place != "device" for c in commands)
-        self.only_lane = lanes.pop() if is_plain and len(lanes) == 1 else None
+        self.waits = [
+            (position, back, on_host or command.lane.place != "device")
+            for position, command in enumerate(commands)
+            for on_host, backs in ((False, command.waits), (True, command.host_waits))
+            for back in backs
+        ]
+        self.reach = max((back - position for position, back, _ in self.waits), default=0)
+        self.needs_host = any(c.host_waits or c.lane.place != "device" for c in commands)
+        self.only_lane = lanes.pop() if len(lanes) == 1 and not self.needs_host else None
+
+    @cached_property
+    def calls(self) -> list[tuple[Any, ...]]:
+        """What the executor's tightest loop needs of each command."""
+        return [
+            (
+                c.setters,
+                c.run,
+                c.label,
+                c.waits,
+                c.flushes and not self.only_lane and c.lane.queue.flush,
+            )
+            for c in self.commands
+        ]
 
     @classmethod
     def joined(cls, lists: Sequence["CommandList"]) -> "CommandList":

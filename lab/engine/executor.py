@@ -82,6 +82,7 @@ class Executor:
         self._count += len(commands.commands) * len(repetitions)
         self.chunk_count += len(commands.chunks) * len(repetitions)
         submission = self._live[log] = Submission(commands, log, range(first, self._count), {})
+        log.waits = commands.waits
         recorder.logs.append(log)
         if commands.may_compile:
             commands.may_compile = False
@@ -96,10 +97,10 @@ class Executor:
             firsts = {c.lane: first + i for i, c in reversed([*enumerate(commands.commands)])}
             recorder.waits += [(n, end, True) for n in firsts.values() for end in self._drained]
             self._drained = []
-        if lane and not (depth or self._held):
-            self._enqueue_all(submission, lane)
-        else:
+        if commands.needs_host or depth or self._held:
             self._admit(submission, depth)
+        else:
+            self._enqueue_all(submission)
         self._arriving = None
         return submission
 
@@ -157,23 +158,33 @@ class Executor:
                 if not ended.get(number):
                     yield _submitted(submission, number), number in ended
 
-    def _enqueue_all(self, submission: Submission, lane: Lane) -> None:
-        """The same as `_admit`, for commands that share a queue and wait for nothing else."""
-        log, number = submission.log, submission.numbers.start
-        calls = [(each.setters, each.run, each.label) for each in submission.commands.commands]
-        note, before = log.events.append, perf_counter()
+    def _enqueue_all(self, submission: Submission) -> None:
+        """The same as `_admit`, for commands that can all be left to the drivers."""
+        commands, log, numbers, _ = submission
+        earlier = map(self._running.get, range(numbers.start - commands.reach, numbers.start))
+        events = [running and running[0] for running in earlier]
+        note, keep, calls = log.events.append, events.append, commands.calls
+        number, before = numbers.start, perf_counter()
         try:
             for repetition in log.repetitions:
-                for setters, run, label in calls:
+                for setters, run, label, waits, flush in calls:
                     for setter in setters:
                         setter(repetition)
-                    note((run(), label, number, before, before := perf_counter()))
+                    if waits:
+                        event = run(wait_for=[e for back in waits if (e := events[-back])])
+                    else:
+                        event = run()
+                    keep(event)
+                    note((event, label, number, before, before := perf_counter()))
                     number += 1
+                    if flush:
+                        flush()
         except Exception as error:
             raise self._failure(_submitted(submission, number), error) from error
-        lane.queue.flush()
-        for event, _, number, _, _ in log.events[-len(calls) :]:
-            self._running[number] = event, lane
+        if commands.only_lane:
+            commands.only_lane.queue.flush()
+        for command, entry in zip(commands.commands, log.events[-len(calls) :], strict=True):
+            self._running[entry[2]] = entry[0], command.lane
 
     def _admit(self, submission: Submission, depth: int | None) -> None:
         number, waits, gate = submission.numbers.start, self._recorder.waits, list[int]()
@@ -187,10 +198,7 @@ class Executor:
                     gate = ends.popleft() if len(ends) > depth else []
                 if command.is_root:
                     host_waits += gate
-                for other in host_waits:
-                    waits.append((number, other, True))
-                for back in command.waits:
-                    waits.append((number, number - back, command.lane.place != "device"))
+                    waits += [(number, other, True) for other in gate]
                 submitted = Submitted(command, number, repetition, host_waits, submission)
                 if command.lane in self._held or not self._start(submitted):
                     self._held.setdefault(command.lane, deque()).append(submitted)
@@ -297,7 +305,8 @@ class Executor:
             del self._running[number]
         is_wanted = False  # by a Buffer's timeline; or its event may keep a kernel's children alive
         for event, label, *_ in log.events if commands.has_copies else ():
-            event.wait()  # which makes a copy's event let go of the user's array
+            if label.bytes:
+                event.wait()  # which makes a copy's event let go of the user's array
             is_wanted |= bool(label.callback) or label.kind == "parent"
         if is_wanted:
             log.resolve()

@@ -46,7 +46,10 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
             origin = execution.cache.here()
             if request and (commands := execution.cache.follow(request)):
                 _replay(execution, commands)
-                if tuner and perf_counter() - recorder.origin > 1.5 * commands.seconds + 1e-3:
+                wall = perf_counter() - recorder.origin
+                if not tuner:
+                    commands.seconds = wall
+                elif wall > 1.5 * commands.seconds + 1e-3:
                     del origin.edges[request]  # the job has changed, so plan it anew
                 return
             scheduler = _schedule(execution, tuner, circumstances.canaries)
@@ -70,13 +73,10 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
 
 def _replay(execution: Execution, commands: CommandList) -> None:
     depth, count = execution.plan.depth, len(commands.chunks)
-    if not depth and count > 1:
-        is_short = commands.seconds * min(DEEP / count, 1) < _SHORT_SECONDS
-        placement = execution.placement
+    if not depth and (execution.plan.timeout or commands.seconds > _SHORT_SECONDS):
+        is_fine = commands.seconds * DEEP / count < _SHORT_SECONDS and not execution.plan.timeout
         depth = (
-            DEEP
-            if is_short and not execution.plan.timeout
-            else max(map(placement.depth, placement.workers))
+            DEEP if is_fine else max(map(execution.placement.depth, execution.placement.workers))
         )
     execution.executor.submit(commands, depth=depth if depth and depth < count else None)
     execution.finish()

@@ -8,6 +8,7 @@ from lab.engine.auto.device_sets import LEAST_SHARE, SAMPLES, DeviceSet, DeviceS
 from lab.engine.auto.partition import partition, unevenness
 from lab.engine.auto.sizing import Sizing
 from lab.engine.policies import Policy
+from lab.memory.transfer import SMALL_BYTES
 from lab.records.trace import Chunk
 
 _SECOND_DEVICE_SECONDS = 300e-6  # what the host spends on running a second device at all
@@ -31,6 +32,9 @@ class Tuner:
 
     def policy(self, total: int, waves: Mapping[int, int]) -> Policy:
         costs = self._known_costs(total)
+        if self.data_bytes < SMALL_BYTES:  # its copies are all latency, which pieces only repeat
+            devices = {index: cost._replace(exposed=0) for index, cost in costs.devices.items()}
+            costs = costs._replace(devices=devices)
         return partition(costs, self.sets.chosen) if self.partitions else Sizing(costs, waves)
 
     def _known_costs(self, total: int) -> Costs:
