@@ -9,7 +9,7 @@ import pyopencl as cl
 
 import lab
 from benchmarks import memory
-from benchmarks.contestants import warm
+from benchmarks.contestants import warm, with_release
 from benchmarks.race import Contestant, KnownAnswer, race
 from benchmarks.report import Report
 from lab.devices.discovery import Device
@@ -64,7 +64,10 @@ def _steps(report: Report, device: Device) -> None:
     by_hand()
     profiled = cl.CommandQueue(context, None, cl.command_queue_properties.PROFILING_ENABLE)
     hows = ["ahead", "wait", *["device"] * bool(device.max_device_events)]
-    runners = {how: warm(_counting(x, _STEPS), track, devices=device, how=how) for how in hows}
+    runners = {
+        how: with_release(warm(_counting(x, _STEPS), track, devices=device, how=how))
+        for how in hows
+    }
     runners["by hand, profiling on"] = Contestant(partial(by_hand, profiled), track)
     timings = race({"by hand": Contestant(by_hand, track), **runners}, rounds=15, patience=1)
     title = f"{_STEPS} steps, {device.driver} {device.kind}"

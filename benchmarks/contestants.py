@@ -26,6 +26,11 @@ def warm(work: Work, track: Track | KnownAnswer, **plan: Any) -> Contestant:
     return Contestant(lambda: lab.run(own, **plan), track)
 
 
+def with_release(contestant: Contestant) -> Contestant:
+    """It lets go of its events before the clock stops, as a hand-written loop does."""
+    return contestant._replace(call=lambda: contestant.call().wall)
+
+
 def first_run(track: Track, **plan: Any) -> Contestant:
     """A new job each time. It is freed after the clock has stopped."""
 

@@ -12,7 +12,7 @@ from benchmarks.race import Contestant, Track, race
 from benchmarks.report import Report
 
 _SIZES = {"gemm": "16Mi", "mandelbrot": "16Mi", "nbody": "128Ki"}
-_LATER_RUNS = 11
+_LATER_RUNS = {"gpu": 12, "cpu+gpu": 27}  # enough to have pinned and tried everything
 
 
 def first_runs(report: Report) -> None:
@@ -25,7 +25,7 @@ def first_runs(report: Report) -> None:
             report.times(title := f"{name} {n}, first run, {known} kernel", timings)
             if known == "known":
                 report.target(f"{title}: cpu+gpu ÷ gpu", both.median / alone.median, "≤", 1.2)
-    for devices in ("gpu", "cpu+gpu"):
+    for devices in _LATER_RUNS:
         _later_runs(report, Track.of(lab.workload("vector_add", "200Mi"), gpu), devices)
 
 
@@ -53,7 +53,8 @@ def _later_runs(report: Report, track: Track, devices: str) -> None:
 
     def life(own: Track) -> list[float]:
         return [
-            timed(lambda: lab.run(own.job, devices=devices), own) for _ in range(1 + _LATER_RUNS)
+            timed(lambda: lab.run(own.job, devices=devices), own)
+            for _ in range(1 + _LATER_RUNS[devices])
         ]
 
     _, *lives = (life(track.apart()) for _ in range(4))  # the first builds the kernel

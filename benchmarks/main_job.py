@@ -16,15 +16,15 @@ def add(report: Report) -> None:
     cpu, gpu = pair = lab.devices("pair")
     track = Track.of(lab.workload("vector_add", SIZE), gpu)
     report.say(lab.verify(track.job, devices=pair))
-    pageable = track.apart()
-    on_cpu, on_gpu = Host(track.job, cpu.handle), Host(track.job, gpu.handle)
+    pageable, by_hand = track.apart(), track.apart()
+    on_cpu, on_gpu = Host(track.job, cpu.handle), Host(by_hand.job, gpu.handle)
     timings = race(
         {
             "textbook": contestants.textbook(pageable, gpu),
             **contestants.libraries("vector_add", pageable, "cpu", "gpu"),
             "lab, gpu, first run": contestants.first_run(pageable, devices=gpu),
             "duplex floor": Contestant(on_gpu.duplex_floor(), None),
-            "by hand, gpu": contestants.by_hand(track, on_gpu, gpu),
+            "by hand, gpu": contestants.by_hand(by_hand, on_gpu, gpu),
             "lab, gpu": contestants.splitlab(track, devices=gpu),
             "by hand, cpu": contestants.by_hand(track, on_cpu, cpu),
             "lab, cpu": contestants.splitlab(track, devices=cpu),

@@ -34,7 +34,9 @@ def one_more_chunk(report: Report) -> None:
     host, runners = Host(track.job, gpu.handle, is_profiled=True), {}
     for chunks in (few, many):
         runners[f"by hand, {chunks}"] = Contestant(host.pipelined((256,), chunks), track)
-        runners[f"lab, {chunks}"] = contestants.splitlab(track, devices=gpu, chunks=chunks)
+        runners[f"lab, {chunks}"] = contestants.with_release(
+            contestants.splitlab(track.apart(), devices=gpu, chunks=chunks)
+        )
     timings = race(runners, rounds=21)
     host.unpin()
     report.times("4Mi add in chunks, profiling on", timings)

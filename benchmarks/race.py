@@ -41,7 +41,7 @@ class Track:
         return cls(job, before, after)
 
     def apart(self) -> "Track":
-        """The same on arrays of its own, for peers that must not gain by another's pinning."""
+        """The same on arrays of its own, for peers that must not gain or lose by another's pins."""
         args = [replace(a, array=a.array.copy()) if is_array(a) else a for a in self.job.args]
         return Track(replace(self.job, args=args), self._before, self._after)
 

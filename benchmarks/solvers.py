@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 import lab
-from benchmarks.contestants import warm
+from benchmarks.contestants import warm, with_release
 from benchmarks.handwritten import Call
 from benchmarks.race import Contestant, KnownAnswer, fastest, race
 from benchmarks.report import Report
@@ -64,7 +64,7 @@ def _halos(report: Report) -> None:
     track = _track(chain, chain.jobs[0].args[0].array, "cpu")
     runners = {
         "by hand": Contestant(_linked_by_events(chain), track),
-        "lab": warm(chain, track, devices="cpu/2", share=0.5, transfer="copy"),
+        "lab": with_release(warm(chain, track, devices="cpu/2", share=0.5, transfer="copy")),
     }
     timings = race(runners, rounds=41)
     report.times("100 steps of a 256² stencil with halo copies, cpu/2", timings)

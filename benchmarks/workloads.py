@@ -42,11 +42,12 @@ def _single(report: Report, name: str, device: Device) -> None:
     n = _large_enough(name, device)
     job = _job(name, n)
     track = Track.of(job, device)
-    host, pageable = Host(job, device.handle), track.apart()
+    pageable, by_hand = track.apart(), track if device.shares_host_memory else track.apart()
+    host = Host(by_hand.job, device.handle)
     runners = {
         "textbook": contestants.textbook(pageable, device),
         **contestants.libraries(name, pageable, device.kind),
-        "by hand": contestants.by_hand(track, host, device),
+        "by hand": contestants.by_hand(by_hand, host, device),
         "lab": contestants.splitlab(track, devices=device),
     }
     timings = race(runners, rounds=21, patience=0.8)

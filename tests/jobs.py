@@ -1,6 +1,7 @@
 """Small jobs that several test files use."""
 
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -41,6 +42,7 @@ def mixing(repeat, n=64):
     return lab.Chain([lab.Job(MIX, n, [lab.InOut(x, rows=1), s]) for s in steps], repeat), x, value
 
 
+@cache  # each such device gets a context, and a GPU has room for only so many
 def cramped(selector, **limits):
     return [replace(device, **limits) for device in lab.devices(selector)]
 

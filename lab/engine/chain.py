@@ -32,7 +32,7 @@ from lab.records.errors import LabError, RunError
 from lab.records.plan import Plan
 from lab.records.trace import Chunk
 
-_MOST_AHEAD = 1024  # commands in one submission
+_MOST_AHEAD = 4096  # commands in one submission
 
 
 def run_chain(chain: Chain, plan: Plan, recorder: Recorder, circumstances: Circumstances) -> None:

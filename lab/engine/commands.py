@@ -72,8 +72,10 @@ class CommandList:
         self.is_steady = False  # it leaves memory as it finds it, and so can follow itself
         self.needs_barrier = False  # later lists do not know what to wait for in it
         self.seconds = 0.0  # that the run took which made it
+        self.backlog = 0.0  # seconds of work that were left when it had last been submitted
         self.tails = tails(commands)
-        self.has_copies = any(command.label.kind != "kernel" for command in commands)
+        # A Buffer's timeline wants the times, and a parent's event keeps its children's alive.
+        self.is_read_at_once = any(c.label.callback or c.label.kind == "parent" for c in commands)
         for command, following in pairwise(commands):
             may_be_held = following.opens or following.host_waits or following.waits
             command.flushes = following.lane is not command.lane or bool(may_be_held)

@@ -303,12 +303,7 @@ class Executor:
             return
         for number in [number for number in self._running if number in numbers]:
             del self._running[number]
-        is_wanted = False  # by a Buffer's timeline; or its event may keep a kernel's children alive
-        for event, label, *_ in log.events if commands.has_copies else ():
-            if label.bytes:
-                event.wait()  # which makes a copy's event let go of the user's array
-            is_wanted |= bool(label.callback) or label.kind == "parent"
-        if is_wanted:
+        if commands.is_read_at_once:
             log.resolve()
         self._unread.append(log)
         self._unread_events += len(numbers)

@@ -46,10 +46,7 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
             origin = execution.cache.here()
             if request and (commands := execution.cache.follow(request)):
                 _replay(execution, commands)
-                wall = perf_counter() - recorder.origin
-                if not tuner:
-                    commands.seconds = wall
-                elif wall > 1.5 * commands.seconds + 1e-3:
+                if tuner and perf_counter() - recorder.origin > 1.5 * commands.seconds + 1e-3:
                     del origin.edges[request]  # the job has changed, so plan it anew
                 return
             scheduler = _schedule(execution, tuner, circumstances.canaries)
@@ -67,19 +64,21 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
             is_model = not tuner or (recorder.was_warm and wall < _SHORT_SECONDS)
             if request and is_model and placement.is_final and scheduler.lists:
                 commands = CommandList.joined(scheduler.lists)
-                commands.seconds = wall
+                commands.seconds = commands.backlog = wall
                 execution.cache.add(origin, request, commands)
 
 
 def _replay(execution: Execution, commands: CommandList) -> None:
-    depth, count = execution.plan.depth, len(commands.chunks)
-    if not depth and (execution.plan.timeout or commands.seconds > _SHORT_SECONDS):
-        is_fine = commands.seconds * DEEP / count < _SHORT_SECONDS and not execution.plan.timeout
-        depth = (
-            DEEP if is_fine else max(map(execution.placement.depth, execution.placement.workers))
-        )
-    execution.executor.submit(commands, depth=depth if depth and depth < count else None)
+    """Holding chunks back costs time, so it is done only if they would pile up on a device."""
+    plan, placement, count = execution.plan, execution.placement, len(commands.chunks)
+    depth = plan.depth or count
+    if not plan.depth and (plan.timeout or commands.backlog > _SHORT_SECONDS):
+        are_short = commands.backlog * DEEP / count < _SHORT_SECONDS and not plan.timeout
+        depth = DEEP if are_short else max(map(placement.depth, placement.workers))
+    execution.executor.submit(commands, depth=depth if depth < count else None)
+    submitted = perf_counter()
     execution.finish()
+    commands.backlog = perf_counter() - submitted
 
 
 def _schedule(execution: Execution, tuner: Tuner | None, canaries: Canaries | None) -> Scheduler:

@@ -1,6 +1,7 @@
 """An array's memory on the host and the devices, and which of its bytes are current where."""
 
 from collections.abc import Callable, Iterable
+from ctypes import c_ubyte
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -20,7 +21,7 @@ from lab.devices.recorder import Recorder, Timed
 from lab.memory.elements import as_bytes
 from lab.memory.ranges import Ranges
 from lab.records.errors import LabError
-from lab.records.units import format_bytes
+from lab.records.units import Bytes, format_bytes
 
 _MOST_PINS, _SMALLEST_PIN = 8, 2**24
 
@@ -93,6 +94,11 @@ class Store:
     @property
     def copies(self) -> Iterable[DeviceCopy]:
         return self._copies.values()
+
+    @cached_property
+    def borrowed(self) -> Bytes:
+        """`raw`, for a copy's event to refer to: a `Run` must not keep the user's array alive."""
+        return np.frombuffer((c_ubyte * self.size).from_address(self.address), np.uint8)
 
     @cached_property
     def pieces(self) -> list[tuple[int, int]]:

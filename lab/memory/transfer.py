@@ -72,7 +72,7 @@ def moves(label: Label, extent: Extent) -> Iterator[tuple[Extent, Move]]:
     for edge, mode in [*edges, (end, copy.mode)]:
         if start < (stop := min(edge, end)):
             own = label._replace(name=store.name, bytes=stop - start, callback=callback)
-            move = Move(own, store.raw[start:stop], copy.memory, start - copy.base, mode)
+            move = Move(own, store.borrowed[start:stop], copy.memory, start - copy.base, mode)
             yield Extent(store, copy, start, stop), move
             start = stop
 
