@@ -106,6 +106,7 @@ def test_a_failed_chain_says_which_steps_its_arrays_hold(pair, wrap, transfer, p
     ((first, ended),), partly = raised.value.written, raised.value.partly_written
     x = x.get() if wrap is lab.Buffer else x
     assert (first, x.min()) == (0, ended)
+    assert not raised.value.timeline.waits.empty
     assert x.max() <= max([ended, *(end for _, end in partly)]) <= 42
 
 

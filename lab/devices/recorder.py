@@ -148,7 +148,7 @@ class Recorder:
         self.first_launches: set[int] = set()  # chunks that a driver may have compiled for
         self.is_tuning = False  # auto has yet to settle
         self.repetitions = 1
-        # Filled in if the run fails:
+        # For the error, if the run fails:
         self.incomplete: set[int] = set()  # chunks that did not end
         self.touched: list[Chunk] = []  # those of them that began
         self.steps: tuple[int, int] | None = None  # of a chain: how many ended, how many began

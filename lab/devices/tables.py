@@ -118,11 +118,11 @@ def _waits(spans: pd.DataFrame, waits: Iterable[tuple[int, int, bool]]) -> Itera
         if queue and queue in last_on:
             found[row, last_on[queue]] = "queue"
         last_on[queue] = row
-    inherited = defaultdict[int, list[int]](list)  # what a command with no span waited for
+    inherited = defaultdict[int, set[int]](set)  # what a command with no span waited for
     for number, other, on_host in sorted(waits):
         afters = rows[other][-1:] or inherited[other]
         if not rows[number]:
-            inherited[number] += afters
+            inherited[number].update(afters)
         for pair in product(rows[number], afters):
             found[pair] = "host" if on_host else "event"
     return ((*pair, via) for pair, via in found.items())

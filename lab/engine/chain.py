@@ -106,6 +106,7 @@ class _ChainRun:
             step, message = failure
             self._recorder.steps = step, step
             raise RunError(message)
+        self._recorder.steps = self._steps, self._steps  # for a Ctrl-C that comes just now
 
     def _repeat(self) -> None:
         (repeat, until), balancer = (self._chain.repeat, self._chain.until), self._balancer

@@ -58,6 +58,7 @@ def _refuse(plan: Plan, error: type[LabError], why: str, policy: str, *unfit: st
 def execute(
     work: Work, plan: Plan, recorder: Recorder, circumstances: Circumstances = _USUAL
 ) -> None:
+    recorder.steps = (0, 0) if isinstance(work, Chain) else None
     try:
         with driver_calls():
             devices = recorder.devices = selectors.devices(plan.devices)
