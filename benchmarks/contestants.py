@@ -31,12 +31,12 @@ def with_release(contestant: Contestant) -> Contestant:
     return contestant._replace(call=lambda: contestant.call().wall)
 
 
-def first_run(track: Track, **plan: Any) -> Contestant:
-    """A new job each time. It is freed after the clock has stopped."""
+def first_run(work: Work, track: Track | KnownAnswer, **plan: Any) -> Contestant:
+    """New work each time. It is freed after the clock has stopped."""
 
     def call() -> object:
-        job = replace(track.job)
-        return job, lab.run(job, **plan)
+        own = afresh(work)
+        return own, lab.run(own, **plan)
 
     call()
     return Contestant(call, track)

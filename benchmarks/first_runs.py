@@ -20,7 +20,7 @@ def first_runs(report: Report) -> None:
     for name, n in _SIZES.items():
         track = Track.of(lab.workload(name, n), gpu)
         for known, make, rounds in (("new", _never_built, 3), ("known", contestants.first_run, 15)):
-            runners = {each: make(track, devices=each) for each in ("cpu+gpu", "gpu")}
+            runners = {each: make(track.job, track, devices=each) for each in ("cpu+gpu", "gpu")}
             both, alone = (timings := race(runners, rounds)).values()
             report.times(title := f"{name} {n}, first run, {known} kernel", timings)
             if known == "known":
@@ -29,14 +29,14 @@ def first_runs(report: Report) -> None:
         _later_runs(report, Track.of(lab.workload("vector_add", "200Mi"), gpu), devices)
 
 
-def _never_built(track: Track, **plan: object) -> Contestant:
+def _never_built(job: lab.Job, track: Track, **plan: object) -> Contestant:
     """A kernel that neither the lab nor a driver's cache has met."""
 
     def call() -> object:
-        kernel = track.job.kernel
+        kernel = job.kernel
         source = f"{kernel.source}\nconstant int unique_{uuid4().hex} = 0;"
-        job = replace(track.job, kernel=lab.Kernel(source, kernel.name, kernel.options))
-        return job, lab.run(job, **plan)
+        own = replace(job, kernel=lab.Kernel(source, kernel.name, kernel.options))
+        return own, lab.run(own, **plan)
 
     return Contestant(call, track)
 

@@ -22,7 +22,7 @@ def add(report: Report) -> None:
         {
             "textbook": contestants.textbook(pageable, gpu),
             **contestants.libraries("vector_add", pageable, "cpu", "gpu"),
-            "lab, gpu, first run": contestants.first_run(pageable, devices=gpu),
+            "lab, gpu, first run": contestants.first_run(pageable.job, pageable, devices=gpu),
             "duplex floor": Contestant(on_gpu.duplex_floor(), None),
             "by hand, gpu": contestants.by_hand(by_hand, on_gpu, gpu),
             "lab, gpu": contestants.splitlab(track, devices=gpu),

@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 import lab
-from benchmarks.contestants import warm, with_release
+from benchmarks.contestants import first_run, warm, with_release
 from benchmarks.handwritten import Call
 from benchmarks.race import Contestant, KnownAnswer, fastest, race
 from benchmarks.report import Report
@@ -39,7 +39,10 @@ def _against_the_best_device(report: Report, name: str, n: str) -> None:
     chain = lab.workload(name, n)
     result = next(arg.array for arg in chain.jobs[0].args if getattr(arg, "halo", 0))
     track = _track(chain, result, "gpu")
-    runners = {each: warm(chain, track, devices=each) for each in ("cpu", "gpu", "cpu+gpu")}
+    pairs = ("gpu", "cpu+gpu")
+    runners = {each: first_run(chain, track, devices=each) for each in pairs}
+    report.times(f"{name} {n}, a new chain's first run", race(runners, rounds=5))
+    runners = {each: warm(chain, track, devices=each) for each in ("cpu", *pairs)}
     timings = race(runners, rounds=15)
     report.times(f"{name} {n}", timings)
     best = min(timings[each].median for each in ("cpu", "gpu"))

@@ -162,9 +162,18 @@ def test_what_format_version_1_stored_still_opens():
     timeline = lab.load(FIXTURES / "timeline-v1.json")
     assert timeline.chunks[["device", "size"]].values.tolist() == [[0, 1024], [1, 3072]]
     assert (moved(timeline, "upload"), timeline.plan["share"]) == (32768, 0.25)
+    assert timeline.waits.empty
     sweep = lab.load(FIXTURES / "sweep-v1.jsonl")
     assert sorted(sweep.table[["share", "status", "runs"]].values.tolist()) == [
         [0.25, "ok", 3],
         [7, "error", 0],
     ]
     assert sweep.timeline(share=0.25).chunks["size"].tolist() == [1024, 3072]
+
+
+def test_what_format_version_2_stored_still_opens():
+    timeline = lab.load(FIXTURES / "timeline-v2.json")
+    steps = timeline.chunks.groupby(["repetition", "job"])["size"].sum()
+    assert steps.to_dict() == {(0, 0): 16, (0, 1): 16}
+    kinds, waits = timeline.spans.kind, timeline.waits.query("via == 'event'")
+    assert ("copy", "kernel") in zip(kinds[waits.span], kinds[waits.after], strict=True)

@@ -101,3 +101,17 @@ def test_auto_drops_a_device_that_does_not_help_a_chain(pair):
     run = warm_run(chain, plan_for(chain, {"devices": pair}), lambda: None)
     assert run.chunks.device.nunique() == 1
     assert "auto left out" in " ".join(run.notes)
+
+
+def test_an_uneven_cut_of_a_chain_is_found_to_be_imbalance():
+    x, y = np.ones((2, 4096), np.uint32)
+    source = """kernel void k(global const uint *from, global uint *to) {
+        uint i = get_global_id(0), value = from[i ? i - 1 : 0] + from[min(i + 1, 4095u)];
+        for (uint k = 0; k < 1000; k++) value = (value ^ (value >> 7)) * 2654435761u + k;
+        to[i] = value;
+    }"""
+    steps = [[lab.In(a, rows=1, halo=1), lab.Out(b, rows=1)] for a, b in ((x, y), (y, x))]
+    chain = lab.Chain([job_of(source, 4096, args, local_size=16) for args in steps], 5)
+    run = [lab.run(chain, devices="cpu/2", share=0.1) for _ in range(3)][-1]
+    assert run.breakdown().loc[0].idxmax() == "imbalance"
+    assert (run.explain()[0].cause, run.explain()[0].fix["policy"]) == ("imbalance", "auto")

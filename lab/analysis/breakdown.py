@@ -97,10 +97,18 @@ def _claims(trace: Trace, device: int) -> list[_Claim]:
     own = racing[(racing.device == device) | racing.index.isin(for_this_device.index)]
     done = (commands if own.empty else own).end.max()
 
+    # In a chain, a device that is free may have to wait for another's step.
+    waits = trace.waits[trace.waits.span.isin(commands.index)]
+    waits = waits[~waits.after.isin(commands.index)]
+    free = commands.end.cummax().shift(fill_value=0.0).loc[waits.span].to_numpy()
+    released = np.maximum(spans.end.loc[waits.after].to_numpy(), free)
+    is_one_step = not any(chunk.job or chunk.repetition for chunk in trace.chunks[-1:])
+
     return [
         *of_kinds(commands, ("kernel", *(kind for kind in DEVICE_KINDS if kind != "kernel"))),
         *of_kinds(for_this_device, HOST_KINDS),
         *of_kinds(host[~for_a_chunk & (host.lane == "driver")], ("build",)),
+        *([] if is_one_step else [_Claim("imbalance", free, released)]),
         _Claim("launch", commands.queued, commands.start),
         _Claim("imbalance", done, max(done, racing.end.max())),
         *of_kinds(host[~for_a_chunk], HOST_KINDS),

@@ -59,7 +59,10 @@ def imbalance(evidence: Evidence) -> Iterator[Finding]:
     if not any(idle.values()):
         return
     racing = _racing(evidence)
-    took = {d: own.end.max() - own.start.min() for d, own in racing.items()}
+    # When each would have been done, had it not waited for another between a chain's steps.
+    finish = max(own.end.max() for own in racing.values())
+    done = {d: min(own.end.max(), finish - idle.get(d, 0)) for d, own in racing.items()}
+    took = {d: done[d] - own.start.min() for d, own in racing.items()}
     if not all(seconds > 0 for seconds in took.values()):
         return
     records = [evidence.trace.devices[device] for device in took]
@@ -67,7 +70,7 @@ def imbalance(evidence: Evidence) -> Iterator[Finding]:
     are_equal = len({(record.name, record.kind, record.driver) for record in records}) == 1
     rates = {d: 1.0 if are_equal else evidence.shares[d] / took[d] for d in took}
     work = sum(rates[device] * took[device] for device in took)
-    first, last = max(idle, key=idle.__getitem__), max(racing, key=lambda d: racing[d].end.max())
+    first, last = max(idle, key=idle.__getitem__), max(done, key=done.__getitem__)
     fastest = max(rates, key=rates.__getitem__)
     gain = sum(rates.values()) / rates[fastest] - 1
     if gain < _LEAST_GAIN:
@@ -82,7 +85,7 @@ def imbalance(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "imbalance",
             saving,
-            f"{evidence.label(first)} was done {format_seconds(idle[first])} before "
+            f"{evidence.label(first)} waited {format_seconds(idle[first])} for "
             f"{evidence.label(last)}. {advice}",
             {} if is_auto else evidence.fix(**TO_AUTO),
         )
