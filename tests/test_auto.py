@@ -30,9 +30,9 @@ class Models(list):
         return [model.name for model in self]
 
 
-def simulate(tuner, models, work_before=lambda x: x, contention=1.0):
+def simulate(tuner, models, work_before=lambda x: x, contention=1.0, unsettled=()):
     """One run, two chunks deep, in simulated time. Returns its seconds and chunks."""
-    team = tuner.sets.chosen
+    team = [device for device in tuner.sets.chosen if device not in tuner.resting(unsettled)]
     policy = tuner.policy(TOTAL, dict.fromkeys(team, 4 * GROUP))
     now, offset, history, running, active = 0.0, 0, [], [], list(team)
     free_at, assigned = [0.0] * len(models), [0] * len(models)
@@ -61,7 +61,7 @@ def simulate(tuner, models, work_before=lambda x: x, contention=1.0):
                 offset, assigned[device] = offset + size, assigned[device] + size
         now, chunk = heapq.heappop(running)
         history.append(chunk)
-    tuner.learn(history, TOTAL, now, [])
+    tuner.learn(history, TOTAL, None if unsettled else now, unsettled)
     return now, history
 
 
@@ -96,6 +96,32 @@ def test_a_device_that_does_not_help_is_dropped_with_the_reason(seconds, content
     assert reason in tuner.sets.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "data_bytes", "rests"),
+    [((0.03, 0.1), 2**31, True), ((0.03, 0.1), 2**20, False), ((0.3, 0.05), 2**31, False)],
+)
+def test_a_gpu_rests_while_it_is_pinned_only_if_staging_would_slow_a_faster_cpu(
+    seconds, data_bytes, rests
+):
+    models = Models(map(Model, ["cpu", "gpu"], seconds))
+    tuner = Tuner(models, {})
+    tuner.data_bytes = data_bytes
+
+    def devices_used(unsettled):
+        return {chunk.device for chunk in simulate(tuner, models, unsettled=unsettled)[1]}
+
+    assert devices_used({1}) == {0, 1}
+    assert [devices_used({1}) for _ in range(3)] == [{0} if rests else {0, 1}] * 3
+    assert devices_used(()) == {0, 1}
+
+
+def test_a_partition_is_repeated_only_if_it_ended_evenly():
+    tuner, _ = runs(20, 0.05, 0.04)
+    assert (tuner.partitions, tuner.was_even) == (True, True)
+    simulate(tuner, Models([Model("slowed", 0.08), Model("as before", 0.04)]))
+    assert not tuner.was_even
+
+
 def settled(job, **plan):
     warm_run(job, lab.Plan.from_keywords(plan), lambda: None)
     return [lab.run(job, **plan) for _ in range(8)]
@@ -119,6 +145,15 @@ def test_a_settled_job_still_reads_new_data_and_records_a_timeline(pair, transfe
         assert (a == value + 7).all()
         assert run.chunks["size"].sum() == n
         assert run.breakdown().kernel[0] > 0
+
+
+def test_a_job_that_has_settled_on_two_devices_still_reads_new_data(pair):
+    job, a, _ = add_job(2**24)
+    settled(job, devices=pair)
+    for value in range(12):
+        a[:], job.args[1].array[:] = value, 7
+        assert lab.run(job, devices=pair).chunks["size"].sum() == a.size
+        assert (a == value + 7).all()
 
 
 def test_a_job_s_second_run_starts_from_what_the_first_learned():

@@ -1,8 +1,8 @@
 """How the executor hears that a command has ended.
 
 `event.wait()` cannot be interrupted, so the caller's thread never calls it on a running command.
-It polls for a short time, which is as prompt, and after that sleeps until a helper thread or a
-driver's callback wakes it. Waking costs 20 to 200 µs.
+It polls for a time, which is as prompt, and after that sleeps until a helper thread or a driver's
+callback wakes it. Waking costs 20 to 200 µs. It polls for longer if it has a core to itself.
 """
 
 import os
@@ -14,12 +14,13 @@ from time import perf_counter
 
 import pyopencl as cl
 
+from lab.devices.parts import leave_a_core
 from lab.devices.pool import Worker
 from lab.devices.threads import helper
 from lab.engine.commands import Lane
 
 _NAP_SECONDS = 0.05  # the longest that Ctrl-C, Stop or a failure with no callback goes unseen
-_CPU_POLL_SECONDS = 300e-6  # polling takes a core from a CPU device
+_BRIEF_POLL_SECONDS = 300e-6  # when polling takes a core from a CPU device
 _give_way = getattr(os, "sched_yield", lambda: None)
 
 Outcome = tuple[int, Exception | None]  # of a command that ran on a helper thread
@@ -28,7 +29,7 @@ Outcome = tuple[int, Exception | None]  # of a command that ran on a helper thre
 class Completions:
     def __init__(self, drive: str, workers: Collection[Worker]) -> None:
         self._by_callback = drive == "callbacks"
-        self._has_cpu = any(worker.device.kind == "cpu" for worker in workers)
+        self._has_core = leave_a_core([worker.device for worker in workers])
         self._news: SimpleQueue[Outcome | None] = SimpleQueue()
         self.post = self._news.put
         self._watched: set[int] = set()
@@ -38,8 +39,8 @@ class Completions:
     ) -> Iterator[Outcome]:
         """Until one of the commands may have ended. `is_idle`: no helper needs the interpreter."""
         fresh = [number for number in awaited if number not in self._watched]
-        if fresh and is_idle and not self._by_callback and (len(awaited) == 1 or not self._has_cpu):
-            give_up = perf_counter() + (_CPU_POLL_SECONDS if self._has_cpu else _NAP_SECONDS)
+        if fresh and is_idle and not self._by_callback and (len(awaited) == 1 or self._has_core):
+            give_up = perf_counter() + (_NAP_SECONDS if self._has_core else _BRIEF_POLL_SECONDS)
             while perf_counter() < give_up:
                 _give_way()
                 for event, _ in awaited.values():

@@ -26,6 +26,7 @@ class Execution:
         self.cache = placement.cache
         self.executor = Executor(plan, recorder, placement.workers.values())
         self.unfinished: list[tuple[Submitted, bool]] | None = None  # once a failed run is quiet
+        self._lacks_clocks = len(placement.workers) > 1
 
     @cached_property
     def builder(self) -> Builder:
@@ -66,15 +67,17 @@ class Execution:
             self.cache.add(origin, request, commands := self.builder.take())
         return commands
 
-    def finish(self) -> None:
-        """Wait for everything. With several devices, read their clocks while the host is idle."""
-        workers = self.placement.workers
-        if len(workers) > 1:
-            if not self.executor.is_idle:
-                self.executor.drain()
-            for index, worker in workers.items():
+    def read_clocks(self) -> None:
+        """Several devices' clocks are read once, when the host has nothing to do but wait."""
+        if self._lacks_clocks and self.executor.is_idle:
+            self._lacks_clocks = False
+            for index, worker in self.placement.workers.items():
                 self.recorder.read_clock(index, worker.downloads)
+
+    def finish(self) -> None:
+        self.read_clocks()
         self.executor.drain()
+        self.read_clocks()
 
     def _fetch_from_other_devices(self) -> None:
         """A Buffer's data may have been left on a device that this run does not use."""

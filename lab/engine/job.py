@@ -36,9 +36,8 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
         recorder.title = task.binding.name
         # What names the chunks, if they will be the same next time.
         request: object = tuner or (plan.policy, plan.share, plan.chunks, plan.depth)
-        is_fixed = plan.policy == "static" or (
-            len(indices) == 1 and plan.policy in ("auto", "dynamic")
-        )
+        is_fixed = tuner.partitions if tuner else plan.policy == "static"
+        is_fixed |= len(indices) == 1 and plan.policy in ("auto", "dynamic")
         if not is_fixed or plan.on_kernel or plan.on_read or circumstances.canaries is not None:
             request = None
 
@@ -46,22 +45,17 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
             origin = execution.cache.here()
             if request and (commands := execution.cache.follow(request)):
                 _replay(execution, commands)
-                if tuner and perf_counter() - recorder.origin > 1.5 * commands.seconds + 1e-3:
-                    del origin.edges[request]  # the job has changed, so plan it anew
+                if tuner and tuner.is_outdated(commands.seconds, perf_counter() - recorder.origin):
+                    del origin.edges[request]
                 return
             scheduler = _schedule(execution, tuner, circumstances.canaries)
             wall = perf_counter() - recorder.origin
             cache.note_run(recorder)
-            history.record(job, devices, scheduler.history, task.total)
-            if tuner:
-                _learn(execution, tuner, scheduler.history, wall)
-                if (
-                    tuner.presumed
-                    and (now := history.left_out([job], devices, False)).keys() != tuner.presumed
-                ):
-                    cache.tuners[key], recorder.is_tuning = Tuner(devices, now), True
-                tuner.presumed = set()
-            is_model = not tuner or (recorder.was_warm and wall < _SHORT_SECONDS)
+            with recorder.phase("setup", "plan the next run"):
+                history.record(job, devices, scheduler.history, task.total)
+                if tuner:
+                    cache.tuners[key] = _learn(job, execution, tuner, scheduler.history, wall)
+            is_model = not tuner or (tuner.was_even and recorder.was_warm and wall < _SHORT_SECONDS)
             if request and is_model and placement.is_final and scheduler.lists:
                 commands = CommandList.joined(scheduler.lists)
                 commands.seconds = commands.backlog = wall
@@ -83,8 +77,8 @@ def _replay(execution: Execution, commands: CommandList) -> None:
 
 def _schedule(execution: Execution, tuner: Tuner | None, canaries: Canaries | None) -> Scheduler:
     placement, plan, builder = execution.placement, execution.plan, execution.builder
-    (task,), workers = placement.tasks, placement.workers
-    launch = Launch(builder, task, execution.recorder, workers, True, canaries)
+    (task,), workers, recorder = placement.tasks, placement.workers, execution.recorder
+    launch = Launch(builder, task, recorder, workers, True, canaries)
 
     def lower(chunk: Chunk) -> None:
         builder.is_serial = chunk.size == task.total and not workers[chunk.device].device.replicas
@@ -94,15 +88,17 @@ def _schedule(execution: Execution, tuner: Tuner | None, canaries: Canaries | No
             launch.close()
         builder.close_chunk(plan.on_kernel)
 
+    resting = tuner.resting(placement.unsettled) if tuner else ()
+    for label in map(recorder.devices.labels.__getitem__, resting):
+        recorder.notes.append(f"auto gives {label} no work until the arrays are pinned for it")
+    units = {i: worker.device.compute_units for i, worker in workers.items() if i not in resting}
     depth = plan.depth or (DEEP if tuner and tuner.partitions else None)
-    scheduler = Scheduler(execution, lower, {i: depth or placement.depth(i) for i in workers})
+    scheduler = Scheduler(execution, lower, {i: depth or placement.depth(i) for i in units})
     if tuner:
-        wave = task.binding.geometry.wave
-        policy = tuner.policy(
-            task.total, {i: wave(w.device.compute_units) for i, w in workers.items()}
-        )
+        waves = {index: task.binding.geometry.wave(count) for index, count in units.items()}
+        policy = tuner.policy(task.total, waves)
     else:
-        policy = policies.of(plan, len(execution.recorder.devices))
+        policy = policies.of(plan, len(recorder.devices))
     execution.cache.catch_up()
     scheduler.by_policy(policy, task.total, task)
     if len(workers) > 1:
@@ -114,13 +110,15 @@ def _schedule(execution: Execution, tuner: Tuner | None, canaries: Canaries | No
     return scheduler
 
 
-def _learn(execution: Execution, tuner: Tuner, chunks: list[Chunk], wall: float) -> None:
+def _learn(job: Job, execution: Execution, tuner: Tuner, chunks: list[Chunk], wall: float) -> Tuner:
+    """The tuner for the next run: a new one, if the kernel's history had misled this one."""
     recorder, placement = execution.recorder, execution.placement
-    is_warm = recorder.was_warm and placement.is_final
+    seconds = wall if recorder.was_warm and placement.is_final else None
     recorder.is_tuning = tuner.sets.is_trial or not placement.is_final
-    with recorder.phase("setup", "plan the next run"):
-        tuner.data_bytes = sum(store.size for store in placement.stores)
-        tuner.learn(
-            chunks, placement.tasks[0].total, wall if is_warm else None, placement.unsettled
-        )
+    tuner.data_bytes = sum(store.size for store in placement.stores)
+    tuner.learn(chunks, placement.tasks[0].total, seconds, placement.unsettled)
     recorder.is_tuning |= not tuner.is_settled
+    presumed, tuner.presumed = tuner.presumed, set()
+    if presumed and (now := history.left_out([job], recorder.devices, False)).keys() != presumed:
+        tuner, recorder.is_tuning = Tuner(recorder.devices, now), True
+    return tuner

@@ -69,6 +69,7 @@ class Scheduler:
     def _run(self, deal: Callable[[int], tuple[int, int] | None]) -> None:
         executor, plan = self._execution.executor, self._execution.plan
         self._hand_out(deal)
+        self._execution.read_clocks()
         while oldest := {own[0][1].log: own for own in self._in_flight.values() if own}:
             ended = executor.wait_for(*(own[0][1] for own in oldest.values()))
             chunk, _ = oldest[ended.log].popleft()

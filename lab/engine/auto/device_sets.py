@@ -27,9 +27,13 @@ def model_of(device: Device) -> object:
     return device.name, device.driver, device.compute_units
 
 
+def is_streaming(data_bytes: int, seconds: float) -> bool:
+    """Whether memory is likely to be the limit."""
+    return data_bytes > _STREAMING_BYTES_A_SECOND * seconds
+
+
 def slowdown(data_bytes: int, seconds: float) -> float:
-    is_streaming = data_bytes > _STREAMING_BYTES_A_SECOND * seconds
-    return _SLOWDOWN_IF_STREAMING if is_streaming else _SLOWDOWN
+    return _SLOWDOWN_IF_STREAMING if is_streaming(data_bytes, seconds) else _SLOWDOWN
 
 
 class DeviceSets:

@@ -2,7 +2,8 @@
 
 Sizing chunks as the run goes costs a CPU 0.2 to 0.4 ms for each, and keeps host threads busy on
 its cores. That is a tenth of a 20 ms run. So such a run is shared out before it starts, everything
-is enqueued at once, and how evenly it ends corrects the speeds for the next.
+is enqueued at once, and how evenly it ends corrects the speeds for the next. One that ends evenly
+is repeated as it is, until it slows down.
 """
 
 from collections.abc import Sequence

@@ -4,7 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from lab.devices.discovery import Devices
 from lab.engine.auto.costs import LONGEST_SECONDS, Costs, Profile
-from lab.engine.auto.device_sets import LEAST_SHARE, SAMPLES, DeviceSet, DeviceSets, slowdown
+from lab.engine.auto.device_sets import (
+    LEAST_SHARE,
+    SAMPLES,
+    DeviceSet,
+    DeviceSets,
+    is_streaming,
+    slowdown,
+)
 from lab.engine.auto.partition import partition, unevenness
 from lab.engine.auto.sizing import Sizing
 from lab.engine.policies import Policy
@@ -26,9 +33,10 @@ class Tuner:
         self._costs: dict[DeviceSet, Costs] = {}
         self.data_bytes = 0  # in the job's arrays
         self.partitions = False  # the next run is shared out beforehand
+        self.was_even = False  # the last run had one device, or a partition that ended evenly
         self.is_settled = False  # the last run was as good as the next will be
         self._sized = self._partitioned = self._surprises = 0  # counts of runs
-        self._is_trusted = self._is_balanced = False
+        self._is_trusted = self._is_balanced = self._avoids_staging = False
 
     def policy(self, total: int, waves: Mapping[int, int]) -> Policy:
         costs = self._known_costs(total)
@@ -36,6 +44,18 @@ class Tuner:
             devices = {index: cost._replace(exposed=0) for index, cost in costs.devices.items()}
             costs = costs._replace(devices=devices)
         return partition(costs, self.sets.chosen) if self.partitions else Sizing(costs, waves)
+
+    def resting(self, unsettled: Collection[int]) -> Collection[int]:
+        """The devices that get no work until their arrays are pinned.
+
+        Where memory is the limit, staging takes more from a CPU than the GPU gives back.
+        """
+        can_spare = len(unsettled) < len(self.sets.chosen) and not self.partitions
+        return unsettled if self._avoids_staging and can_spare else ()
+
+    def is_outdated(self, planned: float, repeated: float) -> bool:
+        """Whether a run's commands took so much longer when repeated that it needs a new plan."""
+        return repeated > (1.05 * planned if self.partitions else 1.5 * planned + 1e-3)
 
     def _known_costs(self, total: int) -> Costs:
         known = self._costs.get(self.sets.chosen) or self._costs.get(self.sets.full)
@@ -56,9 +76,10 @@ class Tuner:
             costs = known.corrected(chunks, weight=max(1 / self._partitioned, _LEAST_WEIGHT))
             uneven = unevenness(chunks, used)
             self._surprises = self._surprises + 1 if uneven > _SURPRISING else 0
-            self._is_balanced |= uneven < _EVEN_ENOUGH or self._partitioned > SAMPLES
+            self.was_even = uneven < _EVEN_ENOUGH
+            self._is_balanced |= self.was_even or self._partitioned > SAMPLES
         else:
-            costs, self._surprises = known.updated(chunks), 0
+            costs, self._surprises, self.was_even = known.updated(chunks), 0, len(used) == 1
             self._sized += not unsettled
             self._is_trusted |= self._sized > SAMPLES or known.agrees_with(costs)
         if not unsettled:
@@ -93,6 +114,9 @@ class Tuner:
                 reasons[device] = "the job is too small for a second device to help"
             elif is_too_small or share < LEAST_SHARE:
                 reasons[device] = f"it would do only {share:.1%} of the work"
+
+        do_half = costs.together(timed.keys() - unsettled) <= 2 * ideal
+        self._avoids_staging = do_half and is_streaming(self.data_bytes, ideal)
 
         walls = sets.walls[sets.full]
         to_beat = slowdown(self.data_bytes, ideal) * (min(walls) if len(walls) > 1 else ideal)
