@@ -2,12 +2,15 @@
 
 import heapq
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from jobs import add_job, spin_job
 
 import lab
+from lab.engine.auto.balancer import Balancer
+from lab.engine.auto.device_sets import DeviceSets
 from lab.engine.auto.tuner import Tuner
 from lab.engine.policies import State
 from lab.experiments.warmup import warm_run
@@ -120,6 +123,33 @@ def test_a_partition_is_repeated_only_if_it_ended_evenly():
     assert (tuner.partitions, tuner.was_even) == (True, True)
     simulate(tuner, Models([Model("slowed", 0.08), Model("as before", 0.04)]))
     assert not tuner.was_even
+
+
+def test_one_unlucky_run_does_not_rule_a_device_out():
+    sets = DeviceSets(Models([Model("a", 0), Model("b", 0)]), {})
+    sets.try_alone([0])
+    seconds = {(0, 1): [1e-3] * 3, (0,): [3e-3, 2e-4, 2e-4]}
+    sets.choose()
+    while sets.is_trial:
+        sets.walls[sets.chosen].append(seconds[sets.chosen].pop(0))
+        sets.choose()
+    assert sets.chosen == (0,)
+
+
+def test_a_chain_s_partition_follows_a_slowdown_only_once_it_is_repeated():
+    chain = lab.Chain([add_job(64)[0]], 1000)
+    placement = SimpleNamespace(routes={}, tasks=[SimpleNamespace(accesses=[])])
+    balancer = Balancer(lab.devices("cpu/2"), 1, {})
+    balancer.begin_run()
+
+    def first_share_after(*seconds):
+        halves = [Chunk(d, d, 32 * d, 32, kernel_seconds=s) for d, s in enumerate(seconds)]
+        balancer.learn(chain, placement, [halves], 1, 0)
+        return balancer.shares[0][0]
+
+    timings = [(1, 1), (3, 1), (1, 1), (3, 1), (3, 1)]
+    shares = [first_share_after(*each) for each in timings]
+    assert shares == pytest.approx([1 / 2] * 4 + [1 / 3], abs=0.01)
 
 
 def settled(job, **plan):

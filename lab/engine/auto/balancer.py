@@ -48,6 +48,8 @@ class Balancer:
         self._table = _POINTS / self._speeds[:, :, None]  # by job, device and point
         self._cuts = self._best = self._balanced(self._table)  # by job: where each part starts
         self._timings = self._calm = self._data_bytes = 0
+        self._best_alone = np.full(len(devices), np.inf)  # for a repetition, by any timing
+        self._has_outlier = False
         self._doubted: dict[int, str] = {}
         self._since = 0, perf_counter()  # the last timing: repetitions done, and when
         self._running: DeviceSet = ()
@@ -78,11 +80,9 @@ class Balancer:
     ) -> None:
         """Take in the timed chunks of repetition `done` - 1, and choose the next partition."""
         table = np.array([self._seconds_up_to(job, chunks) for job, chunks in enumerate(steps)])
-        agrees = self._timings and np.allclose(
-            table[..., -1], self._table[..., -1], rtol=0.5, atol=0
-        )
-        self._table = (table + 2 * self._table) / 3 if agrees else table
-        self._timings += 1
+        if not self._accept(table):
+            self._since = done, perf_counter()
+            return
         for job, own in zip(chain.jobs, self._table[..., -1].tolist(), strict=True):
             history.record_times(
                 job, {self._devices[d]: history.Times(own[d], own[d]) for d in self._running}
@@ -134,9 +134,21 @@ class Balancer:
             sets.walls[self._running].append(seconds)
             if len(self._running) > 1:
                 limit = seconds * slowdown(self._data_bytes, seconds)
-                sets.try_alone(d for d in sets.full if self._table[:, d, -1].sum() < limit)
+                sets.try_alone(d for d in sets.full if self._best_alone[d] < limit)
         sets.choose()
         return was_trial or sets.is_trial or not self.is_settled
+
+    def _accept(self, table: Array) -> bool:
+        """Other programs only slow a kernel, so a much slower timing counts once it is repeated."""
+        now, known, is_first = table[..., -1], self._table[..., -1], not self._timings
+        agrees = not is_first and np.allclose(now, known, rtol=0.5, atol=0)
+        self._timings += 1
+        self._best_alone = np.minimum(self._best_alone, now.sum(axis=0))
+        is_slower = not (is_first or agrees) and now.sum() > known.sum()
+        self._has_outlier = is_slower and not self._has_outlier
+        if not self._has_outlier:
+            self._table = (table + 2 * self._table) / 3 if agrees else table
+        return not self._has_outlier
 
     def _seconds_up_to(self, job: int, chunks: list[Chunk]) -> Array:
         """Neighbouring pieces cost about the same, so they show how two devices' speeds compare."""

@@ -17,6 +17,7 @@ DeviceSet = tuple[int, ...]
 LEAST_SHARE = 0.03  # of the work, for a device to be worth its keep
 SAMPLES = 3
 _TOO_CLOSE_TO_CALL = 1.15
+_TIME_SLICE_SECONDS = 3e-3  # any one run may lose this much to another program
 # Beside others, a device may look this much slower than it is alone. More if memory is the limit.
 _SLOWDOWN, _SLOWDOWN_IF_STREAMING = 1.3, 2.2
 _STREAMING_BYTES_A_SECOND = 10e9
@@ -71,7 +72,7 @@ class DeviceSets:
         doubtful = [each for each, samples in walls.items() if not samples]
         if not doubtful:
             self.chosen = min(walls, key=lambda each: median(walls[each]))
-            limit = _TOO_CLOSE_TO_CALL * min(walls[self.chosen])
+            limit = _TOO_CLOSE_TO_CALL * min(walls[self.chosen]) + _TIME_SLICE_SECONDS
             close = [each for each, samples in walls.items() if min(samples) <= limit]
             doubtful = [each for each in close if len(walls[each]) < SAMPLES and len(close) > 1]
         if doubtful:
