@@ -15,7 +15,7 @@ lab: .conda/ready
 	$(PYTHON) -m jupyterlab notebooks $(ARGS)
 
 test: .conda/ready-dev
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # It uses the system's Chromium, or else fetches Playwright's.
 test-browser: .conda/ready-dev

@@ -7,10 +7,12 @@ papermill = pytest.importorskip("papermill")
 from lab.reports import hidden_errors  # noqa: E402
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
+PATHS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}
 RUNS = [
-    *((path, "16Ki", "pair") for path in sorted(FOLDER.glob("*.ipynb"))),
+    # In notebook 08, n counts repetitions and not elements.
+    *((path, "1Ki" if number == "08" else "16Ki", "pair") for number, path in PATHS.items()),
     # One device, and a size as papermill's -p gives it, where the notebook has a branch for that.
-    *((next(FOLDER.glob(f"{number}-*.ipynb")), 1e4, "cpu") for number in ("01", "08", "10")),
+    *((PATHS[number], n, "cpu") for number, n in (("01", 1e4), ("08", 1e3), ("10", 1e4))),
 ]
 
 
