@@ -15,7 +15,12 @@ lab: .conda/ready
 	$(PYTHON) -m jupyterlab notebooks $(ARGS)
 
 test: .conda/ready-dev
-	$(PYTHON) -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+ifdef ARGS
+	$(PYTHON) -m pytest $(ARGS)
+else
+	$(PYTHON) -m pytest -m "not alone and not browser" --numprocesses 2 --dist worksteal
+	$(PYTHON) -m pytest -m alone
+endif
 
 # It uses the system's Chromium, or else fetches Playwright's.
 test-browser: .conda/ready-dev

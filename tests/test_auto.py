@@ -157,6 +157,7 @@ def settled(job, **plan):
     return [lab.run(job, **plan) for _ in range(8)]
 
 
+@pytest.mark.alone
 def test_a_tiny_job_ends_up_on_one_device_and_says_so(pair):
     run = settled(add_job(64)[0], devices=pair)[-1]
     assert run.chunks.device.nunique() == 1
@@ -186,6 +187,7 @@ def test_a_job_that_has_settled_on_two_devices_still_reads_new_data(pair):
         assert (a == value + 7).all()
 
 
+@pytest.mark.alone
 def test_a_job_s_second_run_starts_from_what_the_first_learned():
     job = spin_job(2**16, 200)
     first, second = (lab.run(job, devices="cpu").chunks["size"] for _ in range(2))

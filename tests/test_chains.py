@@ -122,6 +122,7 @@ def test_a_chain_is_compared_and_its_round_trips_are_found():
     assert finding.fix == {"how": "ahead"}
 
 
+@pytest.mark.alone
 def test_a_timeout_ends_a_long_chain_with_nothing_left_running():
     job = spin_job(2**14, 200)
     with pytest.raises(lab.RunTimeout, match="timeout"):

@@ -20,8 +20,10 @@ def test_the_figures_agree_with_each_other(pair, plan):
     assert result.headline in repr(result)
 
 
+@pytest.mark.alone
 def test_a_lopsided_share_is_lost_to_imbalance():
-    result = lab.compare(spin_job(), devices="cpu/2", share=0.98)
+    job = spin_job(2**18)  # many of the system's time slices, so that losing one decides nothing
+    result = lab.compare(job, devices="cpu/2", share=0.98)
     assert result.losses["imbalance"] > result.together / 8
 
 

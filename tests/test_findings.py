@@ -221,6 +221,7 @@ def test_what_the_runs_alone_add(alone, together, expected):
         ("transfer", lambda: add_job(2**23)[0], {"share": 0.5, "transfer": "copy"}),
     ],
 )
+@pytest.mark.alone
 def test_the_fix_of_a_real_finding_can_be_run(cause, make, plan):
     job, plan = make(), {"devices": "cpu/2", **plan}
     runs = [lab.run(job, **plan) for _ in range(4)]

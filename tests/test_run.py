@@ -98,6 +98,7 @@ def test_chunks_is_the_number_of_pieces(chunks):
     assert len(lab.run(add_job()[0], devices="cpu/2", chunks=chunks).chunks) == chunks
 
 
+@pytest.mark.alone
 def test_guided_chunks_shrink():
     sizes = lab.run(spin_job(), devices="cpu", policy="guided").chunks["size"]
     after_the_peak = sizes[sizes.idxmax() :]

@@ -85,6 +85,7 @@ def last_shares(run):
     return (first.groupby(last.job).sum() / last.groupby("job")["size"].sum()).tolist()
 
 
+@pytest.mark.alone
 def test_auto_cuts_each_kernel_where_its_work_is_halved():
     arrays = np.ones((2, 4096), np.uint32)
     jobs = [
@@ -96,6 +97,7 @@ def test_auto_cuts_each_kernel_where_its_work_is_halved():
     assert "moved the partition" in " ".join(run.notes)
 
 
+@pytest.mark.alone
 def test_auto_drops_a_device_that_does_not_help_a_chain(pair):
     chain = lab.workload("stencil", 16**2)
     run = warm_run(chain, plan_for(chain, {"devices": pair}), lambda: None)
@@ -103,6 +105,7 @@ def test_auto_drops_a_device_that_does_not_help_a_chain(pair):
     assert "auto left out" in " ".join(run.notes)
 
 
+@pytest.mark.alone
 def test_an_uneven_cut_of_a_chain_is_found_to_be_imbalance():
     x, y = np.ones((2, 4096), np.uint32)
     source = """kernel void k(global const uint *from, global uint *to) {

@@ -95,6 +95,7 @@ def test_a_grid_over_the_plan_and_the_job(pair, timed):
     assert result.heatmap().images[0].get_array().shape == (2, 2)
 
 
+@pytest.mark.alone
 def test_every_failure_is_a_row_and_the_rest_goes_on():
     result = lab.sweep(
         lambda body: made_of(body), {"body": BODIES}, 2, timeout=1, devices=lab.devices("cpu/2")[1]

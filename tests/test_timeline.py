@@ -15,6 +15,7 @@ def run():
     return lab.run(add_job()[0], devices="cpu/2", chunks=6, transfer="staged", on_read=id)
 
 
+@pytest.mark.alone
 def test_both_devices_are_busy_at_once_on_the_host_s_clock(pair):
     job = spin_job(2**18, 5000)
     runs = [lab.run(job, devices=pair, share=0.5) for _ in range(4)]
@@ -35,6 +36,7 @@ def test_each_kernel_ends_before_its_hook_and_each_download_starts_after(pair):
     assert (ends["hook"] <= starts["download"] + slack).all()
 
 
+@pytest.mark.alone
 def test_transfers_overlap_kernels_unless_depth_is_one():
     def hidden(depth):
         job = spin_job(2**21, 20)
@@ -51,6 +53,7 @@ def test_transfers_overlap_kernels_unless_depth_is_one():
     assert not hidden(depth=1)
 
 
+@pytest.mark.alone
 def test_the_wall_is_the_whole_call_and_a_build_is_in_it():
     kernel = lab.Kernel("kernel void fresh(global int *x) { x[get_global_id(0)] = 271828; }")
     job = lab.Job(kernel, 64, [np.zeros(64, np.int32)])
