@@ -18,6 +18,8 @@ from lab.memory import transfer
 from lab.memory.store import BufferView, DeviceCopy, Extent, Store, name_stores
 from lab.records.plan import Plan
 
+_PINNED_AT_ONCE = 2**20  # putting off so small a pin costs more: the next run must be planned anew
+
 
 class BoundKernel(NamedTuple):
     """A task's kernel on one worker, with that worker's copies of the arrays as arguments."""
@@ -120,7 +122,8 @@ class Placement:
         copy = self._copies.get((store, owner))
         if copy is None and store not in self.streamed:
             mode = transfer.choose_mode(self._wanted, owner, store, self._may_share[store])
-            until = inf if self._wanted == "pinned" else self.pin_until
+            pins_at_once = self._wanted == "pinned" or store.size <= _PINNED_AT_ONCE
+            until = inf if pins_at_once else self.pin_until
             copy = self._copies[store, owner] = store.copy_on(owner, mode, recorder, until)
         if copy and not transfer.is_final(self._wanted, store, copy):
             self.unsettled.add(index)

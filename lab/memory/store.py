@@ -24,7 +24,6 @@ from lab.records.errors import LabError
 from lab.records.units import Bytes, format_bytes
 
 _MOST_PINS, _SMALLEST_PIN = 8, 2**24
-_PINNED_AT_ONCE = 2**20  # putting off so small a pin costs more: the next run must be planned anew
 
 
 @dataclass(eq=False)
@@ -168,8 +167,7 @@ class Store:
     ) -> DeviceCopy:
         """The worker's memory for this array, made on first use and ready for a transfer mode.
 
-        What has not been pinned when the clock reaches `pin_until` stays staged, unless it is
-        small.
+        What has not been pinned when the clock reaches `pin_until` stays staged.
         """
         worker = worker.owner
         key = worker, mode == "zero-copy"
@@ -178,7 +176,6 @@ class Store:
             with recorder.phase("alloc", self.name, self.size):
                 copy = self._copies[key] = DeviceCopy(worker, self._allocate(*key), mode)
         if mode == "pinned":
-            pin_until = pin_until if self.size > _PINNED_AT_ONCE else np.inf
             while len(copy.pins) < len(self.pieces) and perf_counter() < pin_until:
                 piece = self.raw[slice(*self.pieces[len(copy.pins)])]
                 copy.pins.append(worker.pin(piece, self.name, recorder))
