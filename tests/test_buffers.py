@@ -132,14 +132,16 @@ def test_a_view_of_a_kernel_with_local_memory_and_a_prototype(pair):
     assert buffer.get().tolist() == [0, 1, 2, 606, 605, 604, 603, 610, 609, 608, 607]
 
 
-def test_overlapping_views_run_on_one_device_only():
+def test_views_are_split_only_if_what_is_touched_does_not_overlap():
     buffer = lab.Buffer(np.arange(8, dtype=np.int32))
     job = lab.Job(ADD, 4, [buffer[4:], buffer])
     lab.verify(job, devices="cpu")
     lab.run(job, devices="cpu")
     assert buffer.get().tolist() == [0, 1, 2, 3, 4, 6, 8, 10]
+    lab.run(job, devices="cpu/2", share=0.5)  # what it reads ends where what it writes begins
+    assert buffer.get().tolist() == [0, 1, 2, 3, 4, 7, 10, 13]
     with pytest.raises(lab.SplitError, match="overlap in one buffer"):
-        lab.run(job, devices="cpu/2", share=0.5)
+        lab.run(lab.Job(ADD, 4, [buffer[3:], buffer]), devices="cpu/2", share=0.5)
 
 
 def test_experiments_see_the_current_data_and_change_nothing():

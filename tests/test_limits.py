@@ -57,7 +57,11 @@ for transfer in ("auto", "copy"):
     job.args[0].array[:] = 0
     lab.run(job, devices="cpu/2", transfer=transfer)
     assert (job.args[0].array == 128).all()
-lab.run(lab.Job(job.kernel, job.global_size, [job.args[0].array, 1]), devices=device)
+x = job.args[0].array
+lab.run(lab.Job(job.kernel, job.global_size, [x, 1]), devices=device)
+assert (x == 1).all()
+scatter = lab.Kernel("kernel void k(global int *x) { x[x[get_global_id(0)]] = 1; }")
+lab.run(lab.Job(scatter, job.global_size, [x]), devices=device)
 """
     environment = os.environ | {"POCL_MEMORY_LIMIT": "1"}
     child = subprocess.run(

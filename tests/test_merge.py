@@ -1,9 +1,10 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from jobs import job_of, moved
 
 import lab
-from lab.compiler.traits import scan
 
 HALVES = {"devices": "cpu/2", "share": 0.5}
 
@@ -22,7 +23,8 @@ def test_changes_are_found_by_bits(pair):
 @pytest.mark.parametrize("transfer", ["auto", "copy"])
 def test_one_device_pays_for_no_merge(transfer):
     x = np.arange(1000, dtype=np.int32)
-    job = job_of("kernel void k(global int *x) { x[get_global_id(0)] *= 2; }", 1000, [x])
+    source = "kernel void k(global int *x, global int *at) { x[at[get_global_id(0)]] *= 2; }"
+    job = job_of(source, 1000, [x, x.copy()])
     alone = lab.run(job, devices="cpu", chunks=4, transfer=transfer)
     together = lab.run(job, **HALVES, transfer=transfer)
     assert np.array_equal(x, 4 * np.arange(1000))
@@ -68,8 +70,8 @@ def test_a_conflict_names_the_argument_and_leaves_every_merged_array_alone(pair)
 
 def test_equal_values_are_a_conflict_only_with_atomics():
     source = """kernel void flag(global int *x) { *x = 1; }
-                kernel void count(global int *x) { atomic_inc(x); }"""
-    x = np.zeros(1, np.int32)
+                kernel void count(global int *x) { atomic_inc(x); x[1] = 1; }"""
+    x = np.zeros(2, np.int32)
     lab.run(lab.Job(lab.Kernel(source, "flag"), 64, [x]), **HALVES)
     with pytest.raises(lab.SplitError, match="merge='sum'"):
         lab.run(lab.Job(lab.Kernel(source, "count"), 64, [x]), **HALVES)
@@ -116,12 +118,19 @@ def test_tickets_are_refused_on_two_devices_and_right_on_one():
         ("", "\n#ifdef cl_khr_fp64\n g[1] = atomic_inc(g);\n#endif\n", True),
         ("", "\n#ifndef X\n g[1] = atomic_inc(g);\n#endif\n", True),
         ("", "int slot = atomic_inc(g); g[slot] = 1;", True),
-        ("", "if (atomic_inc(g));", True),
-        ("void put(int i) {}", "put(atomic_inc(g));", True),
+        ("", "if (atomic_inc(g)) g[1] = 1;", True),
+        ("void put(global int *p, int i) { *p = i; }", "put(g + 1, atomic_inc(g));", True),
         ("", "g[1] = (int)atomic_inc(g);", True),
         ("", "if (atomic_dec(g) == 1) g[1] = 0;", True),
         ("", "g[1] = g[2] ? 0 : atomic_inc(g);", True),
-        ("", "g[1] = atomic_fetch_add_explicit(g, 1, memory_order_relaxed);", True),
+        ("typedef local int counter;", "counter n; *g = atomic_inc(&n);", False),
+        ("", "g[1] ? atomic_inc(g) : atomic_dec(g);", False),
+        ("", "if (atomic_min(g + get_global_id(0) % 8, 1) > 1) g[9] = 1;", True),
+        ("", "g[1] = atomic_xchg(g, 1);", True),
+        ("", "if (!atomic_cmpxchg(g, 0, 1)) g[1] = get_global_id(0);", True),
+        ("", "while (atomic_cmpxchg(g, 0, 1)); g[1]++; atomic_xchg(g, 0);", True),
+        ("", "atomic_inc(g); while (atomic_add(g, 0) < 8);", True),
+        ("", "atomic_inc(g); while (*(volatile global int *)g < 8);", True),
         ("#define BUMP(p) atomic_inc(p)\n", "g[BUMP(g)] = 1;", True),
         ("#define ADD atomic_add\n#define BUMP(p) (ADD(p, 1))\n", "g[1] = BUMP(g);", True),
         ("#define PUSH(p) atomic_inc(p) + 1\n", "g[1] = PUSH(g);", True),
@@ -129,8 +138,10 @@ def test_tickets_are_refused_on_two_devices_and_right_on_one():
     ],
 )
 def test_a_used_ticket_is_told_from_a_count(before, body, tickets):
-    traits = scan(f"{before} kernel void k(global int *g) {{ {body} }}", "k")
-    assert traits.takes_tickets == tickets
+    source = f"{before} kernel void k(global int *g) {{ {body} }}"
+    job = job_of(source, 8, [lab.InOut(np.zeros(64, np.int32), merge="sum")])
+    with pytest.raises(lab.SplitError, match="as tickets") if tickets else nullcontext():
+        lab.run(job, **HALVES)
 
 
 @pytest.mark.parametrize(
@@ -144,10 +155,10 @@ def test_a_used_ticket_is_told_from_a_count(before, body, tickets):
          "void far(ints p) { atomic_inc(p); }", "local int s[1]; near(s); far(g);"),
     ],
 )  # fmt: skip
-def test_equal_counts_conflict_however_the_atomic_is_spelled(before, body):
-    job = job_of(f"{before} kernel void k(global int *g) {{ {body} }}", 64, [np.zeros(1, np.int32)])
-    with pytest.raises(lab.SplitError, match="both changed"):
-        lab.run(job, **HALVES)
+def test_a_count_is_summed_however_the_atomic_is_spelled(before, body):
+    count = np.array([5], np.int32)
+    lab.run(job_of(f"{before} kernel void k(global int *g) {{ {body} }}", 64, [count]), **HALVES)
+    assert count[0] == 69
 
 
 def test_a_flag_beside_a_counter_is_no_conflict():
@@ -158,20 +169,22 @@ def test_a_flag_beside_a_counter_is_no_conflict():
 
 
 @pytest.mark.parametrize("how", ["max", "and", "or", "xor"])
-def test_the_merge_that_an_atomic_needs_is_named_and_right(how):
+def test_the_merge_that_an_atomic_needs_is_inferred_named_and_right(how):
     source = f"kernel void k(global uint *x) {{ atomic_{how}(x, 0x305 + 3 * get_global_id(0)); }}"
     x = np.array([0x137], np.uint32)
     fold = np.maximum if how == "max" else getattr(np, f"bitwise_{how}")
     expected = fold.reduce([x[0], *range(0x305, 0x305 + 3 * 14, 3)])
-    for wrong in (x, lab.InOut(x, merge="sum")):
-        with pytest.raises(lab.SplitError, match=f"merge='{how}'"):
-            lab.run(job_of(source, 14, [wrong]), **HALVES)
-    lab.run(job_of(source, 14, [lab.InOut(x, merge=how)]), **HALVES)
-    assert x[0] == expected
+    with pytest.raises(lab.SplitError, match=f"merge='{how}'"):
+        lab.run(job_of(source, 14, [lab.InOut(x, merge="sum")]), **HALVES)
+    for arg in (x, lab.InOut(x, merge=how)):
+        x[0] = 0x137
+        lab.run(job_of(source, 14, [arg]), **HALVES)
+        assert x[0] == expected
 
 
-def test_a_program_scope_variable_is_refused():
-    source = "global int calls; kernel void k(global int *x) { x[atomic_inc(&calls)] = 1; }"
+@pytest.mark.parametrize("variable", ["global int calls;", "int calls = 0;", "static int calls;"])
+def test_a_program_scope_variable_is_refused(variable):
+    source = variable + "kernel void k(global int *x) { x[atomic_inc(&calls)] = 1; }"
     job = lab.Job(lab.Kernel(source, options="-cl-std=CL3.0"), 8, [np.zeros(8, np.int32)])
     with pytest.raises(lab.SplitError, match="variable 'calls'"):
         lab.run(job, **HALVES)
@@ -182,3 +195,50 @@ def test_interleaved_changes_merge_across_many_blocks(pair):
     source = "kernel void k(global int *x) { x[(get_global_id(0) * 4099) % (1 << 22)] += 1; }"
     lab.run(job_of(source, x.size, [x]), devices=pair, share=0.5)
     assert np.array_equal(x, np.arange(x.size) + 1)
+
+
+def test_an_atomic_under_a_macro_of_the_driver_s_is_seen(pair):
+    source = "kernel void k(global int *m) {\n#ifdef INT_MAX\n atomic_inc(m);\n#endif\n}"
+    count = np.zeros(1, np.int32)
+    lab.run(job_of(source, 1024, [count]), devices=pair, share=0.5)
+    assert count[0] == 1024
+
+
+@pytest.mark.parametrize("second", ["r + 1", "alias"])
+@pytest.mark.parametrize("merge", ["min", "max", None])
+def test_atomics_of_two_kinds_on_one_array_are_refused(second, merge):
+    source = f"""kernel void k(global int *r) {{
+        int v = 5 + get_global_id(0); global int *alias = r + 1;
+        atomic_min(r, v); atomic_max({second}, v); }}"""
+    r = np.array([999, 0], np.int32)
+    with pytest.raises(lab.SplitError, match="several kinds"):
+        lab.run(job_of(source, 64, [lab.InOut(r, merge=merge)]), **HALVES)
+    assert r.tolist() == [999, 0]
+
+
+def test_an_inferred_merge_follows_the_type_of_the_atomic(pair):
+    source = """kernel void k(global int *x) {
+        atomic_max((global uint *)x, get_global_id(0) == 3 ? 0x80000001 : 7); }"""
+    x = np.zeros(1, np.int32)
+    lab.run(job_of(source, 64, [x]), devices=pair, share=0.5)
+    assert x.view(np.uint32)[0] == 0x80000001
+
+
+def test_a_ticket_from_a_group_s_own_counter_can_be_split(pair):
+    source = """kernel void k(global int *slots, global int *counts) {
+        slots[get_global_id(0)] = atomic_inc(counts + get_group_id(0)); }"""
+    slots, counts = np.zeros((4, 16), np.int32), np.zeros(4, np.int32)
+    lab.run(job_of(source, 64, [slots, counts], local_size=16), devices=pair, share=0.5)
+    assert (np.sort(slots) == np.arange(16)).all()
+    assert (counts == 16).all()
+
+
+def test_the_atomics_of_version_2_are_understood():
+    source = """kernel void k(global atomic_uint *most, global atomic_int *next, global int *out) {
+        atomic_fetch_max_explicit(most, get_global_id(0), memory_order_relaxed);
+        if (out) out[atomic_fetch_add_explicit(next, 1, memory_order_relaxed)] = 1; }"""
+    arrays = np.zeros(1, np.uint32), np.zeros(1, np.int32), np.zeros(64, np.int32)
+    job = lab.Job(lab.Kernel(source, options="-cl-std=CL3.0"), 64, arrays)
+    assert job.accesses.moves["most"] == "whole, merged by max"
+    with pytest.raises(lab.SplitError, match="copy of 'next'"):
+        lab.run(job, **HALVES)

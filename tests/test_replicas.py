@@ -31,7 +31,7 @@ def test_one_build_one_upload_no_merge_and_a_lane_each(device):
     run = lab.run(job_of(source, 1000, [a, b]), devices=f"{device}*10", transfer="copy")
     assert (a == 5).all()
     assert len(run.spans.query("kind == 'build' and lane == 'host'")) == 1
-    assert moved(run, "upload") == moved(run, "download") == 8000
+    assert (moved(run, "upload"), moved(run, "download")) == (4004, 4000)
     assert set(run.spans.query("kind == 'kernel'").device) == set(range(10))
     assert "merge" not in set(run.spans.kind)
     assert "of 10 ran at once" in repr(run)

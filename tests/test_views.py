@@ -50,6 +50,7 @@ def test_charts_draw_on_the_axes_that_they_are_given():
 
 
 def test_results_show_as_pictures_and_leave_no_figure_open():
+    pyplot.close("all")
     result = lab.compare(add_job()[0], devices="cpu/2", repeats=1)
     for shown in (result, result.run, result.run.timeline):
         assert shown._repr_png_()[0].startswith(PNG)

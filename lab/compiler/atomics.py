@@ -1,91 +1,93 @@
-"""The atomics that a kernel applies to global memory, which decide how its outputs can merge."""
+"""A kernel's atomics, which decide how the devices' copies of an array can merge."""
 
-import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from lab.compiler.c_text import WORD, Reach, arguments_at
+import numpy as np
 
-WORTH_EXPANDING = re.compile(r"atom|__sync|##|\b(__)?(local|global)\b")
-_CALL = re.compile(
-    r"\b(?:(?:__|__opencl_)?atom(?:ic)?_(?:fetch_)?|__sync_(?:\w+_and_(?!fetch))?)"
-    r"(add|sub|inc|dec|min|max|and|or|xor|\w*xchg|\w*exchange\w*|swap|set)"
-    r"(?:_explicit|_(?:and_)?fetch)?\b"
-)
-_MERGES = dict.fromkeys(["add", "sub", "inc", "dec"], "sum") | {
-    name: name for name in ("min", "max", "and", "or", "xor")
-}
-_CAST = re.compile(r"\([\w\s]+\*[\w\s*]*\)")
-_STATEMENT_START = re.compile(r"(^|[;{}]|\belse|\bdo|\bdefault\s*:|\bcase\b[^;:?]*:)$")
+from lab.compiler.flow import Flow
+from lab.compiler.ir import Function, Instruction
+from lab.compiler.operations import Memory, Operation
 
 
 class Atomic(NamedTuple):
-    parameter: str | None  # of the kernel; None if it could be any
-    merge: str | None  # the merge= that does the same; None for an exchange
-    is_ticket: bool  # it counts, and the value that it returns is used
+    """An atomic, or a loop's volatile read that waits for another work-item's write."""
+
+    pointer: str
+    line: str
+    merge: str | None  # the merge= that does the same; None for an exchange or a wait
+    dtype: np.dtype[Any]
+    is_used: bool  # what it returns affects the kernel's results
+
+    @property
+    def is_signed_order(self) -> bool:
+        return self.merge in ("min", "max") and self.dtype.kind != "u"
 
 
-def find_atomics(reach: Reach, kernel: str) -> Iterator[Atomic]:
-    for name, function in reach.functions.items():
-        head = function[: function.find("{")]
-        pointers = re.findall(r"\*[\w\s]*?(\w+)\s*[,)]", head) if name == kernel else []
-        in_local_memory = _declared("local", function) - _declared("global", function)
-        for call in _CALL.finditer(function):
-            (first, *_), end = _arguments(function, call.end())
-            words = [] if "?" in first else WORD.findall(_CAST.sub("", first))
-            target = words[0] if words else None
-            if target not in in_local_memory:
-                merge = _MERGES.get(call[1])
-                is_ticket = merge == "sum" and _is_used(reach, (name,), call.start(), end)
-                yield Atomic(target if target in pointers else None, merge, is_ticket)
+def find_atomics(
+    function: Function, flow: Flow, memory: Memory, quote: Callable[[Instruction], str]
+) -> Iterator[Atomic]:
+    for operation in memory.operations:
+        instruction, loop = operation.instruction, flow.loops.get(operation.instruction.block)
+        if loop is None:
+            continue
+        is_watching = instruction.is_volatile or instruction.callee[0].startswith("atomic_load")
+        if not operation.atomic and not (is_watching and operation.reads and loop):
+            continue
+        affected = _affected(function, memory, instruction)
+        if loop and _is_update_loop(flow, memory, operation, loop[-1]):
+            affected = [each for each in affected if each.block not in flow.bodies[loop[-1]]]
+        branches = {each.block for each in affected if each.opcode == "br"}
+        if operation.atomic or branches.intersection(flow.exits(loop[-1])):
+            merge = None if operation.atomic == "exchange" else operation.atomic
+            place = operation.pointer, quote(instruction)
+            yield Atomic(*place, merge, _dtype(operation), is_used=bool(affected))
 
 
-def _arguments(code: str, position: int) -> tuple[list[str], int]:
-    arguments, end = arguments_at(code, position)
-    return arguments or [""], end
+def _dtype(operation: Operation) -> np.dtype[Any]:
+    instruction, letters = operation.instruction, operation.instruction.callee[1]
+    is_unsigned = instruction.text[0] == "u" or any(x in letters for x in ("j", "Vm", "Atomicm"))
+    kind = "f" if instruction.type in ("float", "double") else "u" if is_unsigned else "i"
+    return np.dtype(f"{kind}{min(operation.size, 8)}")
 
 
-def _declared(space: str, function: str) -> set[str]:
-    """The parameters and variables of a function that are in an address space, or point there."""
-    head, _, body = re.sub(r"\[[^\]]*\]", "", function).partition("{")
-    declarators = re.findall(rf"\b(?:__)?{space}\b([^,()]*)", head)
-    for declaration in re.findall(rf"\b(?:__)?{space}\b([^;(){{}}]*)", body):
-        declarators += declaration.split(",")
-    return {name for each in declarators for name in WORD.findall(each.split("=")[0])[-1:]}
+def _affected(function: Function, memory: Memory, source: Instruction) -> list[Instruction]:
+    """The branches, writes and calls that depend on an instruction's result."""
+    pending = [source]
+    if source.callee[0].startswith("atomic_compare_exchange"):  # which also returns in memory
+        expected = memory.roots(source.operands[1].value)
+        pending += [
+            each.instruction
+            for each in memory.operations
+            if each.reads and memory.roots(each.pointer) & expected
+        ]
+    writers = {each.instruction for each in memory.operations if each.writes}
+    seen, affected = set(pending), []
+    while pending:
+        for user in function.users.get(pending.pop().name, ()):
+            if user in writers or not user.name or (user.opcode == "call" and "ptr" in user.text):
+                affected.append(user)
+            elif user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return affected
 
 
-def _is_used(reach: Reach, callers: tuple[str, ...], begin: int, end: int) -> bool:
-    """Whether the value of a call in the last of the `callers` goes anywhere."""
-    name = callers[-1]
-    function = reach.functions[name]
-    before, after = function[:begin].rstrip(), function[end:].lstrip()
-    while before.endswith("(") and after.startswith(")") and _only_groups(before[:-1].rstrip()):
-        before, after = before[:-1].rstrip(), after[1:].lstrip()
-    if not after.startswith(";"):
-        return True
-    if name and re.search(r"\breturn$", before):
-        return any(
-            _is_used(reach, (*callers, other), call.start(), arguments_at(body, call.end())[1])
-            for other, body in reach.functions.items()
-            if other not in callers
-            for call in re.finditer(rf"\b{name}\b", body)
-        )
-    if variable := re.search(r"[;{}]\s*(?:\w+\s+)+(\w+)\s*=$", before[-80:]):
-        return len(re.findall(rf"\b{variable[1]}\b", function)) > 1
-    return not _starts_statement(before)
+def _is_update_loop(flow: Flow, memory: Memory, operation: Operation, loop: str) -> bool:
+    """Whether the loop only retries an exchange, which is how floats are added atomically.
 
-
-def _only_groups(before: str) -> bool:
-    """Whether a bracket after this text is no call's and no condition's."""
-    return not re.search(r"\w$", before) or bool(re.search(r"\b(return|else|do)$", before))
-
-
-def _starts_statement(before: str) -> bool:
-    if not before.endswith(")"):
-        return bool(_STATEMENT_START.search(before[-80:]))
-    opening, depth = len(before) - 1, 1  # after a condition or (void), as against a cast
-    while depth and opening:
-        opening -= 1
-        depth += {")": 1, "(": -1}.get(before[opening], 0)
-    is_void = before[opening + 1 : -1].strip() == "void"
-    return is_void or bool(re.search(r"\b(if|for|while)\s*$", before[:opening]))
+    A lock differs in that it exchanges constants.
+    """
+    writes = [
+        each
+        for each in memory.operations
+        if each.writes and each.instruction.block in flow.bodies[loop]
+        if "addrspace" in each.instruction.text or each.atomic
+    ]
+    roots = memory.roots(operation.pointer)
+    if not all(
+        each.atomic == "exchange" and memory.roots(each.pointer) == roots for each in writes
+    ):
+        return False
+    values = [own for each in writes for own in each.instruction.operands if own.type[:3] != "ptr"]
+    return any(each.value[0] == "%" for each in values)

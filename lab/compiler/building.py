@@ -6,8 +6,8 @@ from functools import cache
 import pyopencl as cl
 
 from lab.compiler import long_ranges
+from lab.compiler.c_text import may_ask_about_range
 from lab.compiler.source import Source
-from lab.compiler.traits import asks_about_range
 from lab.devices import quirks
 from lab.devices.guard import driver_calls
 from lab.records.errors import BuildError
@@ -25,7 +25,7 @@ def internal_source(name: str) -> str:
 
 def splittable(text: str, global_size: tuple[int, ...]) -> str:
     """The source behind the prelude that makes a chunk look like the whole launch."""
-    sizes = (*global_size, 1, 1)[:3] if asks_about_range(text) else ()
+    sizes = (*global_size, 1, 1)[:3] if may_ask_about_range(text) else ()
     defines = "".join(f"#define LAB_SIZE_{d} {size}UL\n" for d, size in enumerate(sizes))
     return defines + long_ranges.prelude_defines(global_size) + internal_source("prelude") + text
 

@@ -6,9 +6,9 @@ from os import PathLike
 from pathlib import Path
 
 from lab.compiler.building import build_binary
+from lab.compiler.c_text import evident_kernel_names
 from lab.compiler.kernel_copies import with_copies
 from lab.compiler.source import Source, read_source
-from lab.compiler.traits import evident_kernel_names
 from lab.devices import selectors
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.units import whole_number

@@ -2,7 +2,10 @@
 
 import pyopencl as cl
 
+from lab.compiler import branches
 from lab.compiler.building import build
+from lab.compiler.clang import Unreadable
+from lab.compiler.reading import Reading, read_kernel
 from lab.compiler.signature import Parameter, read_signature
 from lab.compiler.source import Source
 from lab.devices.pool import Context
@@ -16,7 +19,10 @@ class Program:
 
     def __init__(self, handle: cl.Program, source: Source) -> None:
         self.handle, self._source = handle, source
-        self.kernel_names = [name for name in handle.kernel_names.split(";") if name]
+        names = [name for name in handle.kernel_names.split(";") if name]
+        self.kernel_names = [name for name in names if not name.startswith(branches.PREFIX)]
+        self._marks = branches.taken(names)
+        self._readings: dict[str, Reading | Unreadable] = {}
         self._signatures: dict[str, list[Parameter]] = {}
 
     def signature(
@@ -26,6 +32,16 @@ class Program:
         if name not in self._signatures:
             self._signatures[name] = read_signature(kernel, self._source, queue, recorder)
         return self._signatures[name]
+
+    def reading(
+        self, name: str, source: Source, parameters: list[Parameter], recorder: Recorder
+    ) -> Reading | Unreadable:
+        """Of a kernel of `source`, with the branches that this program's driver took."""
+        if name not in self._readings:
+            bits = self.handle.devices[0].address_bits
+            with recorder.phase("setup", f"read {name}"):
+                self._readings[name] = read_kernel(source, name, (*parameters,), self._marks, bits)
+        return self._readings[name]
 
 
 def program_for(

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -23,6 +23,13 @@ UNKNOWN = "unknown"  # the space of each parameter of a binary that does not des
 _UNSPLITTABLE = {r"\bimage\w*_t": "an image", r"\bsampler_t": "an image sampler"}
 
 
+class Struct(NamedTuple):
+    """What a type that is no scalar or vector is made of."""
+
+    scalars: frozenset[tuple[bool, int]]  # for each kind of number: is it a float, and its size
+    is_union: bool
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -31,6 +38,10 @@ class Parameter:
     is_const: bool
     scalar: np.dtype[Any] | None = None  # None for a struct or void
     size: int | None = None  # of the type, in bytes, if known
+    # The driver says nothing of these, so they are the worst until the kernel has been read.
+    may_be_written: bool = True
+    alignment: int = 128  # that the kernel may assume of the pointer
+    struct: Struct | None = None
 
     def __str__(self) -> str:
         if self.space == "private":

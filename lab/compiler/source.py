@@ -18,6 +18,7 @@ _COMMENT_OR_LITERAL = re.compile(rf"//(?:\\\n|[^\n])*|/\*.*?\*/|{LITERAL}", re.D
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 _ENQUEUE = re.compile(r"\benqueue_kernel\s*\(")
+_NEXT_FLAG = re.compile(r'\s+(?=-(?:[DIU]|cl-|Werror|[wg](?:\s|$))(?:[^"()]|"[^"]*"|\(.*\))*$)')
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
 
 
@@ -60,11 +61,11 @@ def read_source(path: Path) -> str:
     return text
 
 
-def without_comments(text: str) -> str:
-    """The same lines, with the comments blanked."""
+def without_comments(text: str, line_end: str = "\n") -> str:
+    """The same lines, with the comments blanked. Lines inside a comment end with `line_end`."""
 
     def blank(match: re.Match[str]) -> str:
-        return match[0] if match[0][0] in "\"'" else " " + "\n" * match[0].count("\n")
+        return match[0] if match[0][0] in "\"'" else " " + line_end * match[0].count("\n")
 
     return _COMMENT_OR_LITERAL.sub(blank, text)
 
@@ -119,7 +120,10 @@ def _sort_options(options: str | Sequence[str]) -> tuple[list[str], list[Path], 
         if flag.startswith("-D"):
             macro, equals, body = value.partition("=")
             defines.append(f"#define {macro} {body if equals else 1}")
+        elif flag.startswith("-U"):
+            defines.append(f"#undef {value}")
         elif flag.startswith("-I"):
+            value = value[1:-1] if value[:1] == value[-1:] == '"' else value
             folders.append(Path(value))
             if not re.search(r"\s", value):
                 others.append(f"-I{value}")  # for an #include whose name is a macro
@@ -136,6 +140,8 @@ def _group_by_flag(options: str | Sequence[str]) -> list[list[str]]:
             options = list(lexer)
         except ValueError as error:
             raise LabError(f"Cannot read the build options {options!r}: {error}.") from error
+    else:  # as in pyopencl, an item may hold several flags; but also a path or value with spaces
+        options = [part for item in options for part in _NEXT_FLAG.split(item.strip()) if part]
     groups: list[list[str]] = []
     for word in options:
         if word.startswith("-") or not groups:

@@ -15,6 +15,7 @@ from lab.records.trace import DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 
 quirks.keep_pocl_threads_on_their_cores()
+quirks.make_pocl_barriers_safe()
 quirks.let_nvidia_queues_overlap()
 
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}

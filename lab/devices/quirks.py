@@ -31,6 +31,14 @@ def keep_pocl_threads_on_their_cores() -> None:
         os.environ.setdefault("POCL_AFFINITY", "1")
 
 
+def make_pocl_barriers_safe() -> None:
+    """PoCL's usual way to turn a work-group into loops miscompiles some barriers in branches.
+
+    This way does not, and it leaves a kernel that has no barrier to the usual one.
+    """
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
+
+
 def let_nvidia_queues_overlap() -> None:
     """By default its queues share 8 channels, and ten replicas overlap only five times."""
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

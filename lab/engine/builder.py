@@ -91,16 +91,16 @@ class Builder:
         undo = None
         if self._keeps_undo:
             undo = Undo(extents, [e for s, _, *span in extents for e in s.holders(*span)])
-        for store, copy, start, end in extents:
-            store.written(copy, start, end)
+        for store, copy, *box in extents:
+            store.written(copy, *box)
         return undo
 
     def to_device(self, index: int, extents: Iterable[Extent]) -> None:
         """Make them current. Data on another device passes through the host, if it must."""
         uploads = []
-        for store, copy, start, end in extents:
+        for store, copy, *box in extents:
             current = store.current(copy)
-            for gap in current.gaps(start, end):
+            for gap in current.gaps(*box):
                 for source in store.holders(*gap) if store.on_host.gaps(*gap) else ():
                     self._from_device(index, source, Extent(store, copy, *source[2:]))
                 if current is not store.on_host:
@@ -112,8 +112,8 @@ class Builder:
     def to_host(self, extents: Iterable[Extent]) -> None:
         """Download what the host lacks of some devices' extents."""
         by_device: dict[int, list[Extent]] = {}
-        for store, copy, start, end in extents:
-            for gap in store.on_host.gaps(start, end) if copy else ():
+        for store, copy, *box in extents:
+            for gap in store.on_host.gaps(*box) if copy else ():
                 assert copy
                 index = self.placement.index_of[copy.worker]
                 if self._chunk and self.placement.workers[self._chunk.device].owner is copy.worker:
@@ -123,11 +123,11 @@ class Builder:
         for index, downloads in by_device.items():
             self._transfer("download", index, downloads)
 
-    def deliver(self, store: Store, start: int, end: int) -> None:
+    def deliver(self, store: Store, *box: int) -> None:
         """Have `collect` put these bytes in the user's array. A Buffer's stay where they are."""
         if not store.is_resident:
-            self.outputs += store.holders(start, end)
-            self.for_user += [Extent(store, None, start, end)] * store.is_proxied
+            self.outputs += store.holders(*box)
+            self.for_user += [Extent(store, None, *box[:2])] * store.is_proxied
 
     def collect(self) -> None:
         self.to_host(self.outputs)
@@ -144,12 +144,12 @@ class Builder:
 
     def _from_device(self, index: int, source: Extent, target: Extent) -> None:
         """Copy directly if both are in the host's memory and one context, or else download."""
-        store, theirs, start, end = source
+        store, theirs, start, end, pitch, width = source
         ours = target.copy
-        if not (theirs and ours) or not store.on_host.gaps(start, end):
+        if not (theirs and ours) or not store.on_host.gaps(start, end, pitch, width):
             return
         is_near = theirs.worker.context is ours.worker.context and ours.mode == "copy"
-        if not (is_near and theirs.worker.in_host_memory and ours.worker.in_host_memory):
+        if pitch or not (is_near and theirs.worker.in_host_memory and ours.worker.in_host_memory):
             self.to_host([source])
             return
         lane, queue = self.queue_for(index, "uploads")
@@ -166,7 +166,7 @@ class Builder:
         (lane, queue), blocking = self.queue_for(index, f"{kind}s"), []
 
         def add(lane: Lane, label: Label, run: Callable[..., object], parts: list[Extent]) -> None:
-            on_host = [Extent(store, None, start, end) for store, _, start, end in parts]
+            on_host = [Extent(store, None, *box) for store, _, *box in parts]
             sources, targets = (on_host, parts) if kind == "upload" else (parts, on_host)
             self.add(Command(lane, label, run, undo=Undo(targets)), sources, targets)
 
@@ -192,6 +192,6 @@ def _call_hook(hook: Hook, log: Log, _number: int) -> None:
 
 
 def _scatter(extent: Extent, log: Log, number: int) -> None:
-    store, _, start, end = extent
+    store, _, start, end, *_ = extent
     with log.phases.timing("stage", f"scatter {store.name}", end - start, log.chunk_of(number)):
         store.write_back(start, end)

@@ -164,7 +164,7 @@ class _ChainRun:
     def _lower(self, jobs: Sequence[int]) -> None:
         for job in jobs:
             parts = self._parts(job, self._chunks)
-            launch = self._begin_step(job, [chunk.device for chunk in parts])
+            launch = self._begin_step(job, parts)
             for chunk in parts:
                 self._lower_chunk(launch, chunk)
             self._end_step(launch)
@@ -175,9 +175,7 @@ class _ChainRun:
         execution.cache.catch_up()
         execution.cache.hazards.restore()  # nothing is in flight
         parts = self._parts(job, self._chunks, MEASURED_PIECES if is_timed else 1)
-        launch = self._begin_step(
-            job, [c.device for c in parts] if self._has_parts else list(workers)
-        )
+        launch = self._begin_step(job, parts if self._has_parts else None)
         depths = {index: self._plan.depth or self._placement.depth(index) for index in workers}
         lower = partial(self._lower_chunk, launch)
         scheduler = Scheduler(execution, lower, depths, self._throughputs[job], repetition)
@@ -200,12 +198,17 @@ class _ChainRun:
         found = policies.contiguous(task.total, task.group_size, self._shares[job], chunks, least)
         return [Chunk(0, *part, job=job) for part in found]
 
-    def _begin_step(self, job: int, devices: list[int]) -> Launch:
-        builder = self._execution.builder
+    def _begin_step(self, job: int, chunks: list[Chunk] | None) -> Launch:
+        """With no `chunks`, any device may get any piece."""
+        builder, task = self._execution.builder, self._tasks[job]
+        parts = dict.fromkeys(() if chunks else self._placement.workers, (0, task.total))
+        for chunk in sorted(chunks or (), key=lambda each: each.offset):
+            first, _ = parts.get(chunk.device, (chunk.offset, 0))
+            parts[chunk.device] = first, chunk.offset + chunk.size - first
         builder.job = job
         for store in self._placement.stores if self._plan.how == "roundtrip" else ():
             store.forget_devices()
-        return Launch(builder, self._tasks[job], self._recorder, devices, bool(self._plan.on_read))
+        return Launch(builder, task, self._recorder, parts, bool(self._plan.on_read))
 
     def _lower_chunk(self, launch: Launch, chunk: Chunk) -> None:
         self._execution.builder.open_chunk(chunk)

@@ -33,10 +33,10 @@ class Undo(NamedTuple):
     current: Sequence[Extent] = ()
 
     def apply(self) -> None:
-        for store, copy, start, end in self.stale:
-            store.current(copy).remove(start, end)
-        for store, copy, start, end in self.current:
-            store.current(copy).add(start, end)
+        for store, copy, *box in self.stale:
+            store.current(copy).remove(*box)
+        for store, copy, *box in self.current:
+            store.current(copy).add(*box)
 
 
 @dataclass(eq=False, slots=True)

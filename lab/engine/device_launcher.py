@@ -14,7 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from lab.compiler.building import internal_source
-from lab.compiler.c_text import code_of, macros_of
+from lab.compiler.c_text import macro_names
 from lab.compiler.programs import program_for
 from lab.compiler.source import Source
 from lab.devices import quirks
@@ -106,7 +106,7 @@ class Launcher:
         for task, bound in zip(self._tasks, self._bound, strict=True):
             for access, copy in zip(task.accesses, bound.copies, strict=True):
                 reads += [Extent(access.store, copy, *s) for s in access.inputs(access.whole)]
-                writes += [Extent(access.store, copy, *s) for s in access.whole.may_write]
+                writes += [Extent(access.store, copy, *s) for s in access.whole.written]
         builder.open_chunk(Chunk(0, self._index, 0, self._tasks[0].total))
         builder.to_device(self._index, reads)
         lane, queue = builder.queue_for(self._index, "kernels")
@@ -193,7 +193,7 @@ class Launcher:
             raise LabError("how='device' needs the kernels' source. Use how='ahead' for a binary.")
         pieces = []
         for source in sources:  # one's macros must not reach the next
-            pieces += [source.text, *(f"#undef {m.name}" for m in macros_of(code_of(source.text)))]
+            pieces += [source.text, *(f"#undef {name}" for name in macro_names(source.text))]
         parent = Template(internal_source("launcher")).substitute(
             arguments="".join(
                 f", {each.type_name} {each.name}" for each in self._arguments.values()

@@ -93,11 +93,11 @@ def execute(
 
 @driver_calls()
 def prepare(job: Job, plan: Plan) -> Binding:
-    """Build and check a job for all of a plan's devices, without running it."""
+    """Build and check a job for all of a plan's devices, as it is declared, without running it."""
     recorder = Recorder()
     recorder.devices = selectors.devices(plan.devices)
     workers = PROCESS_POOL.workers(dict(enumerate(recorder.devices)), plan, recorder)
     with cache_for(job) as cache:
-        binding = cache.task(job, workers, recorder).binding
+        binding = cache.task(job, workers, recorder, trusts_declarations=True).binding
         binding.read_values()
     return binding

@@ -86,7 +86,7 @@ class Execution:
             store = access.store
             for extent in store.holders(*access.whole.hull):
                 is_far = extent.copy and extent.copy.worker not in self.placement.index_of
-                if extent.copy and is_far and store.on_host.gaps(extent.start, extent.end):
+                if extent.copy and is_far and store.on_host.gaps(*extent[2:]):
                     name = f"{store.name} from {extent.copy.worker.device.name}"
                     with self.recorder.phase("stage", name):
                         transfer.download_now(extent)

@@ -12,7 +12,8 @@ from lab.memory.store import Extent
 
 _MOST_ENTRIES = 8  # for a lane in one memory; the oldest are joined, which can only add waits
 
-Entry = tuple[int, int, int]  # start, end, and the command's number
+Place = tuple[int, int, int, int]  # start, end, pitch and width
+Entry = tuple[Place, int]  # with the command's number
 Table = dict[int, dict[tuple[Lane, bool], list[Entry]]]  # by memory, then lane and "it wrote"
 
 
@@ -31,11 +32,16 @@ class Hazards:
         found: dict[Lane, int] = {}
         tables = [self._earlier] if is_kernel else [self._earlier, self._siblings]
         for is_write, extents in ((False, reads), (True, writes)):
-            for memory, start, end in map(_located, extents):
+            for memory, place in map(_located, extents):
+                start, end, pitch, _ = place
                 for table in tables:
                     for (lane, wrote), entries in table.get(memory, {}).items():
-                        for low, high, number in reversed(entries) if wrote or is_write else ():
-                            if low < end and start < high:
+                        for old, number in reversed(entries) if wrote or is_write else ():
+                            if (
+                                old[0] < end
+                                and start < old[1]
+                                and (not (pitch or old[2]) or _share_columns(old, place))
+                            ):
                                 found[lane] = max(number, found.get(lane, number))
                                 break
         return found
@@ -45,21 +51,21 @@ class Hazards:
     ) -> None:
         table = self._siblings if is_kernel else self._earlier
         for is_write, extents in ((False, reads), (True, writes)):
-            for memory, start, end in map(_located, extents):
-                _enter(table, memory, (lane, is_write), (start, end, self.count))
+            for memory, place in map(_located, extents):
+                _enter(table, memory, (lane, is_write), place, self.count)
         self.count += 1
 
     def close_task(self) -> None:
         for memory, lanes in self._siblings.items():
             for key, entries in lanes.items():
                 for entry in entries:
-                    _enter(self._earlier, memory, key, entry)
+                    _enter(self._earlier, memory, key, *entry)
         self._siblings = {}
 
     def state(self) -> frozenset[Any]:
         """Between tasks, a value that can be hashed and passed to `restore`."""
         return frozenset(
-            (memory, key, tuple((low, high, self.count - n) for low, high, n in entries))
+            (memory, key, tuple((place, self.count - n) for place, n in entries))
             for memory, lanes in self._earlier.items()
             for key, entries in lanes.items()
         )
@@ -67,21 +73,43 @@ class Hazards:
     def restore(self, state: frozenset[Any] = frozenset()) -> None:
         self._earlier, self._siblings = {}, {}
         for memory, key, entries in state:
-            own = [(low, high, self.count - age) for low, high, age in entries]
+            own = [(place, self.count - age) for place, age in entries]
             self._earlier.setdefault(memory, {})[key] = own
 
 
-def _located(extent: Extent) -> tuple[int, int, int]:
-    store, copy, start, end = extent
+def _located(extent: Extent) -> tuple[int, Place]:
+    store, copy, start, end, pitch, width = extent
     if copy is None or copy.mode == "zero-copy":
-        return id(store), start, end
-    return id(copy.memory), start - copy.base, end - copy.base
+        return id(store), (start, end, pitch, width)
+    return id(copy.memory), (start - copy.base, end - copy.base, pitch, width)
 
 
-def _enter(table: Table, memory: int, key: tuple[Lane, bool], entry: Entry) -> None:
-    lanes, (start, end, _) = table.setdefault(memory, {}), entry
-    entries = [old for old in lanes.get(key, ()) if old[0] < start or end < old[1]]
+def _share_columns(one: Place, other: Place) -> bool:
+    """Whether two boxes whose hulls overlap may meet. One of them is a rectangle."""
+    pitch = one[2] or other[2]
+    ours, theirs = (width or end - start for start, end, _, width in (one, other))
+    distance = (other[0] - one[0]) % pitch
+    return other[2] not in (0, pitch) or distance < ours or pitch - distance < theirs
+
+
+def _enter(table: Table, memory: int, key: tuple[Lane, bool], place: Place, number: int) -> None:
+    lanes, (start, end, pitch, _) = table.setdefault(memory, {}), place
+    entries = [
+        (old, own)
+        for old, own in lanes.get(key, ())
+        if (old != place if pitch else old[0] < start or end < old[1])
+    ]
     if len(entries) == _MOST_ENTRIES:
-        (a, b, _), (c, d, number) = entries[:2]
-        entries[:2] = [(min(a, c), max(b, d), number)]
-    lanes[key] = [*entries, entry]
+        (one, _), (other, later) = entries[:2]
+        entries[:2] = [(_around(one, other), later)]
+    lanes[key] = [*entries, (place, number)]
+
+
+def _around(one: Place, other: Place) -> Place:
+    """A box that holds both: a rectangle, if they are columns of the same rows."""
+    start, end, pitch = min(one[0], other[0]), max(one[1], other[1]), one[2]
+    if pitch and pitch == other[2]:
+        width = max((own[0] - start) % pitch + own[3] for own in (one, other))
+        if width < pitch:
+            return start, end, pitch, width
+    return start, end, 0, 0

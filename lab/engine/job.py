@@ -78,7 +78,9 @@ def _replay(execution: Execution, commands: CommandList) -> None:
 def _schedule(execution: Execution, tuner: Tuner | None, canaries: Canaries | None) -> Scheduler:
     placement, plan, builder = execution.placement, execution.plan, execution.builder
     (task,), workers, recorder = placement.tasks, placement.workers, execution.recorder
-    launch = Launch(builder, task, recorder, workers, True, canaries)
+    launch = Launch(
+        builder, task, recorder, dict.fromkeys(workers, (0, task.total)), True, canaries
+    )
 
     def lower(chunk: Chunk) -> None:
         builder.is_serial = chunk.size == task.total and not workers[chunk.device].device.replicas

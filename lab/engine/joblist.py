@@ -58,7 +58,9 @@ def run_list(
             builder.is_serial = not (overlaps or workers[chunk.device].device.replicas)
             builder.open_chunk(chunk)
             for task in tasks[chunk.offset : chunk.offset + chunk.size]:
-                launch = Launch(builder, task, recorder, [chunk.device], delivers=True)
+                launch = Launch(
+                    builder, task, recorder, {chunk.device: (0, task.total)}, delivers=True
+                )
                 launch.compute(chunk.device, 0, task.total)
                 launch.close()
                 if not plan.on_kernel:
@@ -78,8 +80,14 @@ def _refuse_dependence(tasks: Sequence[Task]) -> None:
     for job, task in enumerate(tasks):
         parameters = task.binding.parameters
         own = [
-            _User(job, each.name, each.array, each.writes, parameters[each.positions[0]].is_const)
-            for each in task.binding.arguments
+            _User(
+                job,
+                each.name,
+                each.array,
+                bool(usage.writes),
+                parameters[each.positions[0]].is_const,
+            )
+            for each, usage in zip(task.binding.arguments, task.binding.usages, strict=True)
         ]
         for position, value in task.binding.changing.items():
             own.append(_User(job, parameters[position].name, memory_of(value), is_value=True))
@@ -92,6 +100,5 @@ def _refuse_dependence(tasks: Sequence[Task]) -> None:
             if not is_harmless and np.shares_memory(writer.array, user.array):
                 raise SplitError(
                     f"Job {writer.job} may write {writer.name!r}, which job {user.job} uses as "
-                    f"{user.name!r}, and a list runs in any order. Use lab.Chain, or lab.In if "
-                    "it is only read."
+                    f"{user.name!r}, and a list runs in any order. Use lab.Chain."
                 )

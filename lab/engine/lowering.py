@@ -1,6 +1,6 @@
 """Lowering a task, chunk by chunk, to kernel launches and the copies around them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from lab.engine.merge import Participant, merge_outputs
 from lab.engine.placement import BoundKernel
 from lab.engine.task import Access, Task
 from lab.memory.store import DeviceCopy, Extent
+from lab.records.boxes import hull_of, size_of
 from lab.records.units import Bytes
 
 Canaries = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
@@ -24,7 +25,7 @@ _WORTH_OVERLAPPING = 2**20  # bytes in a chunk; a smaller kernel is shorter than
 class Launch:
     """One execution of a task: `compute` for each of its chunks, and then `close`.
 
-    devices: those that may get a chunk.
+    parts: for each device that may get a chunk, the piece of the range that its chunks lie in.
     delivers: its outputs go to the user's arrays as soon as they can.
     """
 
@@ -33,33 +34,48 @@ class Launch:
         builder: Builder,
         task: Task,
         recorder: Recorder,
-        devices: Iterable[int],
+        parts: Mapping[int, tuple[int, int]],
         delivers: bool,
         canaries: Canaries | None = None,
     ) -> None:
         self._builder, self._placement, self._task = builder, builder.placement, task
         self._recorder, self._delivers, self._canaries = recorder, delivers, canaries
-        self._merges = len({self._placement.workers[index].owner for index in devices}) > 1
+        self._merges = len({self._placement.workers[index].owner for index in parts}) > 1
+        # A chunk must not wait for another device because it may read what that one may write.
+        self._early = {
+            access
+            for access in task.accesses
+            if self._merges and access.reads_across and canaries is None
+            if access.store not in self._placement.streamed
+        }
+        self._held_back = [
+            access
+            for access in task.held_back
+            if self._merges and canaries is None and access.store not in self._placement.streamed
+        ]
+        self._unfetched = dict(parts) if self._early else {}
         self._participants: dict[object, Participant] = {}  # the memories that have worked
 
     def compute(self, index: int, offset: int, size: int) -> None:
         builder, owner = self._builder, self._placement.workers[index].owner
         bound = self._placement.bound(self._task, index, self._recorder)
         streams = None in bound.copies
+        while self._unfetched:
+            self._fetch_early(*self._unfetched.popitem())
         windows = self._placement.windows.get(owner)
         for piece in windows.pieces(self._task, offset, size) if windows else [(offset, size)]:
             if streams:
                 builder.collect()  # before a window is taken again
             copies, setters = self._copies(bound, index, *piece)
-            for store, _, start, end in bound.values:
-                builder.to_host(store.holders(start, end))
+            for store, _, *box in bound.values:
+                builder.to_host(store.holders(*box))
             for part in [piece] if streams or self._delivers else self._inside_out(copies, *piece):
                 self._kernel(index, bound._replace(setters=setters), copies, *part)
             for access, copy in copies:
                 store, is_window = access.store, access.store in self._placement.streamed
-                for span in access.footprint(*piece).may_write:
+                for span in access.touched(*piece).written:
                     builder.outputs += [Extent(store, copy, *span)] * is_window
-                    if self._delivers and access.is_sliced:
+                    if self._delivers and access.is_sliced and access not in self._held_back:
                         builder.deliver(store, *span)
         self._participants.setdefault(owner, Participant(index, owner, dict(copies)))
 
@@ -69,16 +85,22 @@ class Launch:
         builder.hazards.close_task()
         if merged and self._merges:
             participants = list(self._participants.values())
-            spans = [(access, span) for access in merged for span in access.whole.may_write]
+            spans = [(access, span) for access in merged for span in access.whole.written]
             reads = [Extent(a.store, r.copies[a], *span) for a, span in spans for r in participants]
             writes = [Extent(access.store, None, *span) for access, span in spans]
-            traits, labels = self._task.binding.traits, self._recorder.devices.labels
-            run = partial(merge_outputs, merged, participants, traits, labels)
+            reads += [Extent(each.store, None, *each.whole.hull) for each in self._held_back]
+            run = partial(merge_outputs, merged, participants, self._recorder.devices.labels)
             lane = self._placement.lane(participants[0].index, "downloads", "host")
             label = Label(participants[0].index, "merge", "")
             builder.add(Command(lane, label, run, undo=builder.written(writes)), reads, writes)
-        for access in merged if self._delivers else ():
-            builder.deliver(access.store, *access.whole.hull)
+        for access in [*merged, *self._held_back] if self._delivers else ():
+            builder.deliver(access.store, *hull_of(access.whole.written))
+
+    def _fetch_early(self, index: int, part: tuple[int, int]) -> None:
+        bound = self._placement.bound(self._task, index, self._recorder)
+        held = zip(self._task.accesses, bound.copies, strict=True)
+        early = [(access, copy) for access, copy in held if copy and access in self._early]
+        self._builder.to_device(index, self._inputs(early, *part))
 
     def _copies(
         self, bound: BoundKernel, index: int, offset: int, size: int
@@ -88,14 +110,15 @@ class Launch:
         for access, copy in zip(self._task.accesses, bound.copies, strict=True):
             store, argument = access.store, access.argument
             if copy is None:
-                start, end = access.footprint(offset, size).hull
+                start, end = access.window(offset, size)
                 mode = self._placement.window_mode(store, owner)
                 copy = self._placement.windows[owner].open(store, start, end, mode)
                 shifts = [self._task.binding.shift_of.get(each) for each in argument.positions]
                 values = dict.fromkeys(argument.positions, copy.memory)
                 values |= dict.fromkeys(filter(None, shifts), np.int64(argument.offset - start))
                 setters.append(partial(_set_arguments, bound.kernel, values))
-            elif self._canaries and argument.name in self._canaries:  # the device is idle
+            elif self._canaries and argument.name in self._canaries and not access.is_merged:
+                # The device is idle.
                 cl.enqueue_copy(owner.uploads, copy.memory, self._canaries[argument.name])
                 copy.current.edges = ()
             copies.append((access, copy))
@@ -104,11 +127,11 @@ class Launch:
     def _inputs(self, copies: Copies, offset: int, size: int) -> list[Extent]:
         inputs = []
         for access, copy in copies:
-            footprint = access.footprint(offset, size)
-            spans = access.inputs(footprint)
+            touched = access.touched(offset, size)
+            spans = access.inputs(touched)
             is_compared = self._merges or self._canaries is not None  # with what it held before
             if access.is_merged and (is_compared or access.store in self._placement.streamed):
-                spans = [footprint.hull]
+                spans = [touched.hull]
             inputs += [Extent(access.store, copy, *span) for span in spans]
         return inputs
 
@@ -123,8 +146,13 @@ class Launch:
             return any(store.current(copy).gaps(*span) for store, copy, *span in inputs)
 
         group, end = self._task.group_size, offset + size
-        touched = sum(extent.end - extent.start for extent in self._inputs(copies, offset, size))
-        if self._merges and touched >= _WORTH_OVERLAPPING and lacks(offset, end):
+        touched = sum(size_of(*extent[2:]) for extent in self._inputs(copies, offset, size))
+        if (
+            self._merges
+            and not self._early
+            and touched >= _WORTH_OVERLAPPING
+            and lacks(offset, end)
+        ):
             for edge in (group << power for power in range((size // group // 4).bit_length())):
                 low, high = offset + edge, offset + (size - edge) // group * group
                 for first, last in ((low, end), (offset, high), (low, high)):
@@ -143,13 +171,16 @@ class Launch:
         builder, binding = self._builder, self._task.binding
         writes, results = [], []  # a copy that is to be merged is written, but is no result
         for access, copy in copies:
-            for span in access.footprint(offset, size).may_write:
+            for span in access.touched(offset, size).written:
                 writes.append(Extent(access.store, copy, *span))
                 if self._merges and access.is_merged:
                     builder.to_host(access.store.holders(*span))
                 else:
                     results.append(writes[-1])
-        builder.to_device(index, reads := self._inputs(copies, offset, size))
+        reads = self._inputs([each for each in copies if each[0] not in self._early], offset, size)
+        builder.to_device(index, reads)
+        if self._early:
+            reads += self._inputs([each for each in copies if each[0] in self._early], offset, size)
         undo, (lane, queue) = builder.written(results), builder.queue_for(index, "kernels")
         label = Label(index, "parent" if binding.has_children else "kernel", binding.name, 0, queue)
         for origin, sizes, local in binding.geometry.launches(offset, size):

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.compiler.traits import Traits
 from lab.devices.pinning import BLOCK_BYTES
 from lab.devices.pool import Worker
 from lab.devices.recorder import Label, Log
@@ -41,13 +40,12 @@ class Participant:
 def merge_outputs(
     accesses: Sequence[Access],
     participants: Sequence[Participant],
-    traits: Traits,
     labels: Sequence[str],
     log: Log,
     number: int,
 ) -> None:
     """A host command. The host's arrays hold what every participant began with."""
-    merges = [_Merge(access, participants, traits, labels, log, number) for access in accesses]
+    merges = [_Merge(access, participants, labels, log, number) for access in accesses]
     for merge in merges:
         with log.phases.timing("merge", f"compare {merge.argument.name}", merge.raw.size):
             merge.find_changes()
@@ -61,20 +59,20 @@ class _Merge:
         self,
         access: Access,
         participants: Sequence[Participant],
-        traits: Traits,
         labels: Sequence[str],
         log: Log,
         number: int,
     ) -> None:
         self._access, self.argument = access, access.argument
-        self.raw = access.store.raw[slice(*access.whole.hull)]
-        self._traits, self._labels, self._log, self._number = traits, labels, log, number
-        self._uses_atomics = bool(traits.atomics_on(self.argument.parameters))
-        self._element_size = self.argument.element.itemsize
+        self._usage, (self._first, end) = access.usage, access.whole.written[0]
+        self.raw = access.store.raw[self._first : end]
+        self._labels, self._log, self._number = labels, log, number
+        self._element = self._usage.element
+        self._element_size = self._element.itemsize
         self._step = max(_STEP_BYTES // self._element_size, 1) * self._element_size
         starts = range(0, self.raw.size, self._step)
         self._changed_by = dict.fromkeys(starts, participants)  # who may have changed each block
-        self._can_conflict = self.argument.merge is None and len(participants) > 1
+        self._can_conflict = self._usage.merge is None and len(participants) > 1
         if self.raw.size >= transfer.SMALL_BYTES:
             for participant in participants:
                 participant.worker.staging(log.phases)  # made here, before threads race to make it
@@ -90,7 +88,7 @@ class _Merge:
         original = self.raw[start : start + self._step]
         with self._versions(start) as versions:
             changed = {p: raw for p, raw in versions.items() if not np.array_equal(raw, original)}
-            for field in fields_of(self.argument.element):
+            for field in fields_of(self._element):
                 if len(changed) > 1 and not field.is_padding:
                     self._refuse_conflicts(start, field, original, changed)
         self._changed_by[start] = list(changed)
@@ -105,7 +103,7 @@ class _Merge:
             wrote = as_bits(values) != before
             for other, other_values, other_wrote in earlier:
                 clash = wrote & other_wrote
-                if not self._uses_atomics:
+                if not self._usage.may_have_atomics:
                     clash &= as_bits(values) != as_bits(other_values)
                 if clash.any():
                     row, column = np.argwhere(clash)[0]
@@ -115,11 +113,12 @@ class _Merge:
 
     def _conflict(self, byte: int, sides: dict[Participant, Any]) -> SplitError:
         name, host, labels = self.argument.name, self.argument.array, self._labels
+        byte += self._first - self.argument.offset
         index = ", ".join(map(str, np.unravel_index(byte // host.itemsize, host.shape)))
         wrote = " and ".join(f"to {value} on {labels[p.index]}" for p, value in sides.items())
         return SplitError(
             f"Two devices both changed {name}[{index}]: {wrote}. "
-            f"{way_out(self.argument, self._traits)} Arrays without rows are as they were."
+            f"{way_out(self._usage)} Arrays without rows are as they were."
         )
 
     def _combine(self, start: int) -> None:
@@ -127,9 +126,9 @@ class _Merge:
         with self._versions(start) as versions:
             first, *others = versions.values()
             for raw in others:
-                for field in fields_of(self.argument.element):
+                for field in fields_of(self._element):
                     views = (field.view(each, self._element_size) for each in (first, raw, target))
-                    _fold(self.argument.merge, *views)
+                    _fold(self._usage.merge, *views)
             target[:] = first
 
     @contextmanager
@@ -147,7 +146,7 @@ class _Merge:
                 else:
                     block = np.empty(size, np.uint8)
                 label = Label(participant.index, "download", self.argument.name, size)
-                offset = self._access.whole.hull[0] + start
+                offset = self._first + start
                 move = transfer.Move(label, block[:size], memory, offset, "copy")
                 transfer.copy_now([move], worker, worker.downloads, self._log, self._number)
                 versions[participant] = move.host

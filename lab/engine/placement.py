@@ -53,16 +53,18 @@ class Placement:
         for task in tasks:
             for access in task.accesses:
                 store, argument = access.store, access.argument
-                alignment = max(task.binding.traits.alignment, argument.element.alignment)
-                is_aligned = (store.address + argument.offset) % alignment == 0
-                is_alone = not (store.is_resident or (merges and access.is_merged))
+                is_aligned = (store.address + argument.offset) % access.alignment == 0
+                waits_for_merge = access.is_merged or access in task.held_back
+                is_alone = not (store.is_resident or (merges and waits_for_merge))
                 self._may_share[store] &= is_aligned and is_alone
         self.stores = list(self._may_share)
         self.residents = [store for store in self.stores if store.is_resident]
         self.proxied = [
             store for store in self.stores if store.is_proxied and not store.is_resident
         ]
-        self.written = {access.store for access in accesses if access.whole.may_write}
+        self.written = {
+            access.store for access in accesses if access.usage.writes or access.argument.writes
+        }
         self.merged = {access.store for access in accesses if merges and access.is_merged}
         self.sliced = {access.store for access in accesses if access.is_sliced}
         held = sum(store.size for store in self.stores if store not in streamed)
@@ -77,11 +79,16 @@ class Placement:
         self.launchers: dict[object, Any] = {}
         self._copies: dict[tuple[Store, Worker], DeviceCopy] = {}
         self._kernels: dict[tuple[Task, int], BoundKernel] = {}
+        self._changeable = [task.binding for task in tasks if task.binding.deciding]
         self._lanes: dict[object, Lane] = {}
 
     @property
     def is_final(self) -> bool:
         return not self.unsettled
+
+    @property
+    def is_outdated(self) -> bool:
+        return any(binding.is_outdated for binding in self._changeable)
 
     def depth(self, index: int) -> int:
         """A chunk for each stage, and one more to hide the time that the host takes to react."""

@@ -1,59 +1,87 @@
 """A task: a kernel, its range, and the bytes of each array that a piece of the range touches."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from math import lcm
 from typing import NamedTuple
 
-from lab.jobs.arguments import ArrayArgument
+from lab.compiler.patterns import Pattern
 from lab.jobs.binding import Binding
+from lab.jobs.usage import Usage
 from lab.memory.ranges import Ranges
 from lab.memory.store import Store
+from lab.records.boxes import Box, Span, hull_of
 
-Spans = Sequence[tuple[int, int]]
+_WIDE_PITCH = 2**16  # with less, a lone device does better to copy the gaps between the rows too
 
 
-class Footprint(NamedTuple):
-    """What one chunk touches of one array, as ranges of bytes in its store."""
+class Touched(NamedTuple):
+    """What one chunk may touch of one array, as boxes of bytes in its store."""
 
-    read: Spans
-    may_write: Spans
-    must_write: Spans
+    read: Sequence[Box]
+    written: Sequence[Box]
 
     @property
-    def hull(self) -> tuple[int, int]:
-        starts, ends = zip(*self.read, *self.may_write, strict=True)
-        return min(starts), max(ends)
+    def hull(self) -> Span:
+        return hull_of([*self.read, *self.written])
 
 
 class Access:
     """How a task uses one array. The engine knows no more of a kernel than its accesses.
 
-    footprint: a function of a chunk's offset and size.
     is_sliced: each chunk touches a part of the array, and no two may write the same bytes.
+    is_merged: it is written and not sliced, so the copies must be merged if there are several.
     """
 
-    def __init__(
-        self,
-        argument: ArrayArgument,
-        store: Store,
-        footprint: Callable[[int, int], Footprint],
-        is_sliced: bool,
-        total: int,
-    ) -> None:
-        self.argument, self.store = argument, store
-        self.footprint, self.is_sliced = footprint, is_sliced
-        self.whole = footprint(0, total)
-        self.is_merged = bool(self.whole.may_write) and not is_sliced  # if memories are several
-        self._overwritten = Ranges()
-        for span in self.whole.must_write:
-            self._overwritten.add(*span)
+    def __init__(self, usage: Usage, store: Store, binding: Binding) -> None:
+        self.usage, self.argument, self.store = usage, usage.argument, store
+        geometry, offset = binding.geometry, usage.argument.offset
+        self._group_size, self._groups = geometry.group_size, geometry.groups
+        self._reads = [each.moved(offset) for each in usage.reads]
+        self._writes = [each.moved(offset) for each in usage.writes]
+        self._last = (0, 0), Touched((), ())
+        self.whole = self.touched(0, geometry.total)
+        self.is_sliced, self.is_merged = (
+            usage.is_sliced,
+            bool(self.whole.written) and not usage.is_sliced,
+        )
+        self.reads_across = usage.is_sliced and usage.reads_across
+        own = [binding.parameters[position] for position in usage.argument.positions]
+        self.alignment = max(usage.argument.element.alignment, *(each.alignment for each in own))
+        self._window_unit = lcm(self.alignment, *(each.size or 1 for each in own))
+        self._covered = Ranges()
+        # A first chunk claims all of an array that is not sliced, before another view has read it.
+        if self.is_sliced or sum(each.store is store for each in binding.arguments) < 2:
+            for start, end in usage.covered:
+                self._covered.add(start + offset, end + offset)
 
-    def inputs(self, footprint: Footprint) -> Spans:
+    def touched(self, offset: int, size: int) -> Touched:
+        piece, found = self._last
+        if piece != (offset, size):
+            groups = offset // self._group_size, -(-(offset + size) // self._group_size)
+            found = Touched(_boxes(self._reads, *groups), _boxes(self._writes, *groups))
+            self._last = (offset, size), found
+        return found
+
+    def inputs(self, touched: Touched) -> Sequence[Box]:
         """What must be current before a launch: what it reads, and what it might leave as it is."""
-        if footprint.may_write == footprint.read:
-            return footprint.read
-        gaps = self._overwritten.gaps
-        return [*footprint.read, *(gap for span in footprint.may_write for gap in gaps(*span))]
+        if touched.written == touched.read or not touched.written:
+            return touched.read
+        gaps = self._covered.gaps
+        return [*touched.read, *(gap for box in touched.written for gap in gaps(*box))]
+
+    def window(self, offset: int, size: int) -> Span:
+        """The bytes that a piece needs at once, from where the kernel's pointers may start."""
+        start, end = self.touched(offset, size).hull
+        if start == end:
+            return self.argument.offset, self.argument.offset
+        return start - (start - self.argument.offset) % self._window_unit, end
+
+    def widest_group(self) -> int:
+        """The largest window that one work-group needs: at a pattern's ends or in its middle."""
+        ranges = [each.groups for each in (*self._reads, *self._writes)]
+        groups = {g for first, end in ranges for g in (first, (first + end) // 2, end - 1)}
+        windows = (self.window(group * self._group_size, self._group_size) for group in groups)
+        return max((end - start for start, end in windows), default=0)
 
 
 class Task:
@@ -62,15 +90,29 @@ class Task:
     def __init__(self, binding: Binding, stores: Sequence[Store]) -> None:
         self.binding = binding
         self.total, self.group_size = binding.geometry.total, binding.geometry.group_size
-        self.accesses = [
-            Access(each, store, partial(_declared, binding, each), bool(each.rows), self.total)
-            for each, store in zip(binding.arguments, stores, strict=True)
+        is_alone = len({worker.owner for worker in binding.kernels}) == 1
+        self.accesses = []
+        for usage, store in zip(binding.usages, stores, strict=True):
+            if is_alone and any(0 < p.pitch < _WIDE_PITCH for p in (*usage.reads, *usage.writes)):
+                usage = usage.unsliced(binding.geometry.groups)
+            self.accesses.append(Access(usage, store, binding))
+        # A merge may end in a refusal, which must leave a job's plain arrays as they were.
+        may_conflict = any(each.is_merged and not each.usage.merge for each in self.accesses)
+        self.held_back = [
+            each
+            for each in self.accesses
+            if may_conflict and not is_alone and each.is_sliced and each.usage.writes
+            if not (each.usage.is_declared or each.argument.store)
         ]
 
 
-def _declared(binding: Binding, argument: ArrayArgument, offset: int, size: int) -> Footprint:
-    """The footprint that `lab.In`, `lab.Out` or `lab.InOut` promises."""
-    spans = (binding.bytes_touched(argument, offset, size),)
-    if argument.reads:
-        return Footprint(spans, spans if argument.writes else (), ())
-    return Footprint((), spans, spans if argument.rows or size == binding.geometry.total else ())
+def _boxes(patterns: Sequence[Pattern], first: int, end: int) -> list[Box]:
+    if len(patterns) == 1:
+        return patterns[0].boxes(first, end)
+    found: list[Box] = []
+    for box in sorted(box for each in patterns for box in each.boxes(first, end)):
+        if found and len(box) == len(found[-1]) == 2 and box[0] <= found[-1][1]:
+            found[-1] = found[-1][0], max(box[1], found[-1][1])
+        else:
+            found.append(box)
+    return found

@@ -25,14 +25,17 @@ def stores_to_stream(tasks: Sequence[Task], devices: Sequence[Device], is_list: 
     """
     largest, memory = min(d.max_allocation for d in devices), min(d.memory for d in devices)
     able: dict[Store, bool] = {}
+    held = sum(store.size for store in {each.store for task in tasks for each in task.accesses})
+    is_full = held > _FULL * memory
     for task in tasks:
         for access in task.accesses:
             store = access.store
             fits = is_list and len(tasks) > 1 and store.size <= largest and not store.is_resident
             is_sliced = access.is_sliced and not task.binding.is_whole
+            if is_sliced and not access.usage.is_declared and (is_full or store.size > largest):
+                is_sliced = 2 * access.widest_group() <= store.size
             able[store] = able.get(store, True) and (is_sliced or fits)
-    held = sum(store.size for store in able)
-    room, streamed = memory / 2 if held > _FULL * memory else memory, set()
+    room, streamed = memory / 2 if is_full else memory, set()
     for store in sorted(able, key=lambda store: -store.size):
         if able[store] and (store.size > largest or held > room):
             streamed.add(store)
@@ -41,7 +44,8 @@ def stores_to_stream(tasks: Sequence[Task], devices: Sequence[Device], is_list: 
         smallest = min(devices, key=lambda device: device.memory)
         raise LabError(
             f"The arrays that must be whole take {format_bytes(held)}, but {smallest.name} has "
-            f"{format_bytes(memory)}. Declare rows=, so that they can stream, or use less."
+            f"{format_bytes(memory)}. Use less, or declare rows= so that they can stream: "
+            "job.accesses says why each is whole."
         )
     return streamed
 
@@ -57,8 +61,8 @@ class Windows:
         self.turn, least = 0, 1
         for task in tasks:
             for access in self._accesses(task):
-                middle = task.total // task.group_size // 2 * task.group_size
-                least = max(least, needed := _width(access, middle, task.group_size))
+                needed = access.widest_group() if access.is_sliced else access.whole.hull[1]
+                least = max(least, needed)
                 if needed > device.max_allocation:
                     raise LabError(
                         f"One work-group touches {format_bytes(needed)} of {access.store.name!r}, "
@@ -90,6 +94,11 @@ class Windows:
         """A window on those bytes. The hazards keep it from being filled while still in use."""
         if mode == "zero-copy" and start < end:
             return DeviceCopy(self._worker, store.in_place(self._worker, start, end), mode, start)
+        if end - start > self._size:
+            raise LabError(
+                f"One work-group touches {format_bytes(end - start)} of {store.name!r}, which is "
+                "too much to stream. Give a smaller local_size."
+            )
         slot, self.turn = self.turn % self._count, self.turn + 1
         if slot not in self._ring:
             self._ring[slot] = allocate(self._worker, self._size)
@@ -100,5 +109,5 @@ class Windows:
 
 
 def _width(access: Access, offset: int, size: int) -> int:
-    start, end = access.footprint(offset, size).hull
+    start, end = access.window(offset, size)
     return end - (start if access.is_sliced else 0)

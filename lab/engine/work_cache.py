@@ -17,9 +17,10 @@ from lab.engine.task import Task
 from lab.engine.windows import stores_to_stream
 from lab.jobs.binding import bind
 from lab.jobs.job import Job
-from lab.jobs.refusals import refuse_unsplittable
+from lab.jobs.refusals import notes_on, refuse_overruns, refuse_unsplittable
+from lab.jobs.usage import Usage
 from lab.jobs.work import Chain
-from lab.memory.store import Store
+from lab.memory.store import Store, needs_proxy
 from lab.records.errors import LabError
 from lab.records.plan import Plan
 
@@ -46,7 +47,7 @@ class WorkCache:
         self._lock = threading.RLock()
         self._is_running = False
         self._tasks: dict[object, Task] = {}
-        self._stores: list[Store] = []
+        self._stores: dict[object, Store] = {}
         self._last: dict[object, Placement] = {}  # only the last, as they share the kernels
         self._first_seconds = 0.0
         self.tuners: dict[object, Any] = {}
@@ -71,17 +72,21 @@ class WorkCache:
         recorder: Recorder,
         in_chain: bool = False,
         windowed: tuple[int, ...] = (),
+        trusts_declarations: bool = False,
     ) -> Task:
-        key = *workers.values(), windowed
+        key = *workers.values(), windowed, trusts_declarations
         with self._lock:
-            if key not in self._tasks:
-                binding = bind(job, workers, recorder, in_chain, windowed)
-                self._stores = self._stores or [
-                    each.store or Store(each.array, each.name, each.writes)
-                    for each in binding.arguments
-                ]
-                self._tasks[key] = Task(binding, self._stores)
+            if key not in self._tasks or self._tasks[key].binding.is_outdated:
+                binding = bind(job, workers, recorder, in_chain, windowed, trusts_declarations)
+                self._tasks[key] = Task(binding, list(map(self._store, binding.usages)))
             return self._tasks[key]
+
+    def _store(self, usage: Usage) -> Store:
+        argument, writes = usage.argument, bool(usage.writes)
+        key = argument.positions, needs_proxy(argument.array, writes)
+        if key not in self._stores:
+            self._stores[key] = argument.store or Store(argument.array, argument.name, writes)
+        return self._stores[key]
 
     def forget_placement(self) -> None:
         self._last.clear()
@@ -97,7 +102,7 @@ class WorkCache:
         """The work set up on those of the run's devices, as last time if nothing would change."""
         is_auto, pool = plan.policy == "auto", circumstances.pool
         key = recorder.devices, indices, is_auto, plan.transfer, plan.context, plan.how, pool
-        if (placement := self._last.get(key)) and placement.is_final:
+        if (placement := self._last.get(key)) and placement.is_final and not placement.is_outdated:
             return placement
         self._last.clear()
         chosen, notes = {index: recorder.devices[index] for index in indices}, []
@@ -108,7 +113,8 @@ class WorkCache:
                     f"auto gave {recorder.devices.labels[index]} {part.compute_units} of its "
                     f"{whole.compute_units} cores, and left the rest to drive the GPU"
                 )
-        placement = place(work, pool.workers(chosen, plan, recorder), plan, recorder)
+        workers = pool.workers(chosen, plan, recorder)
+        placement = place(work, workers, plan, recorder, circumstances.canaries is not None)
         placement.notes += notes
         budget = max(_PINNING_SHARE * self._first_seconds, _PINNING_SECONDS)
         placement.pin_until = inf if circumstances.is_warm_up else perf_counter() + budget
@@ -130,12 +136,20 @@ def cache_for(owner: Job | Chain) -> WorkCache:
 
 
 def place(
-    work: Job | Chain | Sequence[Job], workers: Mapping[int, Worker], plan: Plan, recorder: Recorder
+    work: Job | Chain | Sequence[Job],
+    workers: Mapping[int, Worker],
+    plan: Plan,
+    recorder: Recorder,
+    trusts_declarations: bool = False,
 ) -> Placement:
     """Build and check the jobs for the workers. A chain's aliases have been resolved."""
     in_chain, is_list = isinstance(work, Chain), not isinstance(work, Job | Chain)
     jobs = work.jobs if isinstance(work, Chain) else [work] if isinstance(work, Job) else work
-    tasks = [cache_for(job).task(job, workers, recorder, in_chain) for job in jobs]
+
+    def task_of(job: Job, windowed: tuple[int, ...] = ()) -> Task:
+        return cache_for(job).task(job, workers, recorder, in_chain, windowed, trusts_declarations)
+
+    tasks = [task_of(job) for job in jobs]
     streamed = stores_to_stream(tasks, [worker.device for worker in workers.values()], is_list)
     if streamed and plan.how == "device":
         raise LabError(
@@ -143,20 +157,23 @@ def place(
             "Use how='ahead', or a smaller size."
         )
     merges = not is_list and len({worker.owner for worker in workers.values()}) > 1
-    notes = []
+    notes: list[str] = []
     for number, (job, task) in enumerate(zip(jobs, tasks, strict=True)):
-        if len(workers) > 1 and not is_list:
+        refuse_overruns(task.binding)
+        is_split = len(workers) > 1 and not is_list
+        notes += notes_on(task.binding, is_split)
+        if is_split:
             refuse_unsplittable(task.binding, has_one_memory=not merges)
         moving = [each for each in task.accesses if each.store in streamed and each.is_sliced]
         if moving and not task.binding.is_whole:
             positions = tuple(position for each in moving for position in each.argument.positions)
-            tasks[number] = cache_for(job).task(job, workers, recorder, in_chain, positions)
+            tasks[number] = task_of(job, positions)
         if task.binding.whole_groups and not job.local_size and isinstance(work, Job):
             notes.append(
                 f"the job gives no local_size, so it is {task.binding.geometry.local_size}"
             )
     placement = Placement(tasks, workers, plan, streamed, merges)
-    placement.notes += notes
+    placement.notes += dict.fromkeys(notes)
     if names := sorted({store.name for store in streamed}):
         placement.notes.append(f"{', '.join(names)} did not fit, and streamed through windows")
     return placement

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.compiler.signature import UNKNOWN, Parameter
+from lab.compiler.signature import UNKNOWN, Parameter, Struct
 from lab.jobs.job import Declaration, data_of
 from lab.jobs.values import (
     LocalMemory,
@@ -39,17 +39,13 @@ class ArrayArgument:
     rows: int | Literal["group"] | None = None
     halo: int = 0
     merge: str | None = None
+    is_declared: bool = False
     store: Store | None = None  # if it outlasts the job; `array` then lies in its host memory
     offset: int = 0  # of the array in that store, in bytes
 
     @property
     def name(self) -> str:
         return self.parameters[0]
-
-    @property
-    def is_merged(self) -> bool:
-        """Any device may write anywhere in it."""
-        return self.writes and self.rows is None
 
 
 def match_arguments(
@@ -123,14 +119,20 @@ def _array_argument(parameter: Parameter, position: int, arg: object) -> ArrayAr
         only_read = parameter.space == "constant" or (
             parameter.is_const and not given.flags.writeable
         )
-        return replace(argument, writes=not only_read)
+        return replace(argument, writes=parameter.may_be_written and not only_read)
     if arg.writes and not given.flags.writeable:
         raise LabError(
             f"Argument {parameter.name!r} is an output, but its array is read-only. Pass a copy."
         )
     reads = arg.reads or arg.merge is not None  # a merge starts from the array's contents
     return replace(
-        argument, reads=reads, writes=arg.writes, rows=arg.rows, halo=arg.halo, merge=arg.merge
+        argument,
+        reads=reads,
+        writes=arg.writes,
+        rows=arg.rows,
+        halo=arg.halo,
+        merge=arg.merge,
+        is_declared=True,
     )
 
 
@@ -155,6 +157,8 @@ def _element(parameter: Parameter, array: NDArray[Any]) -> np.dtype[Any]:
     if wanted is None:
         if dtype.names:
             check_struct_size(parameter, dtype.itemsize)
+        elif parameter.struct and dtype.kind in "iufc" and dtype.itemsize > 1:
+            _check_flat_struct(parameter, parameter.struct, dtype)
         return dtype
 
     held = {field.dtype for field in fields_of(dtype) if not field.is_padding}
@@ -181,6 +185,24 @@ def _element(parameter: Parameter, array: NDArray[Any]) -> np.dtype[Any]:
     return dtype if dtype.names or as_half else wanted
 
 
+def _check_flat_struct(parameter: Parameter, struct: Struct, dtype: np.dtype[Any]) -> None:
+    """Plain numbers may stand for a struct if it has a member of their kind."""
+    held = fields_of(dtype)[0].dtype
+    if struct.is_union:  # of which only the widest member is known
+        fits = any(size >= held.itemsize for _, size in struct.scalars)
+    else:
+        fits = (held.kind == "f", held.itemsize) in struct.scalars or (
+            held.itemsize == 2 and (True, 2) in struct.scalars
+        )
+    if not fits:
+        kinds = sorted(f"{'float' if is_float else 'int'}{8 * n}" for is_float, n in struct.scalars)
+        raise LabError(
+            f"Argument {parameter.name!r} holds {dtype}, but `{parameter}` is made of "
+            f"{' and '.join(kinds)}, in {parameter.size} bytes. Convert it with .astype, or use "
+            ".view(np.uint8) if those are the bits that you mean."
+        )
+
+
 def _combined(first: ArrayArgument, second: ArrayArgument) -> ArrayArgument:
     """One array passed twice is one buffer, so it needs whatever either use needs."""
     if first.merge and second.merge and first.merge != second.merge:
@@ -198,6 +220,7 @@ def _combined(first: ArrayArgument, second: ArrayArgument) -> ArrayArgument:
         rows=first.rows if sliced else None,
         halo=halo if sliced else 0,
         merge=first.merge or second.merge,
+        is_declared=first.is_declared and second.is_declared,
     )
 
 
@@ -206,6 +229,5 @@ def _refuse_overlaps(arguments: list[ArrayArgument]) -> None:
         if (one.writes or other.writes) and np.shares_memory(one.array, other.array):
             raise Overlap(
                 f"Arguments {one.name!r} and {other.name!r} overlap in memory, and one may be "
-                "written. Pass a copy of one, or views of one lab.Buffer, or mark both lab.In if "
-                "they are only read."
+                "written. Pass a copy of one, or views of one lab.Buffer."
             )

@@ -7,21 +7,25 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from lab.compiler.branches import marked
 from lab.compiler.building import splittable
+from lab.compiler.c_text import pipe_parameter
 from lab.compiler.kernel_copies import copy_name, with_copies
 from lab.compiler.programs import Program, program_for
 from lab.compiler.signature import Parameter, cannot_be_split
 from lab.compiler.source import Source
-from lab.compiler.traits import UNREADABLE, Traits, pipe_parameter, scan
 from lab.devices import quirks
 from lab.devices.discovery import Device, discover
 from lab.devices.pool import Worker
 from lab.devices.recorder import Recorder
 from lab.jobs.arguments import ArrayArgument, match_arguments, view_of
-from lab.jobs.geometry import Geometry, Limits, plan_geometry
+from lab.jobs.geometry import Geometry, Limits, plan_geometries
+from lab.jobs.inference import Inference
 from lab.jobs.job import Job
+from lab.jobs.usage import Usage
 from lab.jobs.values import can_change, kernel_value
 from lab.jobs.work import Step, at_step
+from lab.memory.store import BufferView
 from lab.records.errors import LabError
 from lab.records.units import format_bytes
 
@@ -29,14 +33,18 @@ from lab.records.units import format_bytes
 @dataclass(frozen=True, eq=False)
 class Binding:
     name: str
-    traits: Traits
     parameters: list[Parameter]
     arguments: list[ArrayArgument]
+    usages: list[Usage]  # one for each of those
+    unreadable: str  # why the lab cannot tell what the kernel touches, if it cannot
+    program_variables: list[str]  # in global memory, that the kernel may write
     values: dict[int, Any]  # the other arguments, by position
     changing: dict[int, Any]  # those of them that can be changed in place, as they were given
+    deciding: dict[int, bytes]  # the values that those had, if the usages depend on them
     steps: list[tuple[int, Parameter, Step]]  # those that change along a chain
     geometry: Geometry
     whole_groups: bool  # the answer may depend on the size of the work-groups
+    has_barrier: bool  # or may have
     has_children: bool  # it enqueues kernels from the device
     is_whole: bool  # it can only be launched whole
     shift_of: dict[int, int]  # for a pointer's position, that of the argument which moves it
@@ -50,11 +58,13 @@ class Binding:
             for kernel in self.kernels.values():
                 quirks.set_argument(kernel, position, value)
 
-    def bytes_touched(self, argument: ArrayArgument, offset: int, size: int) -> tuple[int, int]:
-        """In the array's store, by a piece of the range."""
-        first, end = self.geometry.rows_touched(argument, offset, size)
-        row = argument.array.nbytes // len(argument.array)
-        return argument.offset + first * row, argument.offset + end * row
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the user has changed in place a scalar that decides what the kernel touches."""
+        return any(
+            kernel_value(self.parameters[position], self.changing[position]) != value
+            for position, value in self.deciding.items()
+        )
 
     def give_device_queue(self, size: int | None) -> None:
         if not self.has_children:
@@ -81,12 +91,14 @@ def bind(
     workers: Mapping[int, Worker],
     recorder: Recorder,
     in_chain: bool,
-    windowed: Iterable[int],
+    windowed: Iterable[int] = (),
+    trusts_declarations: bool = False,
 ) -> Binding:
     """Build a job's kernel for each worker, and match its arguments.
 
     workers: by their index among the recorder's devices.
     windowed: the positions of the pointers that each launch must be able to move.
+    trusts_declarations: even those that are certainly false, so that `verify` can show the harm.
     """
     source = job.kernel.assembled
     if pipe := pipe_parameter(source.text, job.kernel.name):
@@ -97,7 +109,8 @@ def bind(
     shifts |= dict.fromkeys(sorted(windowed), 0)
     if shifts and source.binary:
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
-    kernels, owners = {}, list(dict.fromkeys(worker.owner for worker in workers.values()))
+    kernels, programs = {}, []
+    owners = list(dict.fromkeys(worker.owner for worker in workers.values()))
     for index, worker in workers.items():
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)
@@ -105,9 +118,14 @@ def bind(
         own = replace(source, options=source.options + apart)
         program, name, entry = _built(job, own, worker, list(shifts), index, recorder)
         kernels[worker] = cl.Kernel(program.handle, entry)
+        programs.append(program)
 
     original = cl.Kernel(program.handle, name) if shifts else kernels[worker]
-    parameters = program.signature(original, worker.kernels, recorder)
+    signature = program.signature(original, worker.kernels, recorder)
+    inference = Inference(
+        (p.reading(name, source, signature, recorder) for p in programs), signature, source
+    )
+    parameters = inference.parameters
     arguments, values = match_arguments(
         name, parameters, (at_step(job, 0) if in_chain else job).args
     )
@@ -117,27 +135,38 @@ def bind(
         _check_local_memory(worker, kernel, values)
         _set_arguments(kernel, parameters, values | shifted)
 
-    traits = scan(source.text, name) if source.text else UNREADABLE
     steps = [(i, parameters[i], arg) for i, arg in enumerate(job.args) if isinstance(arg, Step)]
-    whole_groups = traits.asks_about_group or any(
+    whole_groups = inference.asks_about_group or any(
         argument.rows == "group" for argument in arguments
     )
-    geometry = plan_geometry(
+    geometries = plan_geometries(
         job, arguments, _limits(kernels), whole_groups or job.kernel.runs_whole
     )
+    changing = {i: job.args[i] for i, v in values.items() if v and can_change(job.args[i])}
+    scalars = {  # but for those that a chain may change as it goes
+        i: value
+        for i, value in values.items()
+        if isinstance(value, bytes) and not isinstance(job.args[i], Step | BufferView)
+    }
+    with recorder.phase("setup", f"find what {name} touches"):
+        geometry, usages = inference.layout(arguments, geometries, scalars, trusts_declarations)
     if not geometry.is_shortened:
         for worker in workers.values():
             quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
     return Binding(
         name=name,
-        traits=traits,
         parameters=parameters,
         arguments=arguments,
+        usages=usages,
+        unreadable=inference.unreadable,
+        program_variables=inference.program_variables,
         values=values,
-        changing={i: job.args[i] for i, v in values.items() if v and can_change(job.args[i])},
+        changing=changing,
+        deciding={i: scalars[i] for i in inference.depends_on & scalars.keys() & changing.keys()},
         steps=steps,
         geometry=geometry,
         whole_groups=whole_groups,
+        has_barrier=inference.has_barrier,
         has_children=source.enqueues,
         is_whole=job.kernel.runs_whole,
         shift_of=shift_of,
@@ -155,11 +184,10 @@ def _built(
         title = f"{name} for {recorder.devices.labels[index]}"
         return program_for(worker.context, text, source, recorder, title)
 
-    name = job.kernel.name or job.kernel.pick_from(build(source.text, "kernel").kernel_names)
+    plain = source.text if job.kernel.runs_whole else marked(source.text)
+    name = job.kernel.name or job.kernel.pick_from(build(plain, "kernel").kernel_names)
     copies = 0 if source.binary else worker.device.replicas or bool(shifted)
-    program = build(
-        with_copies(source.text, name, copies, shifted) if copies else source.text, name
-    )
+    program = build(with_copies(plain, name, copies, shifted) if copies else plain, name)
     if job.kernel.name:
         name = job.kernel.pick_from(program.kernel_names)
     entry = copy_name(name, worker.device.replica)

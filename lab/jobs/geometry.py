@@ -1,4 +1,4 @@
-"""A job's range: its work-groups, the axis to cut along, and what each piece touches."""
+"""A job's range: its work-groups, and the axes that it could be cut along."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +46,11 @@ class Geometry:
     def group_size(self) -> int:
         return self.local_size[self.axis]
 
+    @property
+    def groups(self) -> int:
+        """Along the axis."""
+        return -(-self.total // self.group_size)
+
     def wave(self, compute_units: int) -> int:
         """The fewest items along the axis that give every compute unit a work-group."""
         sizes = zip(self.global_size, self.local_size, strict=True)
@@ -73,38 +78,37 @@ class Geometry:
             spans.append([part for part in parts if part[1]])
         return [Launch(*zip(*box, strict=True)) for box in product(*spans)]
 
-    def rows_touched(self, argument: ArrayArgument, offset: int, size: int) -> tuple[int, int]:
-        """The rows of an array that a piece of the range reads or writes, halo included."""
-        if argument.rows is None:
-            return 0, len(argument.array)
-        if argument.rows == "group":
-            first, end = offset // self.group_size, -(-(offset + size) // self.group_size)
-        else:
-            first, end = argument.rows * offset, argument.rows * (offset + size)
+    def rows_touched(self, argument: ArrayArgument) -> int:
+        """How many of an array's rows its declaration lets the whole range touch."""
         length = len(argument.array)
-        return min(max(first - argument.halo, 0), length), min(end + argument.halo, length)
+        if argument.rows is None:
+            return length
+        end = self.groups if argument.rows == "group" else argument.rows * self.total
+        return min(end + argument.halo, length)
 
 
-def plan_geometry(
+def plan_geometries(
     job: Job, arguments: Sequence[ArrayArgument], limits: Limits, whole_groups: bool
-) -> Geometry:
-    sizes = job.global_size
-    local = _given_local_size(job, limits)
-    axis = job.axis
-    if axis is None:  # the last is the slowest-varying in most kernels, so its pieces are compact
-        groups = [size // (local[d] if local else 1) for d, size in enumerate(sizes)]
-        axis = max(range(len(sizes)), key=lambda d: (min(groups[d], 4 * _ENOUGH_GROUPS), d))
-    chosen = local or _chosen_local_size(sizes, axis, limits, whole_groups)
+) -> list[Geometry]:
+    """One for each axis that the range could be cut along, the likeliest first."""
+    sizes, local = job.global_size, _given_local_size(job, limits)
+    groups = [size // (local[d] if local else 1) for d, size in enumerate(sizes)]
+    # The last is the slowest-varying in most kernels, so its pieces are compact.
+    axes = sorted(range(len(sizes)), key=lambda d: (-min(groups[d], 4 * _ENOUGH_GROUPS), -d))
     is_shortened = long_ranges.can_be_shortened(sizes) and not job.kernel.runs_whole
-    geometry = Geometry(sizes, chosen, axis, is_shortened)
-
-    # With no local size to go by, the range may have been padded to any usual one.
-    padding = max(geometry.group_size, 1 if local else gcd(geometry.total, _GOOD_GROUP))
-    for argument in arguments:
-        _check_length(
-            argument, geometry, padding if padding < geometry.total else geometry.group_size
+    geometries = [
+        Geometry(
+            sizes, local or _chosen_local_size(sizes, d, limits, whole_groups), d, is_shortened
         )
-    return geometry
+        for d in (axes if job.axis is None else [job.axis])
+        if job.axis is not None or d == axes[0] or groups[d] > 1
+    ]
+    first = geometries[0]  # the only one, if any array has rows
+    # With no local size to go by, the range may have been padded to any usual one.
+    padding = max(first.group_size, 1 if local else gcd(first.total, _GOOD_GROUP))
+    for argument in arguments:
+        _check_length(argument, first, padding if padding < first.total else first.group_size)
+    return geometries
 
 
 def _given_local_size(job: Job, limits: Limits) -> tuple[int, ...] | None:
@@ -158,7 +162,7 @@ def _check_length(argument: ArrayArgument, geometry: Geometry, padding: int) -> 
     if argument.rows is None:
         return
     if argument.rows == "group":
-        needed, slack = -(-geometry.total // geometry.group_size), 1
+        needed, slack = geometry.groups, 1
     else:
         needed, slack = argument.rows * geometry.total, argument.rows * padding
     if len(argument.array) <= needed - slack:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import pandas as pd
 
 from lab.compiler.kernel import Kernel
 from lab.memory.buffer import Resident
@@ -17,7 +18,7 @@ MERGES = ("sum", "min", "max", "and", "or", "xor")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Declaration:
-    """An array, and what the kernel does with it.
+    """An array, and what the kernel does with it, for where the lab cannot tell.
 
     rows: work-item i along the axis touches only array[rows*i : rows*(i+1)]; "group" means one
         row for each work-group.
@@ -77,7 +78,8 @@ class InOut(Declaration):
 class Job:
     """A kernel, its range and its arguments.
 
-    Sizes are as in pyopencl. The range is cut along dimension `axis`, on whole work-groups.
+    Sizes are as in pyopencl. The range is cut on whole work-groups along dimension `axis`, which
+    the lab otherwise chooses. Arrays are plain: the lab reads the kernel to find what it touches.
     `reference(*args)` is numpy code that does in place what the kernel does.
     """
 
@@ -112,6 +114,17 @@ class Job:
             reference=reference,
         )
         self._check_range()
+
+    @property
+    def accesses(self) -> pd.DataFrame:
+        """A row for each array: what the kernel does with it, and how it moves when split.
+
+        Where an array must go whole, `reason` and `line` say why. `attrs["axis"]` is the
+        dimension along which the range is cut.
+        """
+        from lab.jobs.accesses import accesses_of  # here, since that module needs this one
+
+        return accesses_of(self)
 
     def _check_range(self) -> None:
         dimensions = len(self.global_size)

@@ -1,57 +1,79 @@
-"""Jobs whose text shows that several devices would give a wrong answer."""
+"""Jobs that the compiler shows would do harm, or give a wrong answer on several devices."""
 
-from itertools import combinations
+from collections.abc import Iterator
+from itertools import permutations
 
-from lab.compiler.traits import Traits
-from lab.jobs.arguments import ArrayArgument
 from lab.jobs.binding import Binding
-from lab.records.errors import SplitError
+from lab.jobs.usage import Usage
+from lab.records.boxes import hull_of
+from lab.records.errors import LabError, SplitError
+
+
+def refuse_overruns(binding: Binding) -> None:
+    for usage in binding.usages:
+        for overrun in _overruns(usage, is_write=True):
+            raise LabError(
+                f"{binding.name} would write {overrun}\nCheck global_size, the scalars and the "
+                "array's dtype, or guard the kernel with `if (i < n)`."
+            )
+
+
+def notes_on(binding: Binding, is_split: bool) -> Iterator[str]:
+    """What deserves a word, but no refusal."""
+    if binding.unreadable and not binding.is_whole:
+        yield (
+            f"the lab cannot tell what {binding.name} touches, so only declarations count: "
+            f"{binding.unreadable}"
+        )
+    for usage in binding.usages:
+        name, footprint = usage.argument.name, usage.footprint
+        for overrun in _overruns(usage, is_write=False)[:1]:
+            yield f"{binding.name} reads {overrun}".replace("\n   ", "")
+        if usage.falsehood:
+            what, line = usage.falsehood
+            yield f"{name!r} {what}, so its declaration was set aside{f': {line}' * bool(line)}"
+        if is_split and footprint and usage.reads_across and not usage.merge:
+            yield (
+                f"one piece may read what another writes of {name!r}, and would then see the old "
+                f"value or the new: {footprint.crossing_read}"
+            )
 
 
 def refuse_unsplittable(binding: Binding, has_one_memory: bool) -> None:
     """`has_one_memory`: the devices are replicas on one, so there are no copies to merge."""
-    name, traits = binding.name, binding.traits
+    name = binding.name
     if binding.is_whole:
         raise SplitError(f"{name} is a binary or enqueues kernels, so it runs on one device only.")
-    for one, other in combinations(
-        [argument for argument in binding.arguments if argument.store], 2
-    ):
-        (a, b), (c, d) = (binding.bytes_touched(u, 0, binding.geometry.total) for u in (one, other))
-        if one.store is other.store and (one.writes or other.writes) and a < d and c < b:
+    _refuse_overlaps(binding)
+    for usage in binding.usages:
+        is_open = usage.footprint and usage.reads_across and not usage.merge
+        if lines := is_open and usage.footprint and usage.footprint.dependence:
             raise SplitError(
-                f"Arguments {one.name!r} and {other.name!r} overlap in one buffer, and one may be "
-                "written. End each view where its part ends, or run on one device."
+                f"{name} cannot be split: one piece would read what another writes of "
+                f"{usage.argument.name!r}.\n    written at {lines[0]}\n    read at {lines[1]}\n"
+                "OpenCL does not order work-groups. Write to a second array, or use two kernels."
             )
     if has_one_memory:
         return
-    if traits.program_variables:
+    if binding.program_variables:
         raise SplitError(
-            f"{name} uses the program-scope variable {traits.program_variables[0]!r}, of which "
+            f"{name} uses the program-scope variable {binding.program_variables[0]!r}, of which "
             "each device would have its own. Pass it as an argument, or run on one device."
         )
-    for argument in binding.arguments:
-        atomics = traits.atomics_on(argument.parameters) if argument.merge else []
-        if any(atomic.is_ticket for atomic in atomics):
-            raise SplitError(f"{name} cannot be split. {way_out(argument, traits)}")
-        needed = _merge_needed(argument, traits)
-        if argument.merge and needed and needed != argument.merge and argument.element.kind in "iu":
-            raise SplitError(
-                f"{argument.name!r} has merge={argument.merge!r}, but the kernel's atomics on "
-                f"it need merge={needed!r}."
-            )
+    for usage in binding.usages:
+        if usage.reads_across or (usage.writes and not usage.is_sliced):
+            _refuse_atomics(name, usage)
 
 
-def way_out(argument: ArrayArgument, traits: Traits) -> str:
+def way_out(usage: Usage) -> str:
     """What to do about an array that several devices change."""
-    name = argument.name
-    if traits.takes_tickets:
-        counters = [each.parameter for each in traits.atomics if each.is_ticket and each.parameter]
+    name, merges = usage.argument.name, {atomic.merge for atomic in usage.atomics}
+    if len(merges - {None}) > 1:
         return (
-            "The kernel uses the value that a counting atomic returns, as tickets and compaction "
-            f"do. Each device would count in its own copy of {[*counters, name][0]!r} and hand out "
-            "the same numbers, which no merge= can mend. Run it on one device."
+            f"The atomics on {name!r} are of several kinds, and an array has only one merge. "
+            "Give each kind an array of its own, or run it on one device."
         )
-    if needed := _merge_needed(argument, traits):
+    if len(merges) == 1 and (needed := merges.pop()):
         return f"Say how the copies combine: lab.InOut({name}, merge={needed!r})."
     return (
         f"If the kernel accumulates into {name!r}, say how the copies combine: "
@@ -59,7 +81,48 @@ def way_out(argument: ArrayArgument, traits: Traits) -> str:
     )
 
 
-def _merge_needed(argument: ArrayArgument, traits: Traits) -> str | None:
-    atomics = traits.atomics_on(argument.parameters)
-    merges = {atomic.merge for atomic in atomics}
-    return merges.pop() if len(merges) == 1 and any(each.parameter for each in atomics) else None
+def _overruns(usage: Usage, is_write: bool) -> list[str]:
+    array, name = usage.argument.array, usage.argument.name
+    return [
+        f"{'before the start' if byte < 0 else 'past the end'} of {name!r}, at element "
+        f"{byte // array.itemsize} of its {array.size} {array.dtype}:\n    {line}"
+        for writes, byte, line in (usage.footprint.overruns if usage.footprint else ())
+        if writes == is_write
+    ]
+
+
+def _refuse_overlaps(binding: Binding) -> None:
+    def bytes_of(usage: Usage, with_reads: bool) -> tuple[int, int]:
+        patterns = [*usage.writes, *(usage.reads if with_reads else ())]
+        start, end = hull_of(b for each in patterns for b in each.boxes(0, binding.geometry.groups))
+        return start + usage.argument.offset, end + usage.argument.offset
+
+    for one, other in permutations([each for each in binding.usages if each.argument.store], 2):
+        (a, b), (c, d) = bytes_of(one, with_reads=False), bytes_of(other, with_reads=True)
+        if one.argument.store is other.argument.store and max(a, c) < min(b, d):
+            first, second = sorted((one.argument, other.argument), key=lambda each: each.positions)
+            raise SplitError(
+                f"Arguments {first.name!r} and {second.name!r} overlap in one buffer, and one may "
+                "be written. End each view where its part ends, or run on one device."
+            )
+
+
+def _refuse_atomics(kernel: str, usage: Usage) -> None:
+    name, declared = usage.argument.name, usage.argument.merge
+    for atomic in usage.atomics:
+        if atomic.is_used:
+            raise SplitError(
+                f"{kernel} cannot be split. It uses what an atomic returns, or waits for another "
+                "work-item, as tickets, compaction and locks do. Each device would see its own "
+                f"copy of {name!r}, which no merge= can mend. Run it on one device.\n"
+                f"    {atomic.line}"
+            )
+    # Integer atomics find a float's maximum with min where it is negative, and so the reverse.
+    is_float_order = usage.argument.element.kind not in "iu" and declared in ("min", "max")
+    allowed = (None, "min", "max") if is_float_order else (None, declared)
+    for atomic in usage.atomics if declared else ():
+        if atomic.merge not in allowed:
+            raise SplitError(
+                f"{name!r} has merge={declared!r}, but an atomic on it needs "
+                f"merge={atomic.merge!r}:\n    {atomic.line}\n{way_out(usage)}"
+            )

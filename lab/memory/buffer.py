@@ -19,6 +19,7 @@ from lab.devices.recorder import Recorder, Timed
 from lab.devices.tables import trace_of
 from lab.memory import transfer
 from lab.memory.store import BufferView, Store
+from lab.records.boxes import spans_of
 from lab.records.errors import LabError, RunError
 from lab.records.trace import NO_CHUNK, Trace
 
@@ -97,7 +98,7 @@ class Resident:
         row = (last - first) // len(self)
         # Another view may have cut a row in two, and that row is then listed by itself.
         cuts = [
-            edge - first for each in held.values() for gap in each.gaps(first, last) for edge in gap
+            edge - first for each in held.values() for edge in each.edges if first < edge < last
         ]
         edges = sorted(
             {0, len(self), *(cut // row for cut in cuts), *(-(-cut // row) for cut in cuts)}
@@ -144,10 +145,11 @@ class Resident:
         self._view.array[...] = values
         store.written_back.remove(*span)
         with driver_calls():
-            for _, copy, start, end in store.holders(*span):
-                if copy:
-                    part = store.raw[start:end]
-                    cl.enqueue_copy(copy.worker.uploads, copy.memory, part, dst_offset=start)
+            for _, copy, *box in store.holders(*span):
+                for start, end in spans_of(*box):
+                    if copy:
+                        part = store.raw[start:end]
+                        cl.enqueue_copy(copy.worker.uploads, copy.memory, part, dst_offset=start)
 
     def close(self) -> None:
         """Bring the data back, and release the devices' memory. A view only does the first."""
@@ -228,6 +230,8 @@ def _release(store: Store, wipe: bool) -> None:
     with driver_calls() if store.copies else nullcontext():
         try:
             for gap in store.written_back.gaps(0, store.size):
-                _write_back(store, *gap)
+                _download(store, *gap[:2])
+                for span in spans_of(*gap):
+                    store.write_back(*span)
         finally:
             store.release(wipe)

@@ -45,6 +45,8 @@ class Extent(NamedTuple):
     copy: DeviceCopy | None
     start: int
     end: int
+    pitch: int = 0  # these two make it a rectangle, as `boxes` has it
+    width: int = 0
 
 
 class BufferView(NamedTuple):
@@ -126,20 +128,18 @@ class Store:
         """The bytes that are current in a device's copy or, with None, on the host."""
         return copy.current if copy and copy.mode != "zero-copy" else self.on_host
 
-    def written(self, copy: DeviceCopy | None, start: int, end: int) -> None:
-        """A kernel, or with None the host, has changed a range: every other holder is stale."""
-        self.on_host.remove(start, end)
-        self.written_back.remove(start, end)
+    def written(self, copy: DeviceCopy | None, *box: int) -> None:
+        """A kernel, or with None the host, has changed a box: every other holder is stale."""
+        self.on_host.remove(*box)
+        self.written_back.remove(*box)
         for each in self._copies.values():
-            each.current.remove(start, end)
-        self.current(copy).add(start, end)
+            each.current.remove(*box)
+        self.current(copy).add(*box)
 
-    def holders(self, start: int, end: int) -> list[Extent]:
-        """Everywhere that some of a range is current, the host first."""
+    def holders(self, *box: int) -> list[Extent]:
+        """Everywhere that some of a box is current, the host first."""
         copies = [None, *(copy for copy in self.copies if copy.mode != "zero-copy")]
-        return [
-            Extent(self, c, *span) for c in copies for span in self.current(c).within(start, end)
-        ]
+        return [Extent(self, c, *part) for c in copies for part in self.current(c).within(*box)]
 
     def state(self) -> Any:
         """Where the data is current, as a value that can be hashed and passed to `restore`."""
@@ -220,7 +220,8 @@ class Store:
             raise LabError(
                 f"Argument {self.name!r} takes {format_bytes(self.size)}, but {worker.device.name} "
                 f"allows {format_bytes(worker.device.max_allocation)} in one array. Use a smaller "
-                "size; or declare rows= wherever it is used, and it will stream."
+                "size. It would stream if each piece of the range kept to a part of it: see "
+                "job.accesses, and declare rows= where the lab cannot tell."
             )
         return self.in_place(worker, 0, self.size) if in_place else allocate(worker, self.size)
 

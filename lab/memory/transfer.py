@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import pyopencl as cl
+from numpy.lib.stride_tricks import as_strided
 
 from lab.devices import quirks
 from lab.devices.pinning import BLOCK_BYTES, Staging
@@ -13,6 +14,7 @@ from lab.devices.pool import Worker
 from lab.devices.recorder import Label, Log, Phases, Recorder
 from lab.devices.threads import COPY_THREADS, in_parallel
 from lab.memory.store import DeviceCopy, Extent, Store
+from lab.records.boxes import clipped, spans_of
 from lab.records.units import Bytes
 
 SMALL_BYTES = 256 * 2**10  # a pageable copy of less is over before a cleverer one has begun
@@ -20,21 +22,26 @@ _SMALLEST_BLOCK = 2 * 2**20  # less is not worth waking a thread for
 
 
 class Move(NamedTuple):
-    """One upload or download, as its label says."""
+    """One upload or download, as its label says. With a pitch, `host` has the rectangle's rows."""
 
     label: Label
     host: Bytes
     memory: cl.Buffer
     offset: int
     mode: str
+    pitch: int = 0
 
     def call(self, queue: cl.CommandQueue, is_blocking: bool) -> Callable[..., cl.Event]:
-        ends, offset = (self.memory, self.host), "dst_offset"
-        if self.label.kind == "download":
-            ends, offset = ends[::-1], "src_offset"
-        return partial(
-            cl.enqueue_copy, queue, *ends, is_blocking=is_blocking, **{offset: self.offset}
-        )
+        is_upload, host = self.label.kind != "download", self.host
+        place: dict[str, object] = {"dst_offset" if is_upload else "src_offset": self.offset}
+        if self.pitch:
+            (rows, width), own_pitch = host.shape, host.strides[0]
+            host = as_strided(host, ((rows - 1) * own_pitch + width,), (1,))
+            place = {"buffer_origin": divmod(self.offset, self.pitch)[::-1], "host_origin": (0, 0)}
+            place |= {"buffer_pitches": (self.pitch,), "host_pitches": (own_pitch,)}
+            place |= {"region": (width, rows)}
+        ends = (self.memory, host) if is_upload else (host, self.memory)
+        return partial(cl.enqueue_copy, queue, *ends, is_blocking=is_blocking, **place)
 
     def blocks_caller(self, worker: Worker) -> bool:
         """A GPU driver's "non-blocking" copy from pageable memory blocks all the same."""
@@ -65,16 +72,21 @@ def is_final(wanted: str, store: Store, copy: DeviceCopy) -> bool:
 
 def moves(label: Label, extent: Extent) -> Iterator[tuple[Extent, Move]]:
     """An extent's upload or download, cut where pins end: a copy across two runs as if pageable."""
-    store, copy, start, end = extent
+    store, copy, *box = extent
     assert copy
     callback = store.on_transfer and partial(store.on_transfer, copy.worker.device)
-    edges = [(edge, "pinned") for _, edge in store.pieces[: len(copy.pins)]]
-    for edge, mode in [*edges, (end, copy.mode)]:
-        if start < (stop := min(edge, end)):
-            own = label._replace(name=store.name, bytes=stop - start, callback=callback)
-            move = Move(own, store.borrowed[start:stop], copy.memory, start - copy.base, mode)
-            yield Extent(store, copy, start, stop), move
-            start = stop
+    pinned, low = [(edge, "pinned") for _, edge in store.pieces[: len(copy.pins)]], 0
+    for high, mode in [*pinned, (store.size, copy.mode)]:
+        for whole in clipped(low, high, *box):
+            # A row must fit in a block of staging memory, and wide ones gain nothing together.
+            for each in spans_of(*whole) if whole[2:] and whole[3] > _SMALLEST_BLOCK else [whole]:
+                _, _, start, end, pitch, width = part = Extent(store, copy, *each)
+                host = store.borrowed[start:end]
+                if pitch:
+                    host = as_strided(host, ((end - start) // pitch + 1, width), (pitch, 1))
+                own = label._replace(name=store.name, bytes=host.size, callback=callback)
+                yield part, Move(own, host, copy.memory, start - copy.base, mode, pitch)
+        low = high
 
 
 def copy_now(
@@ -89,7 +101,7 @@ def copy_now(
         """One copy and one memcpy: every further call would wait for the interpreter lock."""
         label, block = move.label, staging.take()
         try:
-            pinned = move._replace(host=block[: move.host.size])
+            pinned = move._replace(host=block[: move.host.size].reshape(move.host.shape))
             source, target = (move, pinned) if label.kind == "upload" else (pinned, move)
             if label.kind == "download":
                 copy(pinned)
@@ -110,11 +122,11 @@ def copy_now(
 
 def download_now(extent: Extent) -> None:
     """Bring to the host what it lacks of one device's extent, outside any run's timeline."""
-    store, copy, start, end = extent
+    store, copy, *box = extent
     if copy is None:
         return
     log = Log(Phases())
-    for gap in store.on_host.gaps(start, end):
+    for gap in store.on_host.gaps(*box):
         found = moves(Label(0, "download", ""), Extent(store, copy, *gap))
         copy_now([move for _, move in found], copy.worker, copy.worker.kernels, log)
         store.on_host.add(*gap)
@@ -130,12 +142,14 @@ def gather(store: Store, recorder: Recorder) -> None:
 def _in_blocks(staged: Sequence[Move]) -> list[Move]:
     each = sum(move.host.size for move in staged) // COPY_THREADS
     size = min(max(each, _SMALLEST_BLOCK), BLOCK_BYTES)
-    return [
-        Move(label._replace(bytes=part.size), part, memory, offset + start, mode)
-        for label, host, memory, offset, mode in staged
-        for start in range(0, host.size, size)
-        for part in [host[start : start + size]]
-    ]
+    blocks = []
+    for move in staged:
+        rows = size * len(move.host) // move.host.size
+        for first in range(0, len(move.host), rows):
+            part, offset = move.host[first : first + rows], move.offset + first * (move.pitch or 1)
+            label = move.label._replace(bytes=part.size)
+            blocks.append(move._replace(label=label, host=part, offset=offset))
+    return blocks
 
 
 def _lane() -> str:

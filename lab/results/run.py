@@ -84,7 +84,7 @@ def _tell_how_far(error: BaseException, recorder: Recorder, so_far: Run) -> None
     else:
         written, partly = _joined(recorder.chunks), _joined(recorder.touched)
         told = f"Items written: {_spelled(written)}. Perhaps partly written: {_spelled(partly)}."
-        told += " Outputs without rows are incomplete."
+        told += " Outputs without rows may be incomplete."
     vars(error).update(timeline=so_far, written=written, partly_written=partly)
     error.args = (f"{error} {told}".lstrip(),)
 
@@ -93,7 +93,7 @@ def _joined(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
     ranges = Ranges()
     for chunk in chunks:
         ranges.add(chunk.offset, chunk.offset + chunk.size)
-    return ranges.within(0, max((chunk.offset + chunk.size for chunk in chunks), default=0))
+    return list(zip(ranges.edges[::2], ranges.edges[1::2], strict=True))
 
 
 def _spelled(ranges: Sequence[tuple[int, int]]) -> str:

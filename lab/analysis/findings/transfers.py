@@ -28,15 +28,15 @@ def merge(evidence: Evidence) -> Iterator[Finding]:
         removed[device] += evidence.claim_within(device, during, spans.start, spans.end)
         whole = own[(own.kind == "upload") & own.name.isin(names)]
         sent = evidence.claim_within(device, ["upload"], whole.start, whole.end)
-        # With rows, a device that copies still needs its own part.
+        # With slices, a device that copies still needs its own part.
         in_place = evidence.is_cpu(device) and evidence.plan.get("transfer") in _IN_PLACE
         removed[device] += sent * (1 if in_place else 1 - evidence.shares[device])
     yield Finding(
         "merge",
         evidence.saved(removed),
         f"Every device got all of {', '.join(names)}, and merging the copies took "
-        f"{format_seconds(busy_seconds(spans))}. Say what the kernel touches: lab.In(x) if it only "
-        "reads x, and rows= if each work-item keeps to its own part.",
+        f"{format_seconds(busy_seconds(spans))}. job.accesses says why. Declare rows= if each "
+        "work-item does keep to its own part.",
     )
 
 

@@ -30,12 +30,13 @@ class Trial:
     expected: Expectation
     tolerance: Tolerance
     against: str
+    doubt: str  # of that, if another driver disagrees with it
 
     def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None) -> None:
-        """`around` makes the poison that each chunk finds outside the rows declared for it."""
+        """`around` makes the poison that each chunk finds outside its slices."""
         isolated = around is not None
         geometry = self.binding.geometry
-        job = self.job
+        job = replace(self.job, axis=geometry.axis)
         if self.binding.whole_groups:  # the answer may depend on their size
             job = replace(job, local_size=geometry.local_size)
         scratch = Scratch(job).work
@@ -45,24 +46,24 @@ class Trial:
         ]
         arrays = list(zip(self.binding.arguments, copies, *self.expected, strict=True))
         canaries = {}
-        for argument, array, start, end in arrays:
+        for usage, (argument, array, start, end) in zip(self.binding.usages, arrays, strict=True):
             if start is not argument.array:
                 array[...] = start
             if not argument.reads:
-                written = slice(*geometry.rows_touched(argument, 0, geometry.total))
+                written = slice(geometry.rows_touched(argument))
                 array[written] = poison(end, argument.element, is_read=False)[written]
-            if around and argument.rows and argument.reads:
+            if around and usage.is_sliced and usage.reads:
                 compact = np.ascontiguousarray(start, end.dtype)
                 canaries[argument.name] = as_bytes(around(compact, argument.element))
-            elif around and argument.rows:
+            elif around and usage.is_sliced:
                 canaries[argument.name] = as_bytes(poison(end, argument.element, is_read=False))
 
         recorder = Recorder()
         try:
             execute(scratch, plan, recorder, Circumstances(canaries=canaries if isolated else None))
         except SplitError as error:
-            if canaries and recorder.chunks:
-                suspects = ", ".join(canaries)
+            suspects = ", ".join(each.name for each in self.binding.arguments if each.rows)
+            if isolated and suspects and recorder.chunks:
                 error.args = (f"{error} A false rows= on {suspects} could cause this too.",)
             raise
 
@@ -87,7 +88,7 @@ class Trial:
     ) -> str:
         start, end, actual = (array[mismatch.first].tobytes() for array in arrays)
         sliced = [other.name for other in self.binding.arguments if other.rows]
-        if not argument.writes:
+        if argument.is_declared and not argument.writes:
             return "It is declared lab.In, but is written. Declare it lab.InOut."
         untouched = None if argument.reads else poison(arrays[1], argument.element, is_read=False)
         if untouched is not None and actual == untouched[mismatch.first].tobytes():

@@ -1,5 +1,6 @@
 """Checking that a job, split, gives the right answer."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Unpack
@@ -10,9 +11,11 @@ from lab.experiments.verifying import sanitizer
 from lab.experiments.verifying.mismatch import Tolerance
 from lab.experiments.verifying.oracle import compact_copies, expect, unsplit
 from lab.experiments.verifying.poison import poison, quiet_poison
+from lab.experiments.verifying.second_opinion import second_opinion
 from lab.experiments.verifying.sequences import check_sequence
 from lab.experiments.verifying.trial import Trial
 from lab.jobs.job import Job, data_of
+from lab.jobs.refusals import refuse_overruns
 from lab.jobs.work import Chain, Work, jobs_of
 from lab.memory.buffer import Resident
 from lab.records.errors import LabError, WrongResult
@@ -29,12 +32,12 @@ class Verified:
     against: str
     devices: tuple[str, ...]
     sanitized: bool
+    doubt: str = ""  # of the unsplit launch, if a driver outside the plan disagrees with it
 
     def __repr__(self) -> str:
         clean = " Oclgrind found no bad access or race." if self.sanitized else ""
-        return (
-            f"Verified: {self.kernel} matches {self.against} on {' + '.join(self.devices)}.{clean}"
-        )
+        verdict = f"Verified: {self.kernel} matches {self.against} on {' + '.join(self.devices)}."
+        return f"{verdict}{clean} {self.doubt}".rstrip()
 
 
 @takes_a_plan
@@ -80,11 +83,11 @@ def verify(
     if isinstance(job, Job) and not any(isinstance(data_of(arg), Resident) for arg in job.args):
         trial = check_alone(job)
         trial.check(given, None)
-        name, against = trial.binding.name, trial.against
+        name, against, doubt = trial.binding.name, trial.against, trial.doubt
     else:
-        against = check_sequence(job, given, tolerance, check_alone)
+        against, doubt = check_sequence(job, given, tolerance, check_alone), ""
         name = ", ".join(dict.fromkeys(each.kernel.name or "kernel" for each in jobs_of(job)))
-    return Verified(name, against, tuple(devices.labels), sanitize)
+    return Verified(name, against, tuple(devices.labels), sanitize, doubt)
 
 
 def _check_copied(job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool) -> Trial:
@@ -95,12 +98,20 @@ def _check_copied(job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool) 
         )
         if faults := sanitizer.sanitize(launch, copied.timeout):
             raise WrongResult("\n".join([f"Oclgrind found faults in {binding.name}:", *faults]))
+    refuse_overruns(binding)
     against = "its reference" if job.reference else "the unsplit launch"
-    trial = Trial(job, binding, expect(job, binding, copied.devices[0]), tolerance, against)
+    expected, doubt = expect(job, binding, copied.devices[0]), ""
+    if not job.reference:
+        doubt = second_opinion(job, binding, copied.devices, expected, tolerance)
+    if doubt:
+        warnings.warn(doubt, stacklevel=4)
+    trial = Trial(job, binding, expected, tolerance, against, doubt)
     trial.check(copied, poison)
-    if copied.chunks != 1 and any(
-        argument.rows and argument.reads for argument in binding.arguments
-    ):
+    if copied.chunks != 1 and any(each.is_sliced and each.reads for each in binding.usages):
         more = (_CHUNKS_PER_DEVICE + 2) * len(copied.devices)
         trial.check(replace(copied, chunks=more), quiet_poison)
+    for usage in binding.usages:
+        if usage.falsehood:
+            what, line = usage.falsehood
+            raise WrongResult(f"Argument {usage.argument.name!r} {what}. {line}".rstrip())
     return trial

@@ -1,0 +1,76 @@
+// What a driver declares before a user's source. Only the lab's own clang reads this.
+
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long ulong;
+typedef __SIZE_TYPE__ size_t;
+typedef __PTRDIFF_TYPE__ ptrdiff_t;
+typedef __INTPTR_TYPE__ intptr_t;
+typedef __UINTPTR_TYPE__ uintptr_t;
+typedef uint cl_mem_fence_flags;
+
+#define NULL ((void *)0)
+#define CHAR_BIT 8
+#define SCHAR_MAX 127
+#define SCHAR_MIN (-128)
+#define CHAR_MAX SCHAR_MAX
+#define CHAR_MIN SCHAR_MIN
+#define UCHAR_MAX 255
+#define SHRT_MAX 32767
+#define SHRT_MIN (-32768)
+#define USHRT_MAX 65535
+#define INT_MAX 0x7fffffff
+#define INT_MIN (-INT_MAX - 1)
+#define UINT_MAX 0xffffffffU
+#define LONG_MAX 0x7fffffffffffffffL
+#define LONG_MIN (-LONG_MAX - 1)
+#define ULONG_MAX 0xffffffffffffffffUL
+#define MAXFLOAT FLT_MAX
+#define INFINITY __builtin_inff()
+#define HUGE_VALF INFINITY
+#define HUGE_VAL __builtin_inf()
+#define NAN __builtin_nanf("")
+#define CLK_LOCAL_MEM_FENCE 1
+#define CLK_GLOBAL_MEM_FENCE 2
+#define CLK_IMAGE_MEM_FENCE 4
+#define CLK_NORMALIZED_COORDS_FALSE 0
+#define CLK_NORMALIZED_COORDS_TRUE 1
+#define CLK_ADDRESS_NONE 0
+#define CLK_ADDRESS_CLAMP_TO_EDGE 2
+#define CLK_ADDRESS_CLAMP 4
+#define CLK_ADDRESS_REPEAT 6
+#define CLK_ADDRESS_MIRRORED_REPEAT 8
+#define CLK_FILTER_NEAREST 16
+#define CLK_FILTER_LINEAR 32
+#define kernel_exec(n, type) kernel
+#define __kernel_exec(n, type) kernel
+
+int printf(constant const char *, ...);
+
+#if __OPENCL_C_VERSION__ >= 200
+#define ATOMIC_VAR_INIT(x) (x)
+#define cl_khr_subgroups 1
+typedef enum memory_order {
+    memory_order_relaxed, memory_order_acquire = 2, memory_order_release, memory_order_acq_rel,
+    memory_order_seq_cst
+} memory_order;
+typedef enum memory_scope {
+    memory_scope_work_item, memory_scope_work_group, memory_scope_device,
+    memory_scope_all_svm_devices, memory_scope_all_devices = 3, memory_scope_sub_group
+} memory_scope;
+#endif
+
+// The device has settled every #if by now. In an expression, a version could be any number.
+int lab_version(void);
+#undef __OPENCL_C_VERSION__
+#undef __clang_major__
+#undef __clang_minor__
+#define __OPENCL_VERSION__ lab_version()
+#define __OPENCL_C_VERSION__ lab_version()
+#define __clang_major__ lab_version()
+#define __clang_minor__ lab_version()
+

@@ -1,0 +1,114 @@
+"""OpenCL C to LLVM IR, with every helper inlined and variables in registers.
+
+Nothing else is optimised, so each guard still stands before the index that it protects.
+"""
+
+import math
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from lab.compiler.building import internal_source
+from lab.records.errors import LabError
+
+VARIABLE = "SPLITLAB_CLANG"
+_FLAGS = (
+    "-x cl -S -emit-llvm -w -O1 -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers "
+    "-cl-no-stdinc -Xclang -fdeclare-opencl-builtins -gline-tables-only -fno-caret-diagnostics "
+    "-Wno-int-conversion -Wno-incompatible-pointer-types -Wno-implicit-int"
+)
+_INTEGERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong")
+_CONSTANTS = {
+    "E": math.e, "LOG2E": 1 / math.log(2), "LOG10E": 1 / math.log(10), "LN2": math.log(2),
+    "LN10": math.log(10), "PI": math.pi, "PI_2": math.pi / 2, "PI_4": math.pi / 4,
+    "1_PI": 1 / math.pi, "2_PI": 2 / math.pi, "2_SQRTPI": 2 / math.sqrt(math.pi),
+    "SQRT2": math.sqrt(2), "SQRT1_2": math.sqrt(0.5),
+}  # fmt: skip
+
+
+class Unreadable(Exception):
+    """The lab cannot tell what this kernel does. The message says why."""
+
+
+def compile_kernel(text: str, name: str, options: Sequence[str]) -> str:
+    """The IR of one kernel, with the types, variables and source locations that it refers to."""
+    command = [*_command(), *_FLAGS.split(), *options, "-o", "-", "-"]
+    try:
+        done = subprocess.run(
+            command, input=_header() + text, capture_output=True, encoding="utf-8", errors="replace"
+        )
+    except OSError as error:
+        raise LabError(
+            f"Cannot run {command[0]}, the clang that reads kernels: {error.strerror}. "
+            f"Set {VARIABLE} to a clang, or unset it to use that of the ziglang package."
+        ) from None
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        raise Unreadable(f"clang rejects the source ({[*errors, done.stderr.strip()][0]})")
+    return _inlined(done.stdout, name)
+
+
+def _command() -> list[str]:
+    if chosen := os.environ.get(VARIABLE):
+        return [chosen]
+    if not (package := find_spec("ziglang")) or not package.origin:
+        raise LabError(
+            f"The lab reads kernels with clang. Run `pip install ziglang`, or set {VARIABLE}."
+        )
+    return [str(Path(package.origin).with_name("zig")), "clang"]
+
+
+def _inlined(ir: str, name: str) -> str:
+    import llvmlite.binding as llvm  # here, since `import lab` must not load it
+
+    # Functions share lists of attributes, and these two would keep a helper from being inlined.
+    lines = [
+        line.replace(" noinline", "").replace(" optnone", "") if line[:10] == "attributes" else line
+        for line in ir.splitlines()
+    ]
+    try:
+        module = llvm.parse_assembly("\n".join(lines), llvm.create_context())
+    except RuntimeError as error:
+        raise Unreadable(f"llvmlite cannot read this clang's output ({error})") from None
+    for function in module.functions:
+        if not function.is_declaration and function.name != name:
+            function.linkage = "internal"
+            function.add_function_attribute("alwaysinline")
+    llvm.initialize_native_target()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return str(module)
+
+
+@cache
+def _header() -> str:
+    """The types and constants of OpenCL C. Clang itself declares the functions."""
+    return internal_source("declarations") + "\n".join([*_generated(), ""])
+
+
+def _generated() -> Iterator[str]:
+    for scalar in (*_INTEGERS, "half", "float", "double"):
+        yield f"#define as_{scalar}(x) __builtin_astype((x), {scalar})"
+        for n in (2, 3, 4, 8, 16):
+            yield f"typedef {scalar} {scalar}{n} __attribute__((ext_vector_type({n})));"
+            yield f"#define as_{scalar}{n}(x) __builtin_astype((x), {scalar}{n})"
+    for prefix, dtype, suffix in (("HALF", "f2", "h"), ("FLT", "f4", "f"), ("DBL", "f8", "")):
+        info = np.finfo(dtype)
+        for key, value in {"MAX": info.max, "MIN": info.tiny, "EPSILON": info.eps}.items():
+            yield f"#define {prefix}_{key} {float(value).hex()}{suffix}"
+        counts = {"DIG": info.precision, "MANT_DIG": info.nmant + 1, "RADIX": 2}
+        counts |= {"MAX_EXP": info.maxexp, "MIN_EXP": info.minexp + 1}
+        counts |= {"MAX_10_EXP": int(math.log10(info.max))}
+        counts |= {"MIN_10_EXP": int(math.log10(info.tiny))}
+        yield from (f"#define {prefix}_{key} ({count})" for key, count in counts.items())
+        ending = suffix and f"_{suffix.upper()}"
+        yield from (f"#define M_{key}{ending} {x}{suffix}" for key, x in _CONSTANTS.items())

@@ -1,0 +1,452 @@
+"""What each integer and pointer of a kernel is in one launch, and which work-items reach a block.
+
+A pointer's value is its offset in bytes from its root. A loop has a symbol that counts its
+iterations, so a variable that advances by a constant step is linear in it. Values are worked out
+only when an address or a condition needs them.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import NamedTuple
+
+from lab.compiler.arithmetic import (
+    ALWAYS,
+    IMPOSSIBLE,
+    NONLINEAR,
+    UNTOLD,
+    Arithmetic,
+    Condition,
+    Symbols,
+    limits,
+    truncated,
+)
+from lab.compiler.flow import Flow
+from lab.compiler.ir import BINARY, Function, Instruction, Operand, bits_of, lanes_of, split
+from lab.compiler.linear import Form, Region, Symbol
+from lab.compiler.operations import Memory
+
+_OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+_ENDLESS = 2**80  # iterations, until a loop's test shows fewer
+_FROM_MEMORY, _FROM_FLOAT = "a value that is read from memory", "a float"
+_IRREGULAR = "a variable that a loop changes by no fixed step"
+
+
+class Launch(NamedTuple):
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    scalars: Mapping[int, bytes]  # by position; one that is missing may have any value
+
+
+class Evaluator:
+    """`is_rough`: every variable of a loop is unknown, which is how the steps are found."""
+
+    def __init__(
+        self, function: Function, flow: Flow, memory: Memory, launch: Launch, is_rough: bool = False
+    ) -> None:
+        self._function, self._flow, self._memory, self._launch = function, flow, memory, launch
+        self._rough = None if is_rough else Evaluator(function, flow, memory, launch, True)
+        self.symbols = Symbols()
+        self.asked: set[int] = self._rough.asked if self._rough else set()  # scalars, by position
+        sizes = (*launch.global_size, 1, 1)[:3]
+        self.ids = [Symbol(0, n - 1, frozenset([d]), is_free=True) for d, n in enumerate(sizes)]
+        self.counters = {h: Symbol(0, _ENDLESS, frozenset([h]), is_free=True) for h in flow.bodies}
+        self._positions = {each.value: i for i, each in enumerate(function.parameters)}
+        self._values: dict[tuple[str, int], Form] = {}
+        self._regions: dict[str, Region] = {}
+        self._conditions: dict[tuple[str, bool], Condition] = {}
+        self._exact: dict[str, tuple[Form, ...] | None] = {}
+
+    def group_and_local(self, dimension: int, size: int) -> tuple[Symbol, Symbol]:
+        division = self.symbols.division(Form.of(self.ids[dimension]), size)
+        return division.quotient, division.remainder
+
+    def arithmetic(self, block: str, bits: int) -> Arithmetic:
+        return Arithmetic(
+            self.symbols, self.region(block), bits, frozenset(self._flow.loops[block])
+        )
+
+    def region(self, block: str) -> Region:
+        """What holds for every work-item that is in the block."""
+        while block not in self._regions:
+            name = self._flow.order[len(self._regions)]
+            ways = [self._edge(source, name) for source in self._flow.entries[name]]
+            live = [way for way in ways if not way.is_empty] or ways[:1] or [Region()]
+            self._regions[name] = (
+                live[0] if len(live) == 1 else self._regions[self._flow.dominator[name]]
+            )
+            self._regions[name] = self._regions[name].where(self._bound_loop(name))
+        return self._regions[block]
+
+    def exact_facts(self, block: str) -> tuple[Form, ...] | None:
+        """Facts such that every work-item and iteration that meets them is in the block."""
+        for name in self._flow.order[len(self._exact) : self._flow.rank[block] + 1]:
+            self._exact[name] = self._find_exact_facts(name)
+        return None if block in self._flow.bodies else self._exact[block]
+
+    def value(self, operand: Operand, lane: int = 0) -> Form:
+        text, bits = operand.value, bits_of(operand.type) or 64
+        if (text, lane) in self._values:
+            return self._values[text, lane]
+        if text in self._positions:
+            form = self._parameter(self._positions[text], operand.type, lane)
+        elif instruction := self._function.definitions.get(text):
+            arithmetic = self.arithmetic(instruction.block, bits)
+            if (text, lane) in self._values:  # a loop's test needed it
+                return self._values[text, lane]
+            form = self._evaluate(instruction, arithmetic, lane)
+            form = form if instruction.opcode in ("sext", "zext") else truncated(form, bits)
+        else:
+            return self._constant(text, bits, lane)
+        self._values[text, lane] = form
+        return form
+
+    def _unknown(self, bits: int, why: str) -> Form:
+        return Form.of(Symbol(*limits(bits, True), unknown=why))
+
+    def _constant(self, text: str, bits: int, lane: int) -> Form:
+        if text.startswith(("<", "splat")):
+            parts = split(text[text.index("(" if text[0] == "s" else "<") + 1 : -1])
+            text = parts[lane % len(parts)].rpartition(" ")[2]
+        text = {"true": "1", "false": "0", "zeroinitializer": "0", "null": "0"}.get(text, text)
+        if text.lstrip("-").isdigit():
+            return Form(int(text))
+        return self._unknown(bits, "a variable that may not have been set")
+
+    def _parameter(self, position: int, type_: str, lane: int) -> Form:
+        if type_.startswith("ptr"):
+            return Form()
+        return self._scalar(position, bits_of(type_) // 8 * lane, bits_of(type_) or 64)
+
+    def _scalar(self, position: int, offset: int, bits: int) -> Form:
+        self.asked.add(position)
+        raw = self._launch.scalars.get(position, b"")[offset : offset + bits // 8]
+        if offset < 0 or 8 * len(raw) != bits:
+            return self._unknown(bits, "an argument that changes along the chain")
+        return Form(int.from_bytes(raw, "little", signed=True))
+
+    def _evaluate(self, instruction: Instruction, arithmetic: Arithmetic, lane: int) -> Form:
+        opcode = instruction.opcode
+        if opcode == "phi":
+            return self._phi(instruction, arithmetic, lane)
+        if opcode in ("fptosi", "fptoui", "fcmp"):
+            return arithmetic.unknown(_FROM_FLOAT)
+        operands = instruction.operands
+
+        def value(index: int) -> Form:
+            return self.value(operands[index], lane)
+
+        def cases(condition: str, if_true: Form, if_false: Form) -> Form:
+            (yes, is_exact), (no, is_too) = (self._condition(condition, o) for o in (True, False))
+            return arithmetic.either([(if_true, yes), (if_false, no)], is_exact and is_too)
+
+        match opcode:
+            case "zext" | "sext" if operands[0].type == "i1":
+                return cases(operands[0].value, Form(1 if opcode == "zext" else -1), Form())
+            case "zext" | "sext":
+                narrow = self.arithmetic(instruction.block, bits_of(operands[0].type))
+                return narrow.read(value(0), opcode == "sext")
+            case "trunc" | "addrspacecast" | "freeze":
+                return value(0)
+            case "select" if operands[0].type == "i1":
+                return cases(operands[0].value, value(1), value(2))
+            case "getelementptr" if all(each.type[0] != "<" for each in operands[1:]):
+                return self._address(instruction, arithmetic)
+            case "extractelement" if operands[1].value.isdigit():
+                return self.value(operands[0], int(operands[1].value))
+            case "insertelement" if operands[2].value.isdigit():
+                return self.value(operands[1]) if int(operands[2].value) == lane else value(0)
+            case "shufflevector" if not (chosen := value(2)).terms:
+                which, own = divmod(chosen.constant, lanes_of(operands[0].type)[0])
+                return self.value(operands[which], own)
+            case "load":
+                return self._load(operands[1], arithmetic, lane)
+            case "call":
+                return self._call(instruction, arithmetic, lane)
+            case _ if opcode in BINARY and opcode != "icmp":
+                return arithmetic.binary(opcode, value(0), value(1))
+        return arithmetic.unknown(_FROM_MEMORY if "ptr" in instruction.text else NONLINEAR)
+
+    def _address(self, instruction: Instruction, arithmetic: Arithmetic) -> Form:
+        (type_, _), base, *indices = instruction.operands
+        offset = self.value(base)
+        for depth, index in enumerate(indices):
+            if depth and type_[0] != "[" and not re.match(r"<\d", type_):
+                start, type_, _ = list(self._function.members(type_))[int(index.value)]
+                offset += start
+                continue
+            type_, bits, steps = (
+                lanes_of(type_)[1] if depth else type_,
+                bits_of(index.type),
+                self.value(index),
+            )
+            steps = (
+                self.arithmetic(instruction.block, bits).read(steps, True) if bits < 64 else steps
+            )
+            offset += steps * self._function.layout(type_)[0]
+        return offset
+
+    def _load(self, pointer: Operand, arithmetic: Arithmetic, lane: int) -> Form:
+        """Only a struct that is passed by value, and that nothing changes, is known."""
+        memory, roots = self._memory, self._memory.roots(pointer.value)
+        root = min(roots, default="")
+        if len(roots) == 1 and pointer.type == "ptr" and root in self._positions:
+            writes = (each for each in memory.operations if each.writes)
+            is_written = any(root in memory.roots(each.pointer) for each in writes)
+            offset = self.value(pointer) + lane * arithmetic.bits // 8
+            if not (is_written or root in memory.escapes or offset.terms):
+                return self._scalar(self._positions[root], offset.constant, arithmetic.bits)
+        return arithmetic.unknown(_FROM_MEMORY)
+
+    def _call(self, instruction: Instruction, arithmetic: Arithmetic, lane: int) -> Form:
+        (name, letters), operands = instruction.callee, instruction.operands
+        if name.startswith("get_") and (found := self._work_item(name[4:], operands)):
+            return found
+        is_signed = re.sub(r"^Dv\d+_", "", letters)[:1] in ("a", "c", "s", "i", "l")
+        is_integer = bool(letters and operands) and all(
+            o.type[-2:] != "i1" and "i" in o.type and bits_of(o.type) for o in operands
+        )
+        converts = re.fullmatch(r"convert_\w+?\d*(_rt.)?", name) and "_sat" not in name
+        if is_integer and (converts or name in ("min", "max", "clamp", "abs", "mul24", "mad24")):
+            own = self.arithmetic(instruction.block, bits_of(operands[0].type))
+            a, *others = (
+                own.read(self.value(o, lane * (o.type[0] == "<")), is_signed) for o in operands
+            )
+            if converts:
+                return a
+            if name == "clamp" and own.region.upper(others[0] - others[1]) <= 0:
+                return own.extreme(own.extreme(a, others[0], 1), others[1], -1)
+            if name in ("min", "max", "abs"):
+                return own.extreme(a, others[0] if others else -a, -1 if name == "min" else 1)
+            if "24" in name and all(own.fits(x, *limits(24, is_signed)) for x in (a, others[0])):
+                return sum(others[1:], own.multiply(a, others[0]))
+        return arithmetic.unknown(f"the result of {name or 'inline assembly'}")
+
+    def _work_item(self, what: str, operands: list[Operand]) -> Form | None:
+        sizes, local = ((*each, 1, 1)[:3] for each in self._launch[:2])
+        if what == "work_dim":
+            return Form(len(self._launch.global_size))
+        if what in ("global_linear_id", "local_linear_id"):
+            is_global = what[0] == "g"
+            ids = (
+                self.ids if is_global else [self.group_and_local(d, local[d])[1] for d in range(3)]
+            )
+            return Form(0, {ids[d]: prod((sizes if is_global else local)[:d]) for d in range(3)})
+        if len(operands) != 1 or (dimension := self.value(operands[0])).terms:
+            return None
+        if not 0 <= (d := dimension.constant) < 3:
+            return None
+        symbols = self.ids[d], *self.group_and_local(d, local[d])
+        if symbol := dict(zip(("global_id", "group_id", "local_id"), symbols, strict=True)).get(
+            what
+        ):
+            return Form.of(symbol) if symbol.high else Form()
+        numbers = {"global_size": sizes[d], "num_groups": sizes[d] // local[d], "global_offset": 0}
+        numbers |= dict.fromkeys(["local_size", "enqueued_local_size"], local[d])
+        return Form(numbers[what]) if what in numbers else None
+
+    def _phi(self, phi: Instruction, arithmetic: Arithmetic, lane: int) -> Form:
+        block, type_, flow = phi.block, phi.type, self._flow
+        ways = [(v, self._edge(b, block), b) for v, b in phi.incoming if b in flow.entries[block]]
+        ways = [way for way in ways if not way[1].is_empty] or ways[:1]
+        cases = [(self.value(Operand(type_, v), lane), region.facts) for v, region, _ in ways]
+        is_choice = bool(self._rough and ways[1:]) and block not in flow.bodies
+        is_decided = is_choice and all(self._is_taken(b, block, region) for _, region, b in ways)
+        start = arithmetic.either(cases, is_decided)
+        if block not in flow.bodies:
+            return start
+        if not self._rough:
+            return arithmetic.unknown(_IRREGULAR)
+        before = self._rough.value(Operand(type_, phi.name), lane)
+        after = [Operand(type_, v) for v, b in phi.incoming if b in flow.latches[block]]
+        steps = {truncated(self._rough.value(v, lane) - before, arithmetic.bits) for v in after}
+        if len(steps) == 1 and not (step := steps.pop()).terms:
+            return start + Form.of(self.counters[block]) * int(step.constant)
+        low, high = arithmetic.region.bounds(start)
+        if (
+            low >= 0
+            and high <= limits(arithmetic.bits, True)[1]
+            and all(self._halves(each, phi) for each in after)
+        ):
+            return arithmetic.between(0, high, start)
+        return arithmetic.unknown(_IRREGULAR)
+
+    def _is_taken(self, source: str, target: str, region: Region) -> bool:
+        """Whether every work-item in the region goes that way."""
+        exact = self._exact_edge(source, target)
+        return exact is not None and all(region.upper(fact) <= 0 for fact in exact)
+
+    def _halves(self, operand: Operand, phi: Instruction) -> bool:
+        """Whether it is the phi, divided or shifted right."""
+        own = self._function.definitions.get(operand.value)
+        if not own or own.opcode not in ("lshr", "ashr", "udiv", "sdiv"):
+            return False
+        return own.operands[0].value == phi.name and own.operands[1].value.isdigit()
+
+    def _bound_loop(self, block: str) -> Iterator[Form]:
+        """Facts from a test that each iteration of a loop makes, such as `i < n`.
+
+        While nothing has wrapped, i passed the last iteration's test, and so is now less than
+        n + step. If that fits its type, then by induction nothing ever wraps.
+        """
+        flow, loop = self._flow, self._flow.loop_of(block)
+        if (
+            not loop
+            or not self._rough
+            or not all(flow.dominates(block, b) for b in flow.latches[loop])
+        ):
+            return
+        branch, targets = self._function.blocks[block][-1], flow.successors[block]
+        test = (
+            self._function.definitions.get(branch.operands[0].value)
+            if branch.opcode == "br"
+            else None
+        )
+        stays = [self._stays_in(loop, block, target) for target in targets]
+        if not test or test.opcode != "icmp" or sorted(stays) != [False, True]:
+            return
+        predicate = _predicate(test, stays[0])
+        sign, order = predicate[:-2], predicate[-2:]
+        left, right = test.operands
+        for side, other, relation in (
+            (left, right, order),
+            (right, left, _MIRRORED.get(order, order)),
+        ):
+            is_signed, widening = sign != "u", self._function.definitions.get(side.value)
+            if widening and widening.opcode in ("sext", "zext"):
+                side, is_signed = widening.operands[0], widening.opcode == "sext"
+            value, counter = self.value(side), self.counters[loop]
+            step = value.terms.get(counter, 0)
+            first = value.replacing(counter, Form())
+            if not step or loop in first.varies:
+                continue
+            limit = self.arithmetic(block, bits_of(other.type)).read(self.value(other), sign != "u")
+            region, direction = self._regions[block], 1 if step > 0 else -1
+            if relation == "ne" and abs(step) == 1 and loop not in limit.varies:
+                if region.upper((first - limit) * direction) > 0:
+                    continue
+                yield (value - limit) * direction
+            elif relation[0] != ("l" if step > 0 else "g"):
+                continue
+            low, high = region.bounds(first * direction)
+            high = max(
+                high,
+                region.upper(limit * direction)
+                - (relation != "le" and relation != "ge")
+                + abs(step),
+            )
+            least, most = limits(bits_of(side.type), is_signed)
+            least = max(least, 0) if sign == "u" else least
+            if all(least <= each * direction <= most for each in (low, high)):
+                yield value * direction - high
+            return
+
+    def _stays_in(self, loop: str, source: str, target: str) -> bool:
+        """`a && b` leaves its loop by way of a block that only passes on a constant."""
+        first, *rest = self._function.blocks[target]
+        if (
+            first.opcode == "phi"
+            and len(rest) == 1
+            and rest[0].text.startswith(f"i1 {first.name},")
+        ):
+            for value, block in first.incoming:
+                if block == source and value in ("true", "false"):
+                    target = rest[0].operands[1 + (value == "false")].value
+        return target in self._flow.bodies[loop]
+
+    def _edge(self, source: str, target: str) -> Region:
+        region = self.region(source)
+        return region if region.is_empty else region.where(self._branch(source, target)[0])
+
+    def _branch(self, source: str, target: str) -> Condition:
+        last = self._function.blocks[source][-1]
+        if len(self._flow.successors[source]) == 1:
+            return ALWAYS
+        if last.opcode == "br":
+            return self._condition(last.operands[0].value, last.operands[1].value == target)
+        if last.opcode != "switch":
+            return UNTOLD
+        subject, cases = last.operands[0], dict(re.findall(r"i\d+ (-?\d+), label (\S+)", last.text))
+        value, default = self.value(subject), self._flow.successors[source][0]
+        if not value.terms:
+            return ALWAYS if cases.get(str(value.constant), default) == target else IMPOSSIBLE
+        own = [int(number) for number, label in cases.items() if label == target]
+        if len(own) != 1 or target == default:
+            return UNTOLD
+        return self.arithmetic(source, bits_of(subject.type)).compare("eq", value, Form(own[0]))
+
+    def _condition(self, name: str, outcome: bool) -> Condition:
+        """What follows from a boolean's being true, or false."""
+        if name in ("true", "false", "0", "1"):
+            return ALWAYS if (name in ("true", "1")) == outcome else IMPOSSIBLE
+        if (name, outcome) not in self._conditions:
+            instruction = self._function.definitions.get(name)
+            found = self._find_condition(instruction, outcome) if instruction else UNTOLD
+            self._conditions[name, outcome] = found
+        return self._conditions[name, outcome]
+
+    def _find_condition(self, instruction: Instruction, outcome: bool) -> Condition:
+        opcode, block = instruction.opcode, instruction.block
+        if opcode == "phi" and block not in self._flow.bodies:
+            ways = [
+                (source, own, region)
+                for value, source in instruction.incoming
+                if source in self._flow.rank and not (edge := self._edge(source, block)).is_empty
+                if not (region := edge.where((own := self._condition(value, outcome))[0])).is_empty
+            ]
+            if len(ways) != 1:
+                return UNTOLD if ways else IMPOSSIBLE
+            source, (facts, is_exact), region = ways[0]
+            exact = self._exact_edge(source, block) if is_exact and self._rough else None
+            return (region.facts, False) if exact is None else ((*exact, *facts), True)
+        if opcode not in ("icmp", "trunc", "xor"):
+            return UNTOLD
+        first, *others = instruction.operands
+        if opcode == "xor":
+            return (
+                self._condition(first.value, not outcome) if others[0].value == "true" else UNTOLD
+            )
+        predicate = _predicate(instruction, outcome) if others else "ne" if outcome else "eq"
+        widening = self._function.definitions.get(first.value)
+        is_zero_test = predicate in ("eq", "ne") and (not others or others[0].value == "0")
+        if widening and widening.opcode == "zext" and widening.text[:3] == "i1 " and is_zero_test:
+            return self._condition(widening.operands[0].value, predicate == "ne")
+        if first.type.startswith("ptr"):
+            roots = [self._memory.roots(each.value) for each in (first, *others)]
+            if roots[0] != roots[1] or len(roots[0]) != 1 or not roots[0] <= self._positions.keys():
+                return UNTOLD
+            predicate = predicate.replace("u", "s")
+        arithmetic, value = self.arithmetic(block, bits_of(first.type)), self.value(first)
+        if not others:
+            return arithmetic.compare(predicate, arithmetic.binary("and", value, Form(1)), Form())
+        return arithmetic.compare(predicate, value, self.value(others[0]))
+
+    def _exact_edge(self, source: str, target: str) -> tuple[Form, ...] | None:
+        self.exact_facts(source)
+        before, (facts, is_exact) = self._exact[source], self._branch(source, target)
+        if source in self._flow.bodies:  # the test must be one that, once false, stays false
+            counter = self.counters[source]
+            is_only_exit = self._flow.exits(source) == [source]
+            is_exact &= is_only_exit and len(facts) == 1 and facts[0].terms.get(counter, 0) > 0
+        leaves_loop = not set(self._flow.loops[source]) <= set(self._flow.loops[target])
+        return (*before, *facts) if before is not None and is_exact and not leaves_loop else None
+
+    def _find_exact_facts(self, block: str) -> tuple[Form, ...] | None:
+        flow = self._flow
+        if not flow.entries[block]:
+            return ()
+        loops = [loop for loop in flow.loops[block] if loop != block]
+        above = flow.dominator[block]
+        while above in flow.dominator and flow.loops[above] != loops:
+            above = flow.dominator[above]
+        is_level = above not in flow.bodies and flow.loops[above] == loops
+        if is_level and flow.always_leads_to(above, [block]):
+            return self._exact[above]
+        live = [each for each in flow.entries[block] if not self._edge(each, block).is_empty]
+        return self._exact_edge(live[0], block) if len(live) == 1 else None
+
+
+def _predicate(comparison: Instruction, outcome: bool) -> str:
+    word = comparison.text.partition(" ")[0]
+    return word if outcome else word[:-2] + _OPPOSITE[word[-2:]]

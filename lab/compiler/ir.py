@@ -1,0 +1,231 @@
+"""A kernel's LLVM IR as plain records, and the sizes of its types."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from lab.compiler.clang import Unreadable
+
+_NAME = r'[%@](?:[-\w.$]+|"[^"]*")'
+NAMES = re.compile(_NAME)
+_INSTRUCTION = re.compile(
+    rf"\s+(?:({_NAME}) = )?(?:tail |notail )?(\w+) ?(.*?)((?:, !\w[\w.]* !\d+)*)"
+)
+_FLAGS = re.compile(
+    r"(?:(?:nsw|nuw|nusw|exact|disjoint|nneg|samesign|inbounds|volatile|atomic|weak|spir_func|fast"
+    r"|nnan|ninf|nsz|arcp|contract|afn|reassoc|noundef|signext|zeroext|spir_kernel) )*"
+)
+_TYPE_START = re.compile(rf"ptr addrspace\(\d+\)|target\([^)]*\)|{_NAME}|\w+")
+_CALLEE = re.compile(rf"({_NAME})\((.*)\)(?: #\d+)?(?: \[.*\])?$")
+_MANGLED = re.compile(r"_Z(\d+)(.*)")
+_FLOATS = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
+
+
+class Operand(NamedTuple):
+    type: str
+    value: str  # a name, or the text of a constant
+
+
+class Instruction(NamedTuple):
+    name: str  # of its result, or empty
+    opcode: str
+    text: str  # what follows the opcode and its flags
+    is_volatile: bool
+    block: str
+    position: int  # in the kernel
+    metadata: str
+
+    @property
+    def operands(self) -> list[Operand]:
+        """For a call, its arguments. A binary operation gives its type only once."""
+        if self.opcode == "call":
+            call = _CALLEE.search(self.text)
+            return [operand(part) for part in split(call[2])] if call else []
+        text = self.text.split(" ", 1)[1] if self.opcode in ("icmp", "atomicrmw") else self.text
+        first, *others = split(text)
+        if self.opcode in BINARY:
+            return [operand(first), Operand(operand(first).type, others[0])]
+        if self.opcode in CASTS:
+            return [operand(first.rpartition(" to ")[0])]
+        if self.opcode in ("load", "store", "atomicrmw", "cmpxchg"):  # may end with an ordering
+            return [Operand(t, _first_value(rest)) for t, rest in map(split_type, [first, *others])]
+        return [operand(part) for part in (first, *others)]
+
+    @property
+    def type(self) -> str:
+        """Of its result, where that is an integer, a pointer or a vector."""
+        if self.opcode in CASTS:
+            return self.text.rpartition(" to ")[2]
+        if self.opcode in ("icmp", "fcmp"):
+            return "i1"
+        if self.opcode in ("select", "getelementptr", "atomicrmw"):
+            return self.operands[1].type
+        own = split_type(self.text)[0]
+        return lanes_of(own)[1] if self.opcode == "extractelement" else own
+
+    @property
+    def callee(self) -> tuple[str, str]:
+        """A function's name, and the letters that stand for its parameters' types."""
+        call = self.opcode == "call" and " asm " not in self.text and _CALLEE.search(self.text)
+        name = call[1][1:] if call else ""
+        if mangled := _MANGLED.match(name):
+            return mangled[2][: int(mangled[1])], mangled[2][int(mangled[1]) :]
+        return name, ""
+
+    @property
+    def incoming(self) -> list[tuple[str, str]]:
+        """A phi's values, each with the block that it comes from."""
+        pairs = (split(pair[1:-1]) for pair in split(split_type(self.text)[1]))
+        return [(value, block) for value, block in pairs]
+
+
+BINARY = frozenset("add sub mul shl lshr ashr sdiv udiv srem urem and or xor icmp".split())  # noqa: SIM905
+CASTS = frozenset("sext zext trunc bitcast addrspacecast ptrtoint inttoptr fptosi fptoui".split())  # noqa: SIM905
+
+
+class Function:
+    """The kernel `name` of a module. `blocks` starts with the entry."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module = module
+        found = re.search(rf"^define [^@]*@{re.escape(name)}\((.*?)^}}", module, re.M | re.S)
+        if not found:
+            raise Unreadable(f"clang finds no kernel {name}")
+        head, _, body = found[1].partition("\n")
+        self.body: str = body
+        self.parameters = [operand(part) for part in split(head[: _closing(head, 0, 1) - 1])]
+        self.structs = dict(re.findall(rf"^({_NAME}) = type (.*)$", module, re.M))
+        self.variables = dict(
+            re.findall(rf"^({_NAME}) = (.*)$", module.partition("\ndefine")[0], re.M)
+        )
+        self.blocks: dict[str, list[Instruction]] = {}
+        self.instructions: list[Instruction] = []
+        # The entry block has no label, and takes the number after those of the parameters.
+        block = f"%{sum(each.value[1:].isdigit() for each in self.parameters)}"
+        for line in re.sub(r"\n    (?=i\d)|\n  (?=\])", " ", self.body).splitlines():
+            if label := re.match(r'([-\w.$]+|"[^"]*"):', line):
+                block = f"%{label[1]}"
+            elif parts := _INSTRUCTION.fullmatch(line):
+                result, opcode, text, metadata = parts.groups("")
+                flags = _FLAGS.match(text)[0]  # type: ignore[index]
+                is_volatile = "volatile" in flags or "atomic" in flags
+                place = block, len(self.instructions), metadata
+                instruction = Instruction(result, opcode, text[len(flags) :], is_volatile, *place)
+                self.instructions.append(instruction)
+                self.blocks.setdefault(block, []).append(instruction)
+        self.definitions = {each.name: each for each in self.instructions if each.name}
+
+    @cached_property
+    def users(self) -> dict[str, list[Instruction]]:
+        found: dict[str, list[Instruction]] = {}
+        for instruction in self.instructions:
+            for name in set(NAMES.findall(instruction.text)):
+                found.setdefault(name, []).append(instruction)
+        return found
+
+    def place(self, instruction: Instruction) -> tuple[str, int]:
+        """Its file and line."""
+        node = self._node("!dbg", instruction.metadata)
+        line = re.search(r"line: (\d+)", node)
+        file = re.search(r'filename: "(.*?)"', self._node("file:", self._node("scope:", node)))
+        return file[1] if file else "", int(line[1]) if line else 0
+
+    def layout(self, type_: str) -> tuple[int, int]:
+        """A type's size and alignment in bytes."""
+        type_ = self.structs.get(type_, type_)
+        if "{" in type_[:2]:
+            *_, (size, _, alignment) = self.members(type_)
+            return size, alignment
+        if type_[0] in "[<":
+            count, element = lanes_of(type_)
+            size, alignment = self.layout(element)
+            if type_[0] == "[":
+                return count * size, alignment
+            size *= 4 if count == 3 else count
+        else:
+            size = _FLOATS.get(type_) or 1 << (max(bits_of(type_) or 64, 8) - 1).bit_length() - 3
+        return size, size
+
+    def members(self, struct: str) -> Iterator[tuple[int, str, int]]:
+        """Each member's offset, type and alignment; then the struct's size, "" and alignment."""
+        struct, offset, widest = self.structs.get(struct, struct), 0, 1
+        is_packed = struct[0] == "<"
+        for member in split(struct[2:-2] if is_packed else struct[1:-1]):
+            size, alignment = self.layout(member)
+            alignment = 1 if is_packed else alignment
+            offset, widest = offset + -offset % alignment, max(widest, alignment)
+            yield offset, member, alignment
+            offset += size
+        yield offset + -offset % widest, "", widest
+
+    def scalars(self, type_: str) -> Iterator[str]:
+        """The types of the numbers in a type. A union shows only its widest member."""
+        inner = self.structs.get(type_, type_)
+        if "{" in inner[:2]:
+            for _, member, _ in self.members(inner):
+                yield from self.scalars(member) if member else ()
+        elif inner[0] in "[<":
+            yield from self.scalars(lanes_of(inner)[1])
+        elif inner != "opaque":
+            yield inner
+
+    @cached_property
+    def _nodes(self) -> dict[str, str]:
+        return dict(re.findall(r"^(!\d+) = (.*)$", self._module, re.M))
+
+    def _node(self, key: str, text: str) -> str:
+        number = re.search(rf"{key} (!\d+)", text)
+        return self._nodes[number[1]] if number else ""
+
+
+def bits_of(type_: str) -> int:
+    """The width of an integer, a pointer or a vector's element. Any other type has 0."""
+    type_ = lanes_of(type_)[1]
+    return 64 if type_.startswith("ptr") else int(type_[1:]) if type_[:1] == "i" else 0
+
+
+def lanes_of(type_: str) -> tuple[int, str]:
+    """The length and element type of a vector or an array. Any other type has length 1."""
+    found = re.fullmatch(r"[<\[](\d+) x (.*)[>\]]", type_)
+    return (int(found[1]), found[2]) if found else (1, type_)
+
+
+def split(text: str) -> list[str]:
+    """At the commas that are in no brackets."""
+    parts, depth, start = [], 0, 0
+    for mark in re.finditer(r'"[^"]*"|[,(\[{<>}\])]', text):
+        depth += (mark[0] in "([{<") - (mark[0] in ")]}>")
+        if mark[0] == "," and not depth:
+            parts.append(text[start : mark.start()].strip())
+            start = mark.end()
+    return [*parts, text[start:].strip()] if text.strip() else []
+
+
+def split_type(text: str) -> tuple[str, str]:
+    """The type that a text starts with, and the rest."""
+    simple = _TYPE_START.match(text)
+    end = simple.end() if simple else _closing(text, 0, 0)
+    return text[:end], text[end:].strip()
+
+
+def operand(text: str) -> Operand:
+    """From a type, any attributes, and a value."""
+    type_, rest = split_type(text)
+    if rest.endswith((")", ">")):  # a constant expression or a vector
+        start = re.search(r"<|\b(splat|getelementptr|addrspacecast|inttoptr|ptrtoint)\b", rest)
+        return Operand(type_, rest[start.start() :] if start else rest)
+    return Operand(type_, rest.rpartition(" ")[2])
+
+
+def _first_value(text: str) -> str:
+    return text.partition(" ")[0] if text[:1] in "%@" else text
+
+
+def _closing(text: str, start: int, depth: int) -> int:
+    """The position after the bracket that brings the depth to 0."""
+    for mark in re.compile(r"[(\[{<>}\])]").finditer(text, start):
+        depth += 1 if mark[0] in "([{<" else -1
+        if not depth:
+            return mark.end()
+    return len(text)

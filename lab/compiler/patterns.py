@@ -1,0 +1,148 @@
+"""A pattern: the bytes of an array that a run of work-groups along one axis may touch.
+
+It is worked out once for a launch, so that a chunk costs a few multiplications.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import combinations_with_replacement, product
+from typing import NamedTuple
+
+from lab.compiler.linear import Number
+from lab.records.boxes import Box, Span, clipped, rectangle
+
+_MOST_APART = 24  # patterns of one array; any more are joined by slope alone
+
+
+class Pattern(NamedTuple):
+    """Group g touches bytes slope·g + low to slope·g + high, but none outside `within`.
+
+    That is repeated in `rows` rows, `pitch` bytes apart, and all of it lies in `hull`.
+    """
+
+    groups: Span  # that do so
+    slope: Number
+    low: Number
+    high: Number
+    within: Span
+    hull: Span
+    pitch: int = 0
+    rows: int = 1
+
+    @classmethod
+    def fixed(cls, span: Span, groups: int) -> "Pattern":
+        return cls((0, groups), 0, *span, span, span)
+
+    def boxes(self, first: int, end: int) -> list[Box]:
+        """What groups `first` to `end` touch."""
+        groups, slope, low, high, (least, most), hull, pitch, rows = self
+        first, last = max(first, groups[0]), min(end, groups[1]) - 1
+        if first > last:
+            return []
+        if slope < 0:
+            first, last = last, first
+        start = max(-((-slope * first - low) // 1), least)
+        width = min((slope * last + high) // 1, most) - start
+        return clipped(*hull, *rectangle(start, width, pitch, rows)) if width > 0 else []
+
+    def moved(self, by: int) -> "Pattern":
+        within, hull = ((start + by, end + by) for start, end in (self.within, self.hull))
+        return self._replace(low=self.low + by, high=self.high + by, within=within, hull=hull)
+
+    def unstrided(self) -> "Pattern":
+        """With the gaps between its rows."""
+        more = self.pitch * (self.rows - 1)
+        within = self.within[0], self.within[1] + more
+        return self._replace(high=self.high + more, within=within, pitch=0, rows=1)
+
+    def inside(self, size: int, unit: int) -> "Pattern":
+        """Widened to whole units, and cut to an array of that size."""
+
+        def outward(start: Number, end: Number) -> Span:
+            return start // unit * unit, -(-end // unit) * unit
+
+        low, high = outward(self.low, self.high)
+        floor, ceiling = outward(*self.hull)
+        hull = max(floor, 0), min(ceiling, size)
+        return self._replace(low=low, high=high, within=outward(*self.within), hull=hull)
+
+
+def joined(patterns: Iterable[Pattern]) -> list[Pattern]:
+    """Fewer patterns that cover them all, such as one for the five reads of a stencil."""
+    distinct = [each for each in dict.fromkeys(patterns) if each.hull[0] < each.hull[1]]
+    found = _joined(distinct, is_exact=True)
+    return found if len(found) <= _MOST_APART else _joined(found, is_exact=False)
+
+
+def _joined(patterns: list[Pattern], is_exact: bool) -> list[Pattern]:
+    def kind(pattern: Pattern) -> tuple[Number, ...]:
+        return pattern.slope, pattern.pitch, pattern.rows, *(pattern.groups if is_exact else ())
+
+    found: list[Pattern] = []
+    for new in sorted(patterns, key=lambda each: (kind(each), each.low)):
+        if found and kind(old := found[-1]) == kind(new) and (new.low <= old.high or not is_exact):
+            groups, within, hull = (
+                (min(a[0], b[0]), max(a[1], b[1]))
+                for a, b in (
+                    (old.groups, new.groups),
+                    (old.within, new.within),
+                    (old.hull, new.hull),
+                )
+            )
+            found[-1] = Pattern(
+                groups, old.slope, old.low, max(old.high, new.high), within, hull, *old[6:]
+            )
+        else:
+            found.append(new)
+    return found
+
+
+def any_collide(writes: list[Pattern], reads: list[Pattern] | None = None) -> bool:
+    """Whether a piece of the range may write what another reads or, with no `reads`, writes."""
+    pairs = combinations_with_replacement(writes, 2) if reads is None else product(writes, reads)
+    return any(_collide(one, other) or _collide(other, one) for one, other in pairs)
+
+
+def _collide(before: Pattern, after: Pattern) -> bool:
+    """Whether for some cut c, `before` for the groups below c meets `after` for those from c on."""
+    if before.hull[0] >= after.hull[1] or after.hull[0] >= before.hull[1]:
+        return False
+    if before.pitch and after.pitch and before.pitch != after.pitch:
+        before, after = before.unstrided(), after.unstrided()
+    shifts: Iterable[int] = [0]
+    if pitch := before.pitch or after.pitch:  # how far `after` may lie from its first row
+        least = max((before.within[0] - after.within[1]) // pitch + 1, 1 - before.rows)
+        most = min(-((after.within[0] - before.within[1]) // pitch), after.rows)
+        shifts = range(least * pitch, most * pitch, pitch)
+    for shift in shifts:
+        starts, ends = zip(_edges(before, True, 0), _edges(after, False, shift), strict=True)
+        first, last = before.groups[0] + 1, after.groups[1] - 1
+        # Each start must lie below each end, and each of those is a linear inequality in c.
+        for (a, b), (c, d) in product(_flat(starts), _flat(ends)):
+            factor, room = a - c, d - b - 1
+            if factor > 0:
+                last = min(last, room // factor)
+            elif factor < 0:
+                first = max(first, -(room // -factor))
+            elif room < 0:
+                last = -1
+        if first <= last:
+            return True
+    return False
+
+
+Line = tuple[Number, Number]  # a slope in the cut, and a constant
+
+
+def _edges(pattern: Pattern, is_below: bool, shift: int) -> tuple[list[Line], list[Line]]:
+    """Lines whose greatest is where the groups on one side of a cut start, and least they end."""
+    slope, (first, end) = pattern.slope, pattern.groups
+    firsts: list[Line] = [(0, slope * first), *([] if is_below else [(slope, 0)])]
+    lasts: list[Line] = [(0, slope * (end - 1)), *([(slope, -slope)] if is_below else [])]
+    lows, highs = (firsts, lasts) if slope >= 0 else (lasts, firsts)
+    starts = [(0, pattern.within[0] + shift), *((a, b + pattern.low + shift) for a, b in lows)]
+    ends = [(0, pattern.within[1] + shift), *((a, b + pattern.high + shift) for a, b in highs)]
+    return starts, ends
+
+
+def _flat(lists: Iterable[list[Line]]) -> Iterator[Line]:
+    return (line for lines in lists for line in lines)

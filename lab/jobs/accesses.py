@@ -1,0 +1,117 @@
+"""The table of what a job's kernel touches, in words."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import pandas as pd
+
+from lab.compiler.patterns import Pattern
+from lab.devices import selectors
+from lab.devices.guard import driver_calls
+from lab.devices.pool import PROCESS_POOL
+from lab.devices.recorder import Recorder
+from lab.jobs.binding import Binding, bind
+from lab.jobs.geometry import Geometry
+from lab.jobs.job import Job
+from lab.jobs.usage import Usage
+from lab.records.boxes import hull_of
+from lab.records.plan import Plan
+
+_COLUMNS = ["array", "access", "pattern", "moves", "origin", "reason", "line"]
+_MOST_TOLD = 3  # patterns of one array
+
+
+@driver_calls()
+def accesses_of(job: Job) -> pd.DataFrame:
+    recorder = Recorder()
+    recorder.devices = selectors.devices(selectors.best_one(job.kernel.assembled.enqueues))
+    workers = PROCESS_POOL.workers(dict(enumerate(recorder.devices)), Plan(), recorder)
+    binding = bind(job, workers, recorder, in_chain=True)
+    table = pd.DataFrame([_row(binding, usage) for usage in binding.usages], columns=_COLUMNS)
+    table.attrs["axis"] = binding.geometry.axis
+    return table.set_index("array", drop=False).rename_axis(None).drop(columns="array")
+
+
+def _row(binding: Binding, usage: Usage) -> list[str]:
+    argument, uses = usage.argument, {"read": usage.reads, "written": usage.writes}
+    told = {
+        verb: _in_words(patterns, usage, binding.geometry)
+        for verb, patterns in uses.items()
+        if patterns
+    }
+    pattern = "; ".join(f"{verb}: {words}" for verb, words in told.items())
+    if len(set(told.values())) == 1:
+        pattern = min(told.values())
+    if usage.is_sliced:
+        moves = "in slices" if told else "never"
+    elif usage.writes:
+        moves = f"whole, merged by {usage.merge or 'comparison'}"
+    else:
+        moves = "whole"
+    reason, line = usage.falsehood or ("", "")
+    if not (usage.is_sliced or reason):
+        reason, line = usage.footprint.why_whole if usage.footprint else (binding.unreadable, "")
+    is_declared = usage.is_declared or (
+        argument.is_declared and not (usage.falsehood or usage.is_sliced)
+    )
+    origin = "declared" if is_declared else "inferred" if usage.footprint else "assumed"
+    return [argument.name, " and ".join(told) or "unused", pattern, moves, origin, reason, line]
+
+
+def _in_words(patterns: Sequence[Pattern], usage: Usage, geometry: Geometry) -> str:
+    words = list(
+        dict.fromkeys(_one_in_words(each, usage, geometry) for each in _simplified(patterns))
+    )
+    more = [f"{len(words) - _MOST_TOLD} more"] * (len(words) > _MOST_TOLD)
+    return ", and ".join([*words[:_MOST_TOLD], *more])
+
+
+def _simplified(patterns: Sequence[Pattern]) -> list[Pattern]:
+    """With a stencil's rows as one pattern, and without what a clamp adds at the edges."""
+    found: list[Pattern] = []
+    for new in sorted(patterns, key=lambda each: (not each.slope, each.slope, each.rows, each.low)):
+        if any(old.slope and not new.slope and _is_edge(new, old) for old in found):
+            continue
+        old = found[-1] if found else None
+        if (
+            old
+            and old.slope
+            and (old.slope, old.rows) == (new.slope, new.rows)
+            and new.low <= old.high
+        ):
+            found[-1] = old._replace(
+                high=max(old.high, new.high), hull=hull_of([old.hull, new.hull])
+            )
+        else:
+            found.append(new)
+    return found
+
+
+def _is_edge(fixed: Pattern, sloped: Pattern) -> bool:
+    reach = sloped.high - sloped.low
+    own = (sloped.slope * group + sloped.low for group in (fixed.groups[0], fixed.groups[1] - 1))
+    return all(at - 2 * reach <= fixed.hull[0] and fixed.hull[1] <= at + 2 * reach for at in own)
+
+
+def _one_in_words(pattern: Pattern, usage: Usage, geometry: Geometry) -> str:
+    array = usage.argument.array
+    row, slope = array.nbytes // len(array), abs(pattern.slope)
+    if not slope:
+        start, end = (edge // array.itemsize for edge in pattern.hull)
+        if end - start == array.size:
+            return "anywhere"
+        return f"element {start}" if end - start == 1 else f"elements {start} to {end - 1}"
+    each, who = Fraction(slope, geometry.group_size), "work-item"
+    if each % array.itemsize:
+        each, who = Fraction(slope), "work-group"
+    unit, noun = (row, "row") if array.ndim > 1 and each % row == 0 else (array.itemsize, "element")
+    words = f"{_count(each / unit, noun)} for each {who}"
+    if (halo := -((slope - pattern.high + pattern.low) // unit)) > 0:
+        words += f" plus {_count(halo, noun)} of halo"
+    if pattern.rows > 1:
+        words += f" in each of {pattern.rows} rows"
+    return f"{words}, backwards" if pattern.slope < 0 else words
+
+
+def _count(number: Fraction, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number > 1)}"
