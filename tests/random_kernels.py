@@ -73,10 +73,14 @@ class Writer:
             lambda: f"for (uint {v} = {c}; {v} > 0; {v} >>= 1) {{ {inner()} }}",
             lambda: f"for (int {v} = 1; {v} < 20; {v} *= 2) {{ {inner()} }}",
             lambda: f"for (int {v} = j; {v} <= min(i, 9); {v}++) {{ {inner()} }}",
-            lambda: f"for (int {v} = 0; {v} < 5; {v}++) {{ if ({self.test((*variables, v))}) "
-            f"{self.pick('break', 'continue')}; {inner()} }}",
-            lambda: f"int {v} = {small}; for (int k = 0; k < 4; k++, {v} += {c}) {{ {inner()} }} "
-            f"{self.pick('', inner)}",
+            lambda: (
+                f"for (int {v} = 0; {v} < 5; {v}++) {{ if ({self.test((*variables, v))}) "
+                f"{self.pick('break', 'continue')}; {inner()} }}"
+            ),
+            lambda: (
+                f"int {v} = {small}; for (int k = 0; k < 4; k++, {v} += {c}) {{ {inner()} }} "
+                f"{self.pick('', inner)}"
+            ),
             lambda: f"int {v} = 0; do {{ {inner()} }} while (++{v} < {c});",
             lambda: f"int {v} = 3; while ({v}-- && {test}) {{ {inner()} }}",
             lambda: f"switch ({value} & 3) {{ case 1: {{ {same()} }} case 2: {{ {same()} }} }}",

@@ -246,3 +246,41 @@ def test_a_log_that_ignores_line_directives_is_corrected():
     built = 'prelude\n#line 1 "a.cl"\none\n#line 1 "b.h"\nheader\n#line 2 "a.cl"\ntwo\nthree'
     assert honour_line_directives("<kernel>:8:4: error: x", built) == "a.cl:3:4: error: x"
     assert honour_line_directives("<kernel>:5:1: error: x", built) == "b.h:1:1: error: x"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-D RED -D BLUE=(3 -DOWN)", "-DDOWN=1"],
+        ["-cl-mad-enable -DRED", "-D", "BLUE=4 - 2"],
+        ["-DRED -DBLUE=2 -DGREEN -U GREEN -w"],
+        "-D RED -D BLUE=2",
+    ],
+)
+def test_an_item_of_the_options_may_hold_several(options):
+    source = "kernel void k(global int *x) {\n#ifndef GREEN\n*x = 10 * RED + (BLUE);\n#endif\n}"
+    x = np.zeros(1, np.int32)
+    lab.run(lab.Job(lab.Kernel(source, options=options), 1, [x]))
+    assert x[0] == 12
+
+
+def test_a_barrier_in_a_loop_that_breaks_is_compiled_correctly(pair):
+    source = """kernel void k(global int *out, int rounds) {
+        local int cells[32];
+        int me = get_local_id(0), total = 0;
+        bool is_inside;
+        cells[me] = 1;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        for (int round = 1; round <= rounds; round++) {
+            is_inside = me >= round && me < 32 - round;
+            if (is_inside) total = cells[me - 1] + cells[me + 1];
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (round == rounds) break;
+            if (is_inside) cells[me] = total;
+            barrier(CLK_LOCAL_MEM_FENCE);
+        }
+        if (is_inside) out[get_global_id(0)] = total;
+    }"""
+    out = np.zeros((4, 32), np.int32)
+    lab.run(job_of(source, 128, [out, 3], local_size=32), devices=pair, share=0.5)
+    assert out.tolist() == [[0] * 3 + [8] * 26 + [0] * 3] * 4

@@ -171,3 +171,20 @@ def test_the_sanitizer_reports_both_lines_of_a_race():
     }"""
     with pytest.raises(lab.WrongResult, match=r"data race.*\n.*line 3: shared.*\n.*line 4: out"):
         lab.verify(job_of(source, 8, [np.zeros(8, np.int32)], local_size=8), sanitize=True)
+
+
+def test_two_drivers_that_disagree_are_both_named():
+    drivers = {device.driver: device for device in lab.devices()}
+    if "PoCL" not in drivers or len(drivers) < 2:
+        pytest.skip("this machine has no second driver")
+    pocl, other = drivers.pop("PoCL"), drivers.popitem()[1]
+    source = "#ifdef POCL_DEVICE_ADDRESS_BITS\n#define VALUE 2\n#else\n#define VALUE 1\n#endif\n"
+    source += ONES.replace("= 1;", "= VALUE;")
+    job, words = job_of(source, 64, [np.zeros(64, np.int32)]), r"disagree.*2 on PoCL.*1 on"
+    with pytest.raises(lab.WrongResult, match=words):
+        lab.verify(job, devices=[pocl, other])
+    with pytest.warns(UserWarning, match=words):
+        assert "disagree" in repr(lab.verify(job, devices=pocl))
+    with_barrier = source.replace("VALUE;", "VALUE; barrier(CLK_LOCAL_MEM_FENCE);")
+    with pytest.raises(lab.WrongResult, match=words):
+        lab.verify(job_of(with_barrier, 64, job.args), devices=pocl)

@@ -13,6 +13,7 @@ typedef __INTPTR_TYPE__ intptr_t;
 typedef __UINTPTR_TYPE__ uintptr_t;
 typedef uint cl_mem_fence_flags;
 
+#define as_size_t(x) __builtin_astype((x), size_t)
 #define NULL ((void *)0)
 #define CHAR_BIT 8
 #define SCHAR_MAX 127
@@ -53,7 +54,14 @@ int printf(constant const char *, ...);
 
 #if __OPENCL_C_VERSION__ >= 200
 #define ATOMIC_VAR_INIT(x) (x)
+#define __opencl_subgroup_builtins 1
 #define cl_khr_subgroups 1
+#define __opencl_c_atomic_order_acq_rel 1
+#define __opencl_c_atomic_order_seq_cst 1
+#define __opencl_c_atomic_scope_device 1
+#define __opencl_c_atomic_scope_all_devices 1
+#define __opencl_c_generic_address_space 1
+#define __opencl_c_work_group_collective_functions 1
 typedef enum memory_order {
     memory_order_relaxed, memory_order_acquire = 2, memory_order_release, memory_order_acq_rel,
     memory_order_seq_cst
@@ -62,6 +70,8 @@ typedef enum memory_scope {
     memory_scope_work_item, memory_scope_work_group, memory_scope_device,
     memory_scope_all_svm_devices, memory_scope_all_devices = 3, memory_scope_sub_group
 } memory_scope;
+#else
+#define __opencl_c_named_address_space_builtins 1
 #endif
 
 // The device has settled every #if by now. In an expression, a version could be any number.
@@ -71,6 +81,8 @@ int lab_version(void);
 #undef __clang_minor__
 #define __OPENCL_VERSION__ lab_version()
 #define __OPENCL_C_VERSION__ lab_version()
+#define FP_ILOGB0 lab_version()
+#define FP_ILOGBNAN lab_version()
 #define __clang_major__ lab_version()
 #define __clang_minor__ lab_version()
 

@@ -45,7 +45,7 @@ def taken(kernel_names: Iterable[str]) -> str:
 
 
 def has_version_2(marks: str) -> bool:
-    return marks[-1] == "1"
+    return marks.endswith("1")
 
 
 def settled(text: str, marks: str) -> str:

@@ -43,7 +43,7 @@ class _Found(NamedTuple):
 class Footprint:
     """There is a solution for each way in which the devices compile the kernel.
 
-    What may happen is what any of them may do. Where there are several, nothing is certain.
+    What may happen is what any of them may do, and what is certain is what all of them do.
     """
 
     @classmethod
@@ -151,19 +151,33 @@ class Footprint:
     def sure(self, first: int, end: int) -> list[tuple[_Found, Certain]]:
         """What groups `first` to `end` are certain to touch."""
         if (first, end) not in self._sure_by_piece:
-            self._sure_by_piece[first, end] = [
-                (found, certain)
-                for found in self._certain
-                if (certain := found.touch.certain(found.axis, first, end))
-            ]
+            ours, *others = (
+                [
+                    (each, sure)
+                    for each in own
+                    if (sure := each.touch.certain(each.axis, first, end))
+                ]
+                for own in self._certain
+            )
+            for theirs in others:
+                agreed = {(each.touch.reads, each.touch.writes, sure) for each, sure in theirs}
+                ours = [p for p in ours if (p[0].touch.reads, p[0].touch.writes, p[1]) in agreed]
+            self._sure_by_piece[first, end] = ours
         return self._sure_by_piece[first, end]
 
     @cached_property
-    def _certain(self) -> list[_Found]:
-        if len(self._solutions) > 1 or not self._found:
-            return []
-        touches = certain_touches([each.touch for each in self._found])
-        return [self._found[0]._replace(touch=touch) for touch in touches]
+    def _certain(self) -> list[list[_Found]]:
+        """For each solution."""
+        by_solution = (
+            [each for each in self._found if each.solution is s] for s in self._solutions
+        )
+        return [
+            [
+                own[0]._replace(touch=touch)
+                for touch in certain_touches([each.touch for each in own])
+            ]
+            for own in by_solution
+        ]
 
     @cached_property
     def _patterns(self) -> list[tuple[_Found, list[Pattern]]]:

@@ -40,7 +40,7 @@ class Program:
         if name not in self._readings:
             bits = self.handle.devices[0].address_bits
             with recorder.phase("setup", f"read {name}"):
-                self._readings[name] = read_kernel(source, name, (*parameters,), self._marks, bits)
+                self._readings[name] = read_kernel(source, name, parameters, self._marks, bits)
         return self._readings[name]
 
 

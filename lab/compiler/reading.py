@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from lab.compiler import branches
@@ -135,11 +135,28 @@ class Reading:
         return Struct(kinds, "%union" in type_ + self.function.structs.get(type_, ""))
 
 
-@lru_cache(maxsize=256)
 def read_kernel(
-    source: Source, name: str, parameters: tuple[Parameter, ...], marks: str, address_bits: int
+    source: Source, name: str, parameters: Sequence[Parameter], marks: str, address_bits: int
 ) -> Reading | Unreadable:
-    """`marks` are the branches that the device takes, as `branches.taken` gives them."""
+    """`marks` are the branches that the device takes, as `branches.taken` gives them.
+
+    A source that is valid in version 1.2 means the same in later ones, so drivers can share that.
+    """
+    read = partial(_read, source, name, tuple(parameters), marks[:-1], address_bits)
+    reading = read("CL1.2")
+    needs_more = isinstance(reading, Unreadable) and branches.has_version_2(marks)
+    return read("CL2.0") if needs_more else reading
+
+
+@lru_cache(maxsize=256)
+def _read(
+    source: Source,
+    name: str,
+    parameters: tuple[Parameter, ...],
+    marks: str,
+    address_bits: int,
+    version: str,
+) -> Reading | Unreadable:
     if source.binary:
         return Unreadable("it is a binary")
     if source.enqueues:
@@ -154,8 +171,7 @@ def read_kernel(
         f"constant void *constant lab_use_{i} = &lab_type_{i};\n"
         for i, type_ in structs.items()
     )
-    options = ["-cl-std=CL2.0" if branches.has_version_2(marks) else "-cl-std=CL1.2"]
-    options += ["-target", "spir64" if address_bits == 64 else "spir"]
+    options = [f"-cl-std={version}", "-target", "spir64" if address_bits == 64 else "spir"]
     options += [each for each in source.options if each.startswith(("-I", "-cl-single-precision"))]
     try:
         return Reading(compile_kernel(text, name, options), name, source, parameters)

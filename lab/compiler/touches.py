@@ -209,9 +209,15 @@ def _touch(evaluator: Evaluator, operation: Operation, roots: set[str]) -> Touch
     return Touch(operation, roots, address, operation.size, region, exact, *operation[3:5])
 
 
-def _cases(address: Form, region: Region, dimension: int, most: int) -> list[tuple[Form, Region]]:
-    """An address with each choice that depends on the dimension, such as a clamp, made each way."""
-    choices = (s for s in address.terms if 0 < len(s.cases) <= most and dimension in s.varies)
+def _cases(
+    address: Form, region: Region, dimension: int, most: int, tests: tuple[Form, ...] = ()
+) -> list[tuple[Form, Region]]:
+    """An address with each choice that depends on the dimension, such as a clamp, made each way.
+
+    `tests` decided the last choice, and may hold further ones.
+    """
+    symbols = (symbol for form in (address, *tests) for symbol in form.terms)
+    choices = (s for s in symbols if 0 < len(s.cases) <= most and dimension in s.varies)
     if (symbol := next(choices, None)) is None:
         return [(address, region)]
     found = []
@@ -219,7 +225,9 @@ def _cases(address: Form, region: Region, dimension: int, most: int) -> list[tup
         own = Region().where([*(fact.replacing(symbol, form) for fact in region.facts), *facts])
         if not own.is_empty:
             case = address.replacing(symbol, form).simplified()
-            found += _cases(case, own, dimension, most // len(symbol.cases))
+            found += _cases(
+                case, own, dimension, most // len(symbol.cases), facts * bool(symbol.extreme)
+            )
     return found
 
 
