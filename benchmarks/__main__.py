@@ -13,6 +13,7 @@ from benchmarks import (
     first_runs,
     main_job,
     overhead,
+    plain,
     planted,
     soak,
     solvers,
@@ -47,6 +48,8 @@ def main(
     known = {
         "add": lambda: main_job.add(report),
         "workloads": lambda: workloads.every_workload(report, names, device),
+        "plain": lambda: plain.against_declared(report, workload),
+        "reading": lambda: plain.reading(report),
         "tiny": lambda: overhead.tiny(report),
         "chunk": lambda: overhead.one_more_chunk(report),
         "first": lambda: first_runs.first_runs(report),

@@ -72,8 +72,11 @@ def _plants() -> Iterator[tuple[str, Plant]]:
     yield "launch", _planned(lab.workload("vector_add", "1Mi"), devices="cpu/2", chunks=1024)
     yield "hook", _planned(spin, **halves, chunks=8, depth=1, on_read=lambda chunk: sleep(0.02))
     yield "host", _planned(spin, devices="cpu/2", depth=1, policy=_slow_policy)
-    plain = lab.Job(add.kernel, add.global_size, [arg.array for arg in add.args])
-    yield "merge", (_planned(plain, **halves)[0], _planned(add, **halves)[1])
+    # The lab does not follow an index through abs_diff, so only a declaration avoids the merge.
+    hidden = add.kernel.source.replace("get_global_id(0)", "abs_diff(get_global_id(0), 0UL)")
+    declared = replace(add, kernel=lab.Kernel(hidden))
+    plain = replace(declared, args=[arg.array for arg in add.args])
+    yield "merge", (_planned(plain, **halves)[0], _planned(declared, **halves)[1])
     fight = lab.Job(lab.Kernel(_FIGHT), 2, [lab.InOut(np.zeros(16, np.int32), rows=1)], 1)
     yield (
         "contention",
