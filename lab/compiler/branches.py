@@ -35,7 +35,8 @@ def marked(text: str) -> str:
         name = f"{PREFIX}{first:06}_"
         for mark in marks[first : first + _MARKS_IN_A_NAME]:
             name = f"LAB_JOIN({name}, {mark})"
-        lines.append(f"__kernel void {name}(void) {{}}")
+        # NVIDIA's compiler fails to describe the parameters of a kernel that has none.
+        lines.append(f"__kernel void {name}(int lab_unused) {{}}")
     return "\n".join([*lines, ""])
 
 
