@@ -282,6 +282,7 @@ def test_the_table_says_it_in_words():
         "1 row for each work-item plus 4 rows of halo",
         "1 row for each work-item",
     ]
+    assert all("4 rows of halo" in shown for shown in (repr(table), table._repr_html_()))
     assert lab.Job(ADD, 8, [np.zeros(8, np.int32), None]).accesses.moves.tolist() == ["in slices"]
 
 

@@ -15,7 +15,6 @@ from lab.records.trace import DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 
 quirks.keep_pocl_threads_on_their_cores()
-quirks.make_pocl_barriers_safe()
 quirks.let_nvidia_queues_overlap()
 
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}
@@ -127,6 +126,8 @@ def discover() -> Devices:
             # A driver that is registered twice is listed twice, but two may also share a name.
             found.setdefault((platform.name, platform.version, *(h.name for h in handles)), handles)
     devices = [describe(handle) for handles in found.values() for handle in handles]
+    for device in devices:
+        quirks.make_pocl_barriers_safe(device.handle)
     order = ["cpu", "gpu", "accelerator", "simulator"]
     return Devices(sorted(devices, key=lambda d: (order.index(d.kind), _driver_rank(d))))
 

@@ -31,12 +31,17 @@ def keep_pocl_threads_on_their_cores() -> None:
         os.environ.setdefault("POCL_AFFINITY", "1")
 
 
-def make_pocl_barriers_safe() -> None:
+def make_pocl_barriers_safe(device: cl.Device) -> None:
     """PoCL's usual way to turn a work-group into loops miscompiles some barriers in branches.
 
-    This way does not, and it leaves a kernel that has no barrier to the usual one.
+    This one does not, and is as fast where there is no barrier. Versions before 4 lack it.
     """
-    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
+    if _is_pocl(device) and not re.match(r"[0-3]\.", device.driver_version):
+        os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
+
+
+def _is_pocl(device: cl.Device) -> bool:
+    return "Portable Computing" in device.platform.name
 
 
 def let_nvidia_queues_overlap() -> None:
@@ -69,8 +74,7 @@ def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     Before version 7, PoCL aborts when sub-devices run one binary at once, with and without an
     offset. It tells binaries apart by their options.
     """
-    is_pocl = "Portable Computing" in device.platform.name
-    is_old_pocl = is_pocl and re.match(r"[0-6]\.", device.driver_version)
+    is_old_pocl = _is_pocl(device) and re.match(r"[0-6]\.", device.driver_version)
     return (f"-DLAB_WORKER={place}",) if place and is_old_pocl else ()
 
 

@@ -17,8 +17,19 @@ from lab.jobs.usage import Usage
 from lab.records.boxes import hull_of
 from lab.records.plan import Plan
 
-_COLUMNS = ["array", "access", "pattern", "moves", "origin", "reason", "line"]
+_COLUMNS = ["access", "pattern", "moves", "origin", "reason", "line"]
 _MOST_TOLD = 3  # patterns of one array
+
+
+class _Unabridged(pd.DataFrame):  # type: ignore[misc]
+    """pandas would cut off the patterns and the source lines, which are the point."""
+
+    def __repr__(self) -> str:
+        return str(self.to_string())
+
+    def _repr_html_(self) -> str:
+        with pd.option_context("display.max_colwidth", None):
+            return str(super()._repr_html_())
 
 
 @driver_calls()
@@ -27,9 +38,10 @@ def accesses_of(job: Job) -> pd.DataFrame:
     recorder.devices = selectors.devices(selectors.best_one(job.kernel.assembled.enqueues))
     workers = PROCESS_POOL.workers(dict(enumerate(recorder.devices)), Plan(), recorder)
     binding = bind(job, workers, recorder, in_chain=True)
-    table = pd.DataFrame([_row(binding, usage) for usage in binding.usages], columns=_COLUMNS)
+    rows = [_row(binding, usage) for usage in binding.usages]
+    table = _Unabridged(rows, [each.name for each in binding.arguments], _COLUMNS)
     table.attrs["axis"] = binding.geometry.axis
-    return table.set_index("array", drop=False).rename_axis(None).drop(columns="array")
+    return table
 
 
 def _row(binding: Binding, usage: Usage) -> list[str]:
@@ -55,7 +67,7 @@ def _row(binding: Binding, usage: Usage) -> list[str]:
         argument.is_declared and not (usage.falsehood or usage.is_sliced)
     )
     origin = "declared" if is_declared else "inferred" if usage.footprint else "assumed"
-    return [argument.name, " and ".join(told) or "unused", pattern, moves, origin, reason, line]
+    return [" and ".join(told) or "unused", pattern, moves, origin, reason, line]
 
 
 def _in_words(patterns: Sequence[Pattern], usage: Usage, geometry: Geometry) -> str:

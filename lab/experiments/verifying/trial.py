@@ -98,7 +98,8 @@ class Trial:
                 "it read (or else use lab.InOut); check that, and each rows= and halo=."
             )
         if argument.reads and start == actual:
-            return "It was left as it was: the kernel did not write it, or wrote outside its rows."
+            outside = ", or wrote outside its rows" if argument.rows else ""
+            return f"It was left as it was: the kernel did not write it{outside}."
         if start == end and self.job.reference:
             return "The reference left it as it was. A reference writes in place: out[:] = ..."
         causes = ["the kernel and the reference disagree"] if self.job.reference else []
