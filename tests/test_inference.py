@@ -102,6 +102,7 @@ def test_an_output_that_is_partly_written_keeps_the_rest(pair, body):
         ("out[(int)(i * 1.5f)] = 1;", "a float"),
         ("out[(uchar)i] = 1;", "wrap around"),
         ("out[((uint)i - 9u) / 1048576] = 1;", "wrap around"),
+        ("global int *both[2] = {out, in}; both[i & 1][i] = 1;", "cannot follow"),
         ("out[popcount(i)] = 1;", "the result of popcount"),
         ("*(global int *)((ulong)out + 4 * i) = 1;", "cannot follow"),
     ],
@@ -120,6 +121,13 @@ def test_a_source_that_clang_rejects_runs_whole_with_a_note():
     run = agrees(source, (N,), (64,), [*arrays(), 0], **HALVES)
     assert any("clang rejects" in note for note in run.notes)
     assert "merge" in set(run.spans.kind)
+
+
+def test_a_header_that_only_the_driver_finds_is_not_read_with_other_macros(tmp_path):
+    (tmp_path / "at.h").write_text("#ifdef __SPIR__\n#define AT i\n#else\n#define AT 2 * i\n#endif")
+    source = kernel("out[AT] = 1;", f'#define HEADER "{tmp_path}/at.h"\n#include HEADER')
+    run = agrees(source, (N,), (64,), [*arrays(), 0], **HALVES)
+    assert any("#include" in note for note in run.notes)
 
 
 def test_the_branch_that_each_device_compiles_is_the_one_read(pair):

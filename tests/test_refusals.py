@@ -24,6 +24,7 @@ def one_array(body, before="", type_name="int"):
         ("x[i - 1] = 1;", np.zeros(64, "i4"), "before the start of 'x'"),
         ("if (i < 61) x[i] = 1;", np.zeros(60, "i4"), "past the end of 'x', at element 60"),
         ("for (int k = 0; k < 3; k++) x[3 * i + k] = 1;", np.zeros(190, "i4"), "past the end"),
+        ("x[i] = 1;", np.zeros(0, "i4"), "past the end of 'x'"),
         ("x[i] = 1;", lab.InOut(np.zeros(64, "u1"), rows=1), "past the end of 'x'"),
     ],
 )

@@ -13,7 +13,7 @@ from itertools import count
 from lab.compiler.source import without_comments
 
 PREFIX = "lab_branches_"
-_CONDITIONAL = re.compile(r"\s*#\s*(if|elif|else|endif)(?:n?def)?\b")
+_DIRECTIVE = re.compile(r"\s*#\s*(if|elif|else|endif|include)(?:n?def)?\b")
 _LINE = re.compile(r'\s*#\s*(?:line\s+)?(\d+)\s*(".*")?')
 _MARKS_IN_A_NAME = 24
 _VERSION = "\n#if __OPENCL_C_VERSION__ >= 200\n#endif\n"  # the last mark
@@ -52,6 +52,8 @@ def has_version_2(marks: str) -> bool:
 def settled(text: str, marks: str) -> str:
     numbers, lines = count(), []
     for word, line, next_place in _lines(text):
+        if word == "include":  # the branches in that file were not marked
+            line = "#error the lab could not find the file of an #include"
         lines.append(f"#{word} {marks[next(numbers)]}" if word in ("if", "elif") else line)
         if word:
             lines.append(next_place)
@@ -59,7 +61,7 @@ def settled(text: str, marks: str) -> str:
 
 
 def _lines(text: str) -> Iterator[tuple[str, str, str]]:
-    """Each line, joined with its continuations; its kind of conditional; the #line of the next."""
+    """Each line, joined with its continuations; its directive; the #line of the next."""
     number, file, pending = 1, '"<source>"', list[tuple[str, str]]()
     # A comment that runs over a line's end continues the line, as a backslash does.
     for line, bare in zip(
@@ -72,6 +74,6 @@ def _lines(text: str) -> Iterator[tuple[str, str, str]]:
         code = "".join(part.rstrip().removesuffix("\\") for _, part in pending)
         if place := _LINE.match(code):
             number, file = int(place[1]), place[2] or file
-        word = _CONDITIONAL.match(code)
+        word = _DIRECTIVE.match(code)
         yield word[1] if word else "", "\n".join(p for p, _ in pending), f"#line {number} {file}"
         pending = []

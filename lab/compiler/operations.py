@@ -77,7 +77,7 @@ class Memory:
                 sources[each.name] = (
                     [value for value, _ in each.incoming]
                     if each.opcode == "phi"
-                    else [own.value for own in each.operands if "ptr" in own.type]
+                    else [own.value for own in each.operands if own.value and "ptr" in own.type]
                 )
         is_growing = True
         while is_growing:

@@ -18,6 +18,7 @@ from lab.compiler.source import Source
 from lab.compiler.touches import Axis, Touch, find_touches
 
 _ABOUT_GROUP = re.compile(r"get_(local|group|enqueued|num)_|barrier|(work|sub)_group|^$")
+_SURPRISES = LookupError, ValueError  # another clang may write IR in other ways
 _MOST_SOLUTIONS = 16  # that are kept for one kernel
 
 
@@ -105,6 +106,8 @@ class Reading:
             self._solutions.appendleft(solution := Solution(self, launch))
         except RecursionError:
             raise Unreadable("an index comes from too long a chain of operations") from None
+        except _SURPRISES as error:
+            raise Unreadable(f"its IR has a form that the lab does not know ({error!r})") from None
         return solution
 
     def _positions(self, pointer: str) -> set[int]:
@@ -142,6 +145,8 @@ def read_kernel(
 
     A source that is valid in version 1.2 means the same in later ones, so drivers can share that.
     """
+    if not marks and not (source.binary or source.enqueues):
+        return Unreadable("the driver did not show which #if branches it takes")
     read = partial(_read, source, name, tuple(parameters), marks[:-1], address_bits)
     reading = read("CL1.2")
     needs_more = isinstance(reading, Unreadable) and branches.has_version_2(marks)
@@ -162,18 +167,20 @@ def _read(
     if source.enqueues:
         return Unreadable("it enqueues other kernels")
     structs: Mapping[int, str] = {
-        position: each.type_name
+        position: re.sub(r"\b__(global|constant)\b", "", each.type_name)
         for position, each in enumerate(parameters)
         if each.space in ("global", "constant") and each.scalar is None and each.size
     }
     text = branches.settled(source.text, marks) + "".join(
-        f"extern constant {type_} lab_type_{i};\n"
+        f"extern constant __typeof__({type_}) lab_type_{i};\n"
         f"constant void *constant lab_use_{i} = &lab_type_{i};\n"
         for i, type_ in structs.items()
     )
     options = [f"-cl-std={version}", "-target", "spir64" if address_bits == 64 else "spir"]
-    options += [each for each in source.options if each.startswith(("-I", "-cl-single-precision"))]
+    options += [each for each in source.options if each == "-cl-single-precision-constant"]
     try:
         return Reading(compile_kernel(text, name, options), name, source, parameters)
     except Unreadable as reason:
         return reason.with_traceback(None)
+    except _SURPRISES as error:
+        return Unreadable(f"its IR has a form that the lab does not know ({error!r})")

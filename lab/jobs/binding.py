@@ -1,6 +1,7 @@
 """A job made ready for a set of workers: built, checked and laid out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,7 +27,7 @@ from lab.jobs.usage import Usage
 from lab.jobs.values import can_change, kernel_value
 from lab.jobs.work import Step, at_step
 from lab.memory.store import BufferView
-from lab.records.errors import LabError
+from lab.records.errors import BuildError, LabError
 from lab.records.units import format_bytes
 
 
@@ -36,6 +37,7 @@ class Binding:
     parameters: list[Parameter]
     arguments: list[ArrayArgument]
     usages: list[Usage]  # one for each of those
+    null_usages: list[Usage]  # of the pointers that get None or an empty array
     unreadable: str  # why the lab cannot tell what the kernel touches, if it cannot
     program_variables: list[str]  # in global memory, that the kernel may write
     values: dict[int, Any]  # the other arguments, by position
@@ -148,8 +150,15 @@ def bind(
         for i, value in values.items()
         if isinstance(value, bytes) and not isinstance(job.args[i], Step | BufferView)
     }
+    empty = [
+        ArrayArgument((parameters[i].name,), (i,), np.empty(0, np.uint8), np.dtype(np.uint8))
+        for i, value in values.items()
+        if value is None and parameters[i].space == "global"
+    ]
     with recorder.phase("setup", f"find what {name} touches"):
-        geometry, usages = inference.layout(arguments, geometries, scalars, trusts_declarations)
+        geometry, usages = inference.layout(
+            arguments + empty, geometries, scalars, trusts_declarations
+        )
     if not geometry.is_shortened:
         for worker in workers.values():
             quirks.refuse_ids_that_would_wrap(worker.device.handle, job.global_size)
@@ -157,7 +166,8 @@ def bind(
         name=name,
         parameters=parameters,
         arguments=arguments,
-        usages=usages,
+        usages=usages[: len(arguments)],
+        null_usages=usages[len(arguments) :],
         unreadable=inference.unreadable,
         program_variables=inference.program_variables,
         values=values,
@@ -179,15 +189,21 @@ def _built(
 ) -> tuple[Program, str, str]:
     """A worker's program, the kernel's name, and that of the copy of it which the worker runs."""
 
-    def build(text: str, name: str) -> Program:
+    def build_from(text: str, name: str, copies: int) -> Program:
+        text = with_copies(text, name, copies, shifted) if copies else text
         text = text if job.kernel.runs_whole else splittable(text, job.global_size)
         title = f"{name} for {recorder.devices.labels[index]}"
         return program_for(worker.context, text, source, recorder, title)
 
-    plain = source.text if job.kernel.runs_whole else marked(source.text)
-    name = job.kernel.name or job.kernel.pick_from(build(plain, "kernel").kernel_names)
+    def build(name: str, copies: int = 0) -> Program:
+        if not job.kernel.runs_whole:
+            with suppress(BuildError):  # whose message must be about the user's text alone
+                return build_from(marked(source.text), name, copies)
+        return build_from(source.text, name, copies)
+
+    name = job.kernel.name or job.kernel.pick_from(build("kernel").kernel_names)
     copies = 0 if source.binary else worker.device.replicas or bool(shifted)
-    program = build(with_copies(plain, name, copies, shifted) if copies else plain, name)
+    program = build(name, copies)
     if job.kernel.name:
         name = job.kernel.pick_from(program.kernel_names)
     entry = copy_name(name, worker.device.replica)

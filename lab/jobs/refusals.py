@@ -10,7 +10,7 @@ from lab.records.errors import LabError, SplitError
 
 
 def refuse_overruns(binding: Binding) -> None:
-    for usage in binding.usages:
+    for usage in (*binding.usages, *binding.null_usages):
         for overrun in _overruns(usage, is_write=True):
             raise LabError(
                 f"{binding.name} would write {overrun}\nCheck global_size, the scalars and the "
