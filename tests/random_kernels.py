@@ -48,7 +48,9 @@ class Writer:
         if depth == 0 or self.random.random() < 0.2:
             own = self.pick("i", "i * w + j", "j * w + i", "i * 4", *variables)
             rest = self.pick(self.number(variables, 1), *variables, "0")
-            return f"AT({array}, {self.pick(self.number(variables), f'{own} + {rest}')});"
+            index, v = self.pick(self.number(variables), f"{own} + {rest}"), f"v{next(self.names)}"
+            guarded = f"{{ long {v} = {index}; if ({v} >= 0 && {v} < N) AT({array}, {v}); }}"
+            return self.pick(f"AT({array}, {index});", guarded)
         v, own, c = f"v{next(self.names)}", self.pick(*TYPES), self.constant()
         value, test = self.number(variables), self.test(variables)
         small = self.pick("0", "i", self.leaf(variables))
@@ -79,7 +81,7 @@ class Writer:
             ),
             lambda: (
                 f"int {v} = {small}; for (int k = 0; k < 4; k++, {v} += {c}) {{ {inner()} }} "
-                f"{self.pick('', inner)}"
+                f"{inner()}"
             ),
             lambda: f"int {v} = 0; do {{ {inner()} }} while (++{v} < {c});",
             lambda: f"int {v} = 3; while ({v}-- && {test}) {{ {inner()} }}",

@@ -88,7 +88,12 @@ def test_only_what_an_idiom_touches_moves(pair, body, before, up, down):
 
 @pytest.mark.parametrize(
     "body",
-    ["if (in[i] & 1) out[i] = 1;", "out[2 * i] = 1;", "if (i % 32 < 31) out[i] = 1;"],
+    [
+        "if (in[i] & 1) out[i] = 1;",
+        "out[2 * i] = 1;",
+        "if (i % 32 < 31) out[i] = 1;",
+        "int at = 4 * i; for (int k = 0; k < 2; k++) at++; if (at < 4096) out[at] = 1;",
+    ],
 )
 def test_an_output_that_is_partly_written_keeps_the_rest(pair, body):
     run = agrees(kernel(body), (N,), (64,), [*arrays(), 0], devices=pair, chunks=6, transfer="copy")

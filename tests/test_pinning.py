@@ -1,5 +1,7 @@
 """The way of an array to a discrete device, on a CPU whose memory is treated as its own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from jobs import add_job
@@ -8,6 +10,7 @@ import lab
 from lab.devices import quirks
 from lab.devices.pool import PROCESS_POOL
 from lab.engine import work_cache
+from lab.experiments.warmup import warm_run
 from lab.memory import store
 
 
@@ -57,3 +60,12 @@ def test_a_partly_pinned_array_gives_the_right_answer(monkeypatch, chunks):
     runs = checked_runs(2**19 + 3, 6, chunks=chunks)
     assert [len(pins(run)) for run in runs] == [0, 3, 3, 2, 0, 0]
     assert sum(pins(run).bytes.sum() for run in runs) == 2 * 4 * (2**19 + 3)
+
+
+def test_a_job_on_arrays_that_another_has_pinned_does_not_keep_its_trial_chunks():
+    first = add_job(2**21)[0]
+    second, plan = replace(first), lab.Plan(devices="cpu")
+    for job in (first, second):
+        warm_run(job, plan, lambda: None)
+    trial = lab.run(replace(first), plan).chunks["size"].iloc[0]
+    assert lab.run(second, plan).chunks["size"].iloc[0] > trial

@@ -50,6 +50,7 @@ class Touch:
     size: int
     region: Region
     exact: tuple[Form, ...] | None  # facts under which it certainly happens
+    loops: frozenset[str]  # that it is in
     reads: bool  # and not merely what the same work-item has just written
     writes: bool
 
@@ -67,6 +68,8 @@ class Touch:
             return None
         forms = [self.address, *self.exact]
         used = {symbol for form in forms for symbol in form.terms}
+        if any(isinstance(own, str) and own not in self.loops for s in used for own in s.varies):
+            return None  # after its loop, a count no longer takes every value
         for division in {s.division for s in used if s.division and _is_free(s)}:
             (item,) = (
                 division.dividend.terms
@@ -126,7 +129,7 @@ def find_touches(evaluator: Evaluator, flow: Flow, memory: Memory, arrays: set[s
     for operation in memory.operations:
         block, roots = operation.instruction.block, memory.roots(operation.pointer)
         if roots & arrays and block in flow.rank and not evaluator.region(block).is_empty:
-            touches.append(_touch(evaluator, operation, roots))
+            touches.append(_touch(evaluator, operation, roots, frozenset(flow.loops[block])))
     writes: dict[object, list[Touch]] = {}
     for touch in touches:
         if touch.writes and len(touch.roots) == 1 and not touch.operation.is_padded:
@@ -187,7 +190,9 @@ def _decided(touch: Touch, most: int) -> Iterator[Touch]:
         yield from _decided(case, most // len(symbol.cases))
 
 
-def _touch(evaluator: Evaluator, operation: Operation, roots: set[str]) -> Touch:
+def _touch(
+    evaluator: Evaluator, operation: Operation, roots: set[str], loops: frozenset[str]
+) -> Touch:
     block = operation.instruction.block
     address = evaluator.value(Operand("ptr", operation.pointer))
     region, exact = evaluator.region(block), evaluator.exact_facts(block)
@@ -206,7 +211,7 @@ def _touch(evaluator: Evaluator, operation: Operation, roots: set[str]) -> Touch
         region = region.where([fact := element - count + 1])
         exact = None if exact is None else (*exact, fact)
     exact = exact if len(roots) == 1 and not operation.is_padded else None
-    return Touch(operation, roots, address, operation.size, region, exact, *operation[3:5])
+    return Touch(operation, roots, address, operation.size, region, exact, loops, *operation[3:5])
 
 
 def _cases(

@@ -84,7 +84,9 @@ class Tuner:
             self._is_trusted |= self._sized > SAMPLES or known.agrees_with(costs)
         if not unsettled:
             self._costs[used] = costs
-        is_settling = self._could_partition(used) and not self._is_balanced
+        # A run that began with small chunks to time a device may be warm, and yet is no model.
+        was_probing = any(chunk.device not in known.devices for chunk in chunks)
+        is_settling = was_probing or (self._could_partition(used) and not self._is_balanced)
         if wall is not None and not is_settling:
             sets.walls[used].append(wall)
         if used == sets.full and len(used) > 1:
