@@ -40,7 +40,12 @@ def compile_kernel(text: str, name: str, options: Sequence[str]) -> str:
     command = [*_command(), *_FLAGS.split(), *options, "-o", "-", "-"]
     try:
         done = subprocess.run(
-            command, input=_header() + text, capture_output=True, encoding="utf-8", errors="replace"
+            command,
+            input=_header() + text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # or a Ctrl-C would kill it, and pass for a rejected source
         )
     except OSError as error:
         raise LabError(

@@ -76,7 +76,7 @@ def usage_of(
     found = replace(
         declared,
         reads=footprint.reads if argument.reads or not holds else [],
-        writes=footprint.writes if argument.writes or not holds else [],
+        writes=footprint.writes if argument.writes or (falsehood and not holds) else [],
         covered=declared.covered if holds and not argument.reads else footprint.covered,
         is_declared=False,
         falsehood=falsehood,

@@ -12,7 +12,8 @@ from lab.engine.execute import execute, plan_for, prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.verifying.verify import verify
+from lab.experiments.verifying.mismatch import Tolerance
+from lab.experiments.verifying.verify import verify_under
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, at_step, jobs_of
 from lab.records.plan import Plan
@@ -43,7 +44,8 @@ class Bench:
         self.begins("first run")  # before verify, which gives an endless kernel more time
         self._run(scratch, plan)
         self.begins("verify")
-        verify(work, **self._settings[index].plan)
+        # No driver outside the plan: a slow CPU would redo each of a GPU's points.
+        verify_under(work, plan, Tolerance(), sanitize=False, others=())
 
     def sample(self, index: int) -> float:
         _, scratch, _, plan = self._subject(index)

@@ -1,6 +1,8 @@
 """Holding the unsplit launch against another driver's, since a driver can be wrong too."""
 
-from lab.devices.discovery import Device, Devices, discover
+from collections.abc import Sequence
+
+from lab.devices.discovery import Device, Devices
 from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import Expectation, compact_copies, unsplit
 from lab.jobs.binding import Binding
@@ -9,7 +11,12 @@ from lab.records.errors import LabError, WrongResult
 
 
 def second_opinion(
-    job: Job, binding: Binding, devices: Devices, expected: Expectation, tolerance: Tolerance
+    job: Job,
+    binding: Binding,
+    devices: Devices,
+    others: Sequence[Device],
+    expected: Expectation,
+    tolerance: Tolerance,
 ) -> str:
     """`expected` comes from the first of the devices. Returns any doubt that it leaves.
 
@@ -17,8 +24,8 @@ def second_opinion(
     not use only fails the check where PoCL, which is known to get some wrong, compiled a barrier.
     """
     first = devices[0]
-    others = (d for d in (*devices, *discover()) if d.driver != first.driver)
-    other = next((device for device in others if device.kind in ("cpu", "gpu")), None)
+    able = (device for device in (*devices, *others) if device.kind in ("cpu", "gpu"))
+    other = next((device for device in able if device.driver != first.driver), None)
     depends_on_order = any(atomic.is_used for usage in binding.usages for atomic in usage.atomics)
     if other is None or binding.is_whole or (depends_on_order and other not in devices):
         return ""

@@ -1,11 +1,13 @@
 """Checking that a job, split, gives the right answer."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Unpack
 
 from lab.devices import selectors
+from lab.devices.discovery import Device, discover
 from lab.engine.execute import plan_for, prepare
 from lab.experiments.verifying import sanitizer
 from lab.experiments.verifying.mismatch import Tolerance
@@ -53,7 +55,8 @@ def verify(
     """Raise WrongResult unless the outputs match the reference, else the plain unsplit launch.
 
     It works on copies of the arrays, with outputs poisoned. Besides the plan as given, it makes
-    passes in which every device works on copied slices, with poison all around them.
+    passes in which every device works on copied slices, with poison all around them. The
+    unsplit launch is also made on a second driver, if there is one, and must agree.
 
     rtol, atol: for floats. By default rtol follows the dtype, and atol is rtol × a typical value.
     sanitize: first run it under Oclgrind, to find bad accesses and races. Use a small size.
@@ -61,7 +64,14 @@ def verify(
     given = plan_for(job, keywords)
     if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
         raise LabError("rtol and atol must be 0 or more.")
-    devices, tolerance = selectors.devices(given.devices), Tolerance(rtol, atol)
+    return verify_under(job, given, Tolerance(rtol, atol), sanitize, discover())
+
+
+def verify_under(
+    job: Work, given: Plan, tolerance: Tolerance, sanitize: bool, others: Sequence[Device]
+) -> Verified:
+    """`others` may give a second opinion, if the plan's devices all have one driver."""
+    devices = selectors.devices(given.devices)
     given.shares(len(devices))
     if isinstance(job, Job):
         is_split = not job.kernel.runs_whole
@@ -79,7 +89,9 @@ def verify(
         timeout=given.timeout,
         queue_size=given.queue_size,
     )
-    check_alone = partial(_check_copied, copied=copied, tolerance=tolerance, sanitize=sanitize)
+    check_alone = partial(
+        _check_copied, copied=copied, tolerance=tolerance, sanitize=sanitize, others=others
+    )
     if isinstance(job, Job) and not any(isinstance(data_of(arg), Resident) for arg in job.args):
         trial = check_alone(job)
         trial.check(given, None)
@@ -90,7 +102,9 @@ def verify(
     return Verified(name, against, tuple(devices.labels), sanitize, doubt)
 
 
-def _check_copied(job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool) -> Trial:
+def _check_copied(
+    job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool, others: Sequence[Device]
+) -> Trial:
     binding = prepare(job, copied)
     if sanitize:  # first, since on a real device the same fault may kill the process
         launch = unsplit(
@@ -102,9 +116,9 @@ def _check_copied(job: Job, copied: Plan, tolerance: Tolerance, sanitize: bool) 
     against = "its reference" if job.reference else "the unsplit launch"
     expected, doubt = expect(job, binding, copied.devices[0]), ""
     if not job.reference:
-        doubt = second_opinion(job, binding, copied.devices, expected, tolerance)
+        doubt = second_opinion(job, binding, copied.devices, others, expected, tolerance)
     if doubt:
-        warnings.warn(doubt, stacklevel=4)
+        warnings.warn(doubt, stacklevel=5)
     trial = Trial(job, binding, expected, tolerance, against, doubt)
     trial.check(copied, poison)
     if copied.chunks != 1 and any(each.is_sliced and each.reads for each in binding.usages):
