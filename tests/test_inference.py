@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from jobs import ADD, cramped, job_of, moved, plain_launch
 
@@ -165,6 +166,28 @@ def test_columns_move_as_rectangles(pair, transfer, shape):
     if transfer != "auto":
         assert moved(run, "upload", "x") == moved(run, "download", "y") == 4 * (rows - 1) * items
         assert (run.spans.kind == "upload").sum() <= 24
+
+
+@pytest.mark.parametrize("transfer", ["copy", "staged"])
+@pytest.mark.parametrize("shift", [0, 100, 700])
+def test_a_rectangle_keeps_within_whole_rows_as_nvidia_demands(pair, transfer, shift, monkeypatch):
+    real, rectangles = cl.enqueue_copy, []
+
+    def enqueue_copy(queue, *ends, **keywords):
+        if "region" in keywords:
+            rectangles.append(
+                (next(end.size for end in ends if isinstance(end, cl.Buffer)), keywords)
+            )
+        return real(queue, *ends, **keywords)
+
+    monkeypatch.setattr(cl, "enqueue_copy", enqueue_copy)
+    source = kernel("for (; i < 5000; i += get_global_size(0)) out[i + n] += in[i];")
+    args = [*arrays(5000 + shift), shift]
+    agrees(source, (N,), (64,), args, devices=pair, chunks=4, transfer=transfer)
+    assert rectangles
+    for size, keywords in rectangles:
+        (pitch,), corner = keywords["buffer_pitches"], keywords["buffer_origin"]
+        assert (np.add(corner, keywords["region"]) <= (pitch, size // pitch)).all()
 
 
 @pytest.mark.parametrize(("index", "axis"), [("y * n + x", 1), ("x * n + y", 0)])

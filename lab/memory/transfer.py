@@ -14,7 +14,7 @@ from lab.devices.pool import Worker
 from lab.devices.recorder import Label, Log, Phases, Recorder
 from lab.devices.threads import COPY_THREADS, in_parallel
 from lab.memory.store import DeviceCopy, Extent, Store
-from lab.records.boxes import clipped, spans_of
+from lab.records.boxes import Box, clipped, rectangle, spans_of
 from lab.records.units import Bytes
 
 SMALL_BYTES = 256 * 2**10  # a pageable copy of less is over before a cleverer one has begun
@@ -78,8 +78,7 @@ def moves(label: Label, extent: Extent) -> Iterator[tuple[Extent, Move]]:
     pinned, low = [(edge, "pinned") for _, edge in store.pieces[: len(copy.pins)]], 0
     for high, mode in [*pinned, (store.size, copy.mode)]:
         for whole in clipped(low, high, *box):
-            # A row must fit in a block of staging memory, and wide ones gain nothing together.
-            for each in spans_of(*whole) if whole[2:] and whole[3] > _SMALLEST_BLOCK else [whole]:
+            for each in _copyable(whole, copy) if whole[2:] else [whole]:
                 _, _, start, end, pitch, width = part = Extent(store, copy, *each)
                 host = store.borrowed[start:end]
                 if pitch:
@@ -87,6 +86,25 @@ def moves(label: Label, extent: Extent) -> Iterator[tuple[Extent, Move]]:
                 own = label._replace(name=store.name, bytes=host.size, callback=callback)
                 yield part, Move(own, host, copy.memory, start - copy.base, mode, pitch)
         low = high
+
+
+def _copyable(box: Box, copy: DeviceCopy) -> list[Box]:
+    """A rectangle as parts that lie within the whole rows of the device's memory.
+
+    NVIDIA's driver refuses one that reaches into a last, incomplete row.
+    """
+    start, end, pitch, width = box
+    if width > _SMALLEST_BLOCK:  # a row must fit in a staging block, and gains nothing from others
+        return list(spans_of(*box))
+    rows, left = (end - start) // pitch + 1, min(width, pitch - (start - copy.base) % pitch)
+    columns = [(start, left), (start + left, width - left)][: 1 + (left < width)]
+    limit = copy.base + copy.memory.size // pitch * pitch
+    return [
+        part
+        for at, own in columns
+        for low, high in ((0, limit), (limit, end))
+        for part in clipped(low, high, *rectangle(at, own, pitch, rows))
+    ]
 
 
 def copy_now(
