@@ -34,15 +34,18 @@ class Pattern(NamedTuple):
 
     def boxes(self, first: int, end: int) -> list[Box]:
         """What groups `first` to `end` touch."""
+        if first >= self.groups[1] or end <= self.groups[0] or first >= end:
+            return []
         groups, slope, low, high, (least, most), hull, pitch, rows = self
         first, last = max(first, groups[0]), min(end, groups[1]) - 1
-        if first > last:
-            return []
         if slope < 0:
             first, last = last, first
-        start = max(-((-slope * first - low) // 1), least)
-        width = min((slope * last + high) // 1, most) - start
-        return clipped(*hull, *rectangle(start, width, pitch, rows)) if width > 0 else []
+        start, stop = -((-slope * first - low) // 1), (slope * last + high) // 1
+        if rows == 1:  # the usual case, quickly
+            start, stop = max(start, least, hull[0]), min(stop, most, hull[1])
+            return [(start, stop)] if start < stop else []
+        start, stop = max(start, least), min(stop, most)
+        return clipped(*hull, *rectangle(start, stop - start, pitch, rows)) if start < stop else []
 
     def moved(self, by: int) -> "Pattern":
         within, hull = ((start + by, end + by) for start, end in (self.within, self.hull))

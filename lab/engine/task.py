@@ -53,6 +53,7 @@ class Access:
         if self.is_sliced or sum(each.store is store for each in binding.arguments) < 2:
             for start, end in usage.covered:
                 self._covered.add(start + offset, end + offset)
+        self._keeps_nothing = not any(self._covered.gaps(*box) for box in self.whole.written)
 
     def touched(self, offset: int, size: int) -> Touched:
         piece, found = self._last
@@ -64,7 +65,7 @@ class Access:
 
     def inputs(self, touched: Touched) -> Sequence[Box]:
         """What must be current before a launch: what it reads, and what it might leave as it is."""
-        if touched.written == touched.read or not touched.written:
+        if self._keeps_nothing or touched.written == touched.read:
             return touched.read
         gaps = self._covered.gaps
         return [*touched.read, *(gap for box in touched.written for gap in gaps(*box))]
@@ -109,8 +110,11 @@ class Task:
 def _boxes(patterns: Sequence[Pattern], first: int, end: int) -> list[Box]:
     if len(patterns) == 1:
         return patterns[0].boxes(first, end)
+    boxes = [box for each in patterns for box in each.boxes(first, end)]
+    if len(boxes) < 2:
+        return boxes
     found: list[Box] = []
-    for box in sorted(box for each in patterns for box in each.boxes(first, end)):
+    for box in sorted(boxes):
         if found and len(box) == len(found[-1]) == 2 and box[0] <= found[-1][1]:
             found[-1] = found[-1][0], max(box[1], found[-1][1])
         else:
