@@ -23,7 +23,8 @@ BODIES = {
     "wrong": "x[get_global_id(0)] = 2;",
     "error": "nonsense",
     "timeout": "while (*(volatile global int *)x != 7) x[get_global_id(0)] = 1;",
-    "crashed": "x[get_global_id(0) + ((ulong)1 << 44)] = 1;",
+    # The address depends on the data, or the lab would refuse the launch.
+    "crashed": "x[get_global_id(0) + ((1UL + *x) << 44)] = 1;",
 }
 
 

@@ -55,7 +55,7 @@ def test_transfers_overlap_kernels_unless_depth_is_one():
 
 @pytest.mark.alone
 def test_the_wall_is_the_whole_call_and_a_build_is_in_it():
-    kernel = lab.Kernel("kernel void fresh(global int *x) { x[get_global_id(0)] = 271828; }")
+    kernel = lab.Kernel("kernel void fresh(global int *x) { x[x[get_global_id(0)] & 1] = 27182; }")
     job = lab.Job(kernel, 64, [np.zeros(64, np.int32)])
     before = time.perf_counter()
     run = lab.run(job, devices="cpu/2", share=0.5)
