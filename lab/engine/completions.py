@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from time import perf_counter
 
 import pyopencl as cl
@@ -30,7 +30,8 @@ class Completions:
     def __init__(self, drive: str, workers: Collection[Worker]) -> None:
         self._by_callback = drive == "callbacks"
         self._has_core = leave_a_core([worker.device for worker in workers])
-        self._news: SimpleQueue[Outcome | None] = SimpleQueue()
+        # A SimpleQueue can lose its timeout, and wait for ever, if a signal lands as that expires.
+        self._news: Queue[Outcome | None] = Queue()
         self.post = self._news.put
         self._watched: set[int] = set()
 
