@@ -12,9 +12,8 @@ from itertools import product
 from lab.compiler.linear import NEVER, Division, Form, Region, Symbol
 
 Case = tuple[Form, tuple[Form, ...]]  # a value, and the facts that hold when it is the one
-Condition = tuple[
-    tuple[Form, ...], bool
-]  # facts that follow, and whether they are all that it says
+# The facts that follow from a condition, and whether they are all that it says.
+Condition = tuple[tuple[Form, ...], bool]
 ALWAYS: Condition = (), True
 IMPOSSIBLE: Condition = (NEVER,), True
 UNTOLD: Condition = (), False

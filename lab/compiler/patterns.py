@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
 from lab.compiler.linear import Number
-from lab.records.boxes import Box, Span, clipped, rectangle
+from lab.records.boxes import Box, Span, clipped, hull_of, rectangle
 
 _MOST_APART = 24  # patterns of one array; any more are joined by slope alone
 
@@ -69,6 +69,11 @@ class Pattern(NamedTuple):
         return self._replace(low=low, high=high, within=outward(*self.within), hull=hull)
 
 
+def reach_of(patterns: Iterable[Pattern], groups: int) -> Span:
+    """The hull of what a whole launch of so many groups may touch."""
+    return hull_of(box for each in patterns for box in each.boxes(0, groups))
+
+
 def joined(patterns: Iterable[Pattern]) -> list[Pattern]:
     """Fewer patterns that cover them all, such as one for the five reads of a stencil."""
     distinct = [each for each in dict.fromkeys(patterns) if each.hull[0] < each.hull[1]]
@@ -83,16 +88,11 @@ def _joined(patterns: list[Pattern], is_exact: bool) -> list[Pattern]:
     found: list[Pattern] = []
     for new in sorted(patterns, key=lambda each: (kind(each), each.low)):
         if found and kind(old := found[-1]) == kind(new) and (new.low <= old.high or not is_exact):
-            groups, within, hull = (
-                (min(a[0], b[0]), max(a[1], b[1]))
-                for a, b in (
-                    (old.groups, new.groups),
-                    (old.within, new.within),
-                    (old.hull, new.hull),
-                )
-            )
-            found[-1] = Pattern(
-                groups, old.slope, old.low, max(old.high, new.high), within, hull, *old[6:]
+            found[-1] = old._replace(
+                groups=hull_of([old.groups, new.groups]),
+                high=max(old.high, new.high),
+                within=hull_of([old.within, new.within]),
+                hull=hull_of([old.hull, new.hull]),
             )
         else:
             found.append(new)

@@ -91,17 +91,14 @@ class Reading:
     def quote(self, instruction: Instruction) -> str:
         return self._source.quote(*self.function.place(instruction))
 
-    def known(self, launch: Launch) -> Solution | None:
-        """An earlier solution that serves. A scalar that decides no address may differ."""
+    def solve(self, launch: Launch) -> Solution:
+        """An earlier solution serves, if only scalars that decide no address differ."""
         sizes = launch.global_size, self.asks_about_group and launch.local_size
         for each in tuple(self._solutions):
             if each.sizes == sizes and all(
                 launch.scalars.get(i) == v for i, v in each.scalars.items()
             ):
                 return each
-        return None
-
-    def solve(self, launch: Launch) -> Solution:
         try:
             self._solutions.appendleft(solution := Solution(self, launch))
         except RecursionError:

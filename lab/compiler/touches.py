@@ -71,9 +71,8 @@ class Touch:
         if any(isinstance(own, str) and own not in self.loops for s in used for own in s.varies):
             return None  # after its loop, a count no longer takes every value
         for division in {s.division for s in used if s.division and _is_free(s)}:
-            (item,) = (
-                division.dividend.terms
-            )  # which must not be taken for independent of its parts
+            # An id must not be taken for independent of its quotient and remainder.
+            (item,) = division.dividend.terms
             parts = Form(0, {division.quotient: division.divisor, division.remainder: 1})
             if any(s.division not in (None, division) and s.varies == item.varies for s in used):
                 return None

@@ -79,16 +79,11 @@ def _refuse_dependence(tasks: Sequence[Task]) -> None:
     users: dict[int, list[_User]] = {}  # by array
     for job, task in enumerate(tasks):
         parameters = task.binding.parameters
-        own = [
-            _User(
-                job,
-                each.name,
-                each.array,
-                bool(usage.writes),
-                parameters[each.positions[0]].is_const,
-            )
-            for each, usage in zip(task.binding.arguments, task.binding.usages, strict=True)
-        ]
+        own = []
+        for usage in task.binding.usages:
+            each = usage.argument
+            is_const = parameters[each.positions[0]].is_const
+            own.append(_User(job, each.name, each.array, bool(usage.writes), is_const))
         for position, value in task.binding.changing.items():
             own.append(_User(job, parameters[position].name, memory_of(value), is_value=True))
         for user in own:

@@ -41,18 +41,15 @@ class Launch:
         self._builder, self._placement, self._task = builder, builder.placement, task
         self._recorder, self._delivers, self._canaries = recorder, delivers, canaries
         self._merges = len({self._placement.workers[index].owner for index in parts}) > 1
-        # A chunk must not wait for another device because it may read what that one may write.
-        self._early = {
+        # These arrays stay in several memories from the first chunk to the last.
+        staying = [
             access
             for access in task.accesses
-            if self._merges and access.reads_across and canaries is None
-            if access.store not in self._placement.streamed
-        }
-        self._held_back = [
-            access
-            for access in task.held_back
             if self._merges and canaries is None and access.store not in self._placement.streamed
         ]
+        # A chunk must not wait for another device because it may read what that one may write.
+        self._early = {access for access in staying if access.reads_across}
+        self._held_back = [access for access in staying if access in task.held_back]
         self._unfetched = dict(parts) if self._early else {}
         self._participants: dict[object, Participant] = {}  # the memories that have worked
 
@@ -146,13 +143,10 @@ class Launch:
             return any(store.current(copy).gaps(*span) for store, copy, *span in inputs)
 
         group, end = self._task.group_size, offset + size
+        if not self._merges or self._early:
+            return [(offset, size)]
         touched = sum(size_of(*extent[2:]) for extent in self._inputs(copies, offset, size))
-        if (
-            self._merges
-            and not self._early
-            and touched >= _WORTH_OVERLAPPING
-            and lacks(offset, end)
-        ):
+        if touched >= _WORTH_OVERLAPPING and lacks(offset, end):
             for edge in (group << power for power in range((size // group // 4).bit_length())):
                 low, high = offset + edge, offset + (size - edge) // group * group
                 for first, last in ((low, end), (offset, high), (low, high)):

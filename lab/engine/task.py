@@ -35,15 +35,13 @@ class Access:
     def __init__(self, usage: Usage, store: Store, binding: Binding) -> None:
         self.usage, self.argument, self.store = usage, usage.argument, store
         geometry, offset = binding.geometry, usage.argument.offset
-        self._group_size, self._groups = geometry.group_size, geometry.groups
+        self._group_size = geometry.group_size
         self._reads = [each.moved(offset) for each in usage.reads]
         self._writes = [each.moved(offset) for each in usage.writes]
         self._last = (0, 0), Touched((), ())
         self.whole = self.touched(0, geometry.total)
-        self.is_sliced, self.is_merged = (
-            usage.is_sliced,
-            bool(self.whole.written) and not usage.is_sliced,
-        )
+        self.is_sliced = usage.is_sliced
+        self.is_merged = bool(self.whole.written) and not usage.is_sliced
         self.reads_across = usage.is_sliced and usage.reads_across
         own = [binding.parameters[position] for position in usage.argument.positions]
         self.alignment = max(usage.argument.element.alignment, *(each.alignment for each in own))

@@ -35,8 +35,7 @@ from lab.records.units import format_bytes
 class Binding:
     name: str
     parameters: list[Parameter]
-    arguments: list[ArrayArgument]
-    usages: list[Usage]  # one for each of those
+    usages: list[Usage]  # one for each array
     null_usages: list[Usage]  # of the pointers that get None or an empty array
     unreadable: str  # why the lab cannot tell what the kernel touches, if it cannot
     program_variables: list[str]  # in global memory, that the kernel may write
@@ -52,6 +51,10 @@ class Binding:
     shift_of: dict[int, int]  # for a pointer's position, that of the argument which moves it
     kernels: dict[Worker, cl.Kernel]  # this job's own: setting arguments is not thread-safe
     launched: set[object] = field(default_factory=set)  # shapes of launch met so far
+
+    @property
+    def arguments(self) -> list[ArrayArgument]:
+        return [usage.argument for usage in self.usages]
 
     def read_values(self) -> None:
         """Pass on what the user has changed in place since the last run."""
@@ -165,7 +168,6 @@ def bind(
     return Binding(
         name=name,
         parameters=parameters,
-        arguments=arguments,
         usages=usages[: len(arguments)],
         null_usages=usages[len(arguments) :],
         unreadable=inference.unreadable,

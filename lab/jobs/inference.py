@@ -82,7 +82,7 @@ class Inference:
         launch, solutions = Launch(geometry.global_size, geometry.local_size, scalars), []
         try:
             for reading in self._readings:
-                solutions.append(solution := reading.known(launch) or reading.solve(launch))
+                solutions.append(solution := reading.solve(launch))
                 self.depends_on |= solution.scalars.keys()
         except Unreadable as reason:
             self.unreadable, solutions = str(reason), []

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import permutations
 
+from lab.compiler.patterns import reach_of
 from lab.jobs.binding import Binding
 from lab.jobs.usage import Usage
-from lab.records.boxes import hull_of
 from lab.records.errors import LabError, SplitError
 
 
@@ -46,8 +46,8 @@ def refuse_unsplittable(binding: Binding, has_one_memory: bool) -> None:
         raise SplitError(f"{name} is a binary or enqueues kernels, so it runs on one device only.")
     _refuse_overlaps(binding)
     for usage in binding.usages:
-        is_open = usage.footprint and usage.reads_across and not usage.merge
-        if lines := is_open and usage.footprint and usage.footprint.dependence:
+        footprint = usage.footprint
+        if footprint and usage.reads_across and not usage.merge and (lines := footprint.dependence):
             raise SplitError(
                 f"{name} cannot be split: one piece would read what another writes of "
                 f"{usage.argument.name!r}.\n    written at {lines[0]}\n    read at {lines[1]}\n"
@@ -94,12 +94,14 @@ def _overruns(usage: Usage, is_write: bool) -> list[str]:
 def _refuse_overlaps(binding: Binding) -> None:
     def bytes_of(usage: Usage, with_reads: bool) -> tuple[int, int]:
         patterns = [*usage.writes, *(usage.reads if with_reads else ())]
-        start, end = hull_of(b for each in patterns for b in each.boxes(0, binding.geometry.groups))
+        start, end = reach_of(patterns, binding.geometry.groups)
         return start + usage.argument.offset, end + usage.argument.offset
 
     for one, other in permutations([each for each in binding.usages if each.argument.store], 2):
+        if one.argument.store is not other.argument.store:
+            continue
         (a, b), (c, d) = bytes_of(one, with_reads=False), bytes_of(other, with_reads=True)
-        if one.argument.store is other.argument.store and max(a, c) < min(b, d):
+        if max(a, c) < min(b, d):
             first, second = sorted((one.argument, other.argument), key=lambda each: each.positions)
             raise SplitError(
                 f"Arguments {first.name!r} and {second.name!r} overlap in one buffer, and one may "

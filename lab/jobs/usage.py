@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.compiler.atomics import Atomic
 from lab.compiler.footprint import Evidence, Footprint
-from lab.compiler.patterns import Pattern
+from lab.compiler.patterns import Pattern, reach_of
 from lab.jobs.arguments import ArrayArgument
 from lab.jobs.geometry import Geometry
 from lab.memory.ranges import Ranges
@@ -51,8 +51,7 @@ class Usage:
     def unsliced(self, groups: int) -> "Usage":
         """With every piece touching all that any touches."""
         reads, writes = (
-            [Pattern.fixed(hull_of(box for p in own for box in p.boxes(0, groups)), groups)]
-            * bool(own)
+            [Pattern.fixed(reach_of(own, groups), groups)] if own else []
             for own in (self.reads, self.writes)
         )
         return replace(self, reads=reads, writes=writes, is_sliced=False)
@@ -84,9 +83,8 @@ def usage_of(
     if found.writes and (argument.merge or footprint.writes_collide):
         merge = argument.merge or _merge_of(footprint, atomics, argument)
         return replace(found.unsliced(groups), merge=merge)
-    whole = found.unsliced(groups)
-    if not found.writes and any(_is_all_for_all(each, whole.reads[0]) for each in found.reads):
-        return whole
+    if not found.writes and _all_read_all(found.reads, groups):
+        return found.unsliced(groups)
     return replace(found, is_sliced=True)
 
 
@@ -117,9 +115,13 @@ def _declared(
     )
 
 
-def _is_all_for_all(pattern: Pattern, whole: Pattern) -> bool:
-    first, last = pattern.boxes(0, 1), pattern.boxes(whole.groups[1] - 1, whole.groups[1])
-    return not pattern.slope and first == last and hull_of(first) == whole.hull
+def _all_read_all(reads: Sequence[Pattern], groups: int) -> bool:
+    """Whether one pattern gives every group all that any group reads."""
+    for pattern in (each for each in reads if not each.slope):
+        first, last = pattern.boxes(0, 1), pattern.boxes(groups - 1, groups)
+        if first == last and hull_of(first) == reach_of(reads, groups):
+            return True
+    return False
 
 
 def _merge_of(

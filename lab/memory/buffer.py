@@ -210,19 +210,20 @@ def _supersede_earlier_buffers(store: Store) -> None:
     _stores.add(store)
 
 
-def _download(store: Store, start: int, end: int) -> None:
+def _download(store: Store, *box: int) -> None:
     try:
-        with driver_calls() if store.on_host.gaps(start, end) else nullcontext():
-            for extent in store.holders(start, end):
+        with driver_calls() if store.on_host.gaps(*box) else nullcontext():
+            for extent in store.holders(*box):
                 transfer.download_now(extent)
     except cl.Error as error:
         raise RunError(f"Reading a Buffer back failed: {error}") from error
 
 
-def _write_back(store: Store, start: int, end: int) -> None:
-    _download(store, start, end)
-    store.write_back(start, end)
-    store.written_back.add(start, end)
+def _write_back(store: Store, *box: int) -> None:
+    _download(store, *box)
+    for span in spans_of(*box):
+        store.write_back(*span)
+    store.written_back.add(*box)
 
 
 def _release(store: Store, wipe: bool) -> None:
@@ -230,8 +231,6 @@ def _release(store: Store, wipe: bool) -> None:
     with driver_calls() if store.copies else nullcontext():
         try:
             for gap in store.written_back.gaps(0, store.size):
-                _download(store, *gap[:2])
-                for span in spans_of(*gap):
-                    store.write_back(*span)
+                _write_back(store, *gap)
         finally:
             store.release(wipe)
