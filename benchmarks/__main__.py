@@ -8,13 +8,13 @@ import typer
 
 import lab
 from benchmarks import (
+    advice,
     chains,
     dashboard,
     first_runs,
     main_job,
     overhead,
     plain,
-    planted,
     soak,
     solvers,
     tracing,
@@ -30,8 +30,9 @@ def main(
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     device: Annotated[
-        str | None, typer.Option(help="For workloads, chains and capture: only this.")
+        str | None, typer.Option(help="For workloads, chains, findings and capture: only this.")
     ] = None,
+    seed: Annotated[int, typer.Option(help="Of the random plans of findings.")] = 2,
     record: Annotated[
         Path | None, typer.Option(help="Instead, record the notebooks' timelines in this folder.")
     ] = None,
@@ -54,8 +55,7 @@ def main(
         "chunk": lambda: overhead.one_more_chunk(report),
         "first": lambda: first_runs.first_runs(report),
         "scaling": lambda: overhead.scaling(report),
-        "findings": lambda: planted.planted(report, on_gpu=False),
-        "findings-gpu": lambda: planted.planted(report, on_gpu=True),
+        "findings": lambda: advice.random_plans(report, device or "pair", seed),
         "capture": lambda: tracing.tracing(report, device or "all"),
         "chains": lambda: chains.chains(report, device),
         "solvers": lambda: solvers.solvers(report),
@@ -66,7 +66,7 @@ def main(
         "million": lambda: tracing.million(report),
     }
     if not any(device.kind == "gpu" for device in lab.devices()):
-        del known["add"], known["findings-gpu"], known["chunk"], known["first"]
+        del known["add"], known["chunk"], known["first"]
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:

@@ -7,6 +7,7 @@ from lab.compiler.kernel import Kernel
 from lab.devices.discovery import Device
 from lab.devices.selectors import devices
 from lab.engine.policies import State
+from lab.experiments.advise import advise
 from lab.experiments.compare import Comparison, compare
 from lab.experiments.keeping import keep
 from lab.experiments.probe import probe
@@ -60,6 +61,7 @@ __all__ = [
     "Timeline",
     "Until",
     "WrongResult",
+    "advise",
     "capture",
     "compare",
     "devices",

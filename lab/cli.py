@@ -83,6 +83,9 @@ def run_job(
         bool, typer.Option("--cold", help="Show the first run, not a warm one.")
     ] = False,
     check: Annotated[bool, typer.Option("--check", help="Verify the result too.")] = False,
+    advise: Annotated[
+        bool, typer.Option("--advise", help="Try the fixes too, and time what they save.")
+    ] = False,
     trace: TraceFile = None,
     plot: PlotFile = None,
 ) -> None:
@@ -106,6 +109,9 @@ def run_job(
     _report(result, trace, plot)
     if not cold:
         print("That was a warm run. --cold shows the first, with its set-up and build.")
+    if advise:
+        print("Trying the fixes on copies…", flush=True)
+        print(lab.advise(job, **plan), end="\n\n")
     if check:
         print(lab.verify(job, **plan))
 

@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from lab.analysis.doubts import untimed
+from lab.analysis.periods import Periods
 from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, Trace
 
-IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other")
+IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other", "unknown")
 CAUSES = ("setup", "build", "alloc", "stage", *DEVICE_KINDS, "merge", "hook", *IDLE_CAUSES)
 
 
@@ -58,14 +60,8 @@ def overlap(trace: Trace) -> float:
 def concurrency(trace: Trace) -> float:
     """How many kernels ran at once, on average, while any did."""
     kernels = trace.spans[trace.spans.kind == "kernel"]
-    union = busy_seconds(kernels)
+    union = Periods.of(kernels).seconds
     return float((kernels.end - kernels.start).sum() / union) if union else 0.0
-
-
-def busy_seconds(spans: pd.DataFrame) -> float:
-    """The length of their union. They are in order of start."""
-    reached = spans.end.cummax().shift(fill_value=-np.inf)
-    return float((spans.end - spans.start.clip(lower=reached)).clip(lower=0).sum())
 
 
 def covered(instants: NDArray[np.float64], starts: ArrayLike, ends: ArrayLike) -> NDArray[np.bool]:
@@ -108,6 +104,7 @@ def _claims(trace: Trace, device: int) -> list[_Claim]:
         *of_kinds(commands, ("kernel", *(kind for kind in DEVICE_KINDS if kind != "kernel"))),
         *of_kinds(for_this_device, HOST_KINDS),
         *of_kinds(host[~for_a_chunk & (host.lane == "driver")], ("build",)),
+        _Claim("unknown", *untimed(commands, trace.wall)),
         *([] if is_one_step else [_Claim("imbalance", free, released)]),
         _Claim("launch", commands.queued, commands.start),
         _Claim("imbalance", done, max(done, racing.end.max())),

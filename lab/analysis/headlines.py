@@ -3,6 +3,7 @@
 import pandas as pd
 
 from lab.analysis.breakdown import breakdown, concurrency, overlap
+from lab.analysis.doubts import doubts
 from lab.records.trace import Trace
 from lab.records.units import format_bytes, format_seconds
 
@@ -25,6 +26,7 @@ _MEANINGS = {
     "imbalance": "waiting for another device",
     "unused": "a device left out",
     "other": "wrapping up",
+    "unknown": "commands with no valid timestamps",
 }
 
 
@@ -41,6 +43,8 @@ def run_headline(trace: Trace) -> str:
     sentence = f"{trace.title or 'The run'} took {format_seconds(trace.wall)}"
     if working.empty:
         return sentence
+    if any(each.is_fatal for each in doubts(trace)):
+        return f"{sentence}; where the time went is unknown"
     commands = trace.spans[trace.spans.device >= 0]
     if commands.kind.isin(["upload", "download"]).all():
         moves = commands.groupby("kind").bytes.agg(["count", "sum"]).itertuples()

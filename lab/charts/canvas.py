@@ -35,27 +35,37 @@ COLOURS = {
     "imbalance": "#EBD9C3",
     "unused": "#F3F3F3",
     "other": "#DDE3EA",
+    "unknown": "#F4DCDC",
     "transfer": "#009E73",
     "contention": "#882255",
 }
 SERIES = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332211")
 DARK = ("map", "build", "upload", "kernel", "merge", "hook", "launch", "contention")
-INK, FAINT = "#222222", "#666666"
+INK, FAINT, CRITICAL = "#222222", "#666666", "#D7191C"
 FONT_POINTS = 9
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 10.0, 1.55, 0.3, 0.72, 0.85  # inches
 _DPI = 144
 
 
-def new_axes(inches: float, managed: bool, left: float = _LEFT, legend: bool = True) -> Axes:
-    """Axes that high, with fixed margins: a layout engine would double the cost of a redraw."""
-    return stacked_axes([inches], managed, left, legend)[0]
+def new_axes(
+    inches: float, managed: bool, left: float = _LEFT, legend: bool = True, below: float = 0
+) -> Axes:
+    """Axes that high, with fixed margins: a layout engine would double the cost of a redraw.
+
+    below: more inches to leave under them.
+    """
+    return stacked_axes([inches], managed, left, legend, below)[0]
 
 
 def stacked_axes(
-    heights: Sequence[float], managed: bool, left: float = _LEFT, legend: bool = True
+    heights: Sequence[float],
+    managed: bool,
+    left: float = _LEFT,
+    legend: bool = True,
+    below: float = 0,
 ) -> list[Axes]:
-    bottom = _BOTTOM if legend else _BOTTOM - 0.3
+    bottom = below + (_BOTTOM if legend else _BOTTOM - 0.3)
     tops = list(accumulate(inches + _TOP + bottom for inches in heights))
     height = tops[-1]
     if managed:
@@ -66,8 +76,8 @@ def stacked_axes(
         figure = Figure(figsize=(_WIDTH, height))
     width = 1 - (left + _RIGHT) / _WIDTH
     return [
-        figure.add_axes((left / _WIDTH, (height - below + bottom) / height, width, inches / height))
-        for inches, below in zip(heights, tops, strict=True)
+        figure.add_axes((left / _WIDTH, (height - top + bottom) / height, width, inches / height))
+        for inches, top in zip(heights, tops, strict=True)
     ]
 
 
@@ -90,7 +100,7 @@ def title_axes(ax: Axes, title: str, subtitle: str) -> None:
     title = textwrap.fill(title, int(room / 5.9), max_lines=2, placeholder="…")
     subtitle = textwrap.shorten(subtitle, int(room / 4.5), placeholder="…")
     ax.set_title(title, loc="left", fontsize=11, pad=20, color=INK, parse_math=False)
-    above = _shifted(ax, 7)
+    above = shifted(ax, 7)
     ax.text(0, 1, subtitle, transform=above, fontsize=8, color=FAINT, parse_math=False)
 
 
@@ -100,7 +110,7 @@ def add_legend(ax: Axes, causes: Iterable[str], extra: Sequence[Artist] = ()) ->
         handles=[*patches, *extra],
         loc="upper left",
         bbox_to_anchor=(0, 0),
-        bbox_transform=_shifted(ax, -32),
+        bbox_transform=shifted(ax, -32),
         ncols=max(int(width_points(ax) / 46), 1),
         frameon=False,
         fontsize=8,
@@ -135,5 +145,5 @@ def to_png(figure: Figure) -> tuple[bytes, dict[str, int]]:
     return stream.getvalue(), {"width": round(figure.get_figwidth() * 90)}
 
 
-def _shifted(ax: Axes, points: float) -> Any:
+def shifted(ax: Axes, points: float) -> Any:
     return offset_copy(ax.transAxes, ax.get_figure(root=True), y=points, units="points")

@@ -8,7 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lab.analysis.breakdown import CAUSES, breakdown, intervals
+from lab.analysis.doubts import doubts
 from lab.analysis.headlines import provenance, run_headline
+from lab.analysis.kernels import hot_kernels
+from lab.analysis.model.graph import Graph
 from lab.records.trace import DEVICE_KINDS, HOST, REMARK_KINDS, Trace
 
 Times = NDArray[np.float64]
@@ -33,6 +36,17 @@ class Bars:
             np.searchsorted(self._reached, left), np.searchsorted(self.starts, right, "right")
         )
 
+    def joined(self, left: float, right: float, pixels: int) -> tuple[Times, Times]:
+        """The starts and ends of those in view. Too many to draw are joined, to the pixel."""
+        shown = self.within(left, right)
+        if shown.stop - shown.start <= MOST_BARS:
+            return self.starts[shown].clip(left, right), self.ends[shown].clip(left, right)
+        edges = np.linspace(left, right, pixels + 1)
+        turns = edges[
+            np.flatnonzero(np.diff(self.busy_fractions(edges) > 0.2, prepend=0, append=0))
+        ]
+        return turns[::2], turns[1::2]
+
     def busy_fractions(self, edges: Times) -> Times:
         """Between each pair of edges. Bars thinner than a pixel would show false gaps."""
         since = []
@@ -47,6 +61,7 @@ class Lane(NamedTuple):
     device: int
     kinds: list[Bars]
     has_commands: bool
+    critical: Bars | None  # its stretches of the critical path
 
     def is_dense(self, left: float, right: float) -> bool:
         shown = (bars.within(left, right) for bars in self.kinds)
@@ -58,6 +73,11 @@ class Layout(NamedTuple):
     subtitle: str
     lanes: list[Lane]
     breakdown: pd.DataFrame
+    kernels: pd.DataFrame  # as text; empty unless there are several
+
+    @property
+    def has_path(self) -> bool:
+        return any(lane.critical for lane in self.lanes)
 
     @property
     def kinds(self) -> list[str]:
@@ -70,17 +90,19 @@ _layouts: WeakKeyDictionary[Trace, Layout] = WeakKeyDictionary()
 
 def layout(trace: Trace) -> Layout:
     if trace not in _layouts:
-        subtitle = " · ".join([provenance(trace), *trace.notes])
-        if flagged := (~trace.spans.valid).sum():
-            subtitle = f"{flagged} command(s) with impossible timestamps are not drawn · {subtitle}"
-        _layouts[trace] = Layout(run_headline(trace), subtitle, _lanes(trace), breakdown(trace))
+        doubted = doubts(trace)
+        subtitle = " · ".join([*(each.text for each in doubted), provenance(trace), *trace.notes])
+        lanes = _lanes(trace, has_path=not any(each.is_fatal for each in doubted))
+        tables = breakdown(trace), hot_kernels(trace)
+        _layouts[trace] = Layout(run_headline(trace), subtitle, lanes, *tables)
     return _layouts[trace]
 
 
-def _lanes(trace: Trace) -> list[Lane]:
+def _lanes(trace: Trace, has_path: bool) -> list[Lane]:
+    path = Graph(trace).critical_path() if has_path else pd.DataFrame(columns=["span"])
     spans = trace.spans[trace.spans.valid]
     host = spans[spans.device == HOST]
-    lanes = [_lane("host", HOST, host[~host.kind.isin(REMARK_KINDS)], False)]
+    lanes = [_lane("host", HOST, host[~host.kind.isin(REMARK_KINDS)], False, path[path.span < 0])]
     for kind in REMARK_KINDS:
         if len(bars := host[host.kind == kind]):
             lanes.append(_lane(f"host {kind}", HOST, bars, False))
@@ -90,7 +112,8 @@ def _lanes(trace: Trace) -> list[Lane]:
         column = "lane" if 1 < own.lane.nunique() <= _MOST_QUEUES else "kind"
         groups: dict[Any, Any] = dict(iter(own.groupby(column)))
         for name in sorted(groups, key=lambda name: (*DEVICE_KINDS, name).index(name)):
-            lanes.append(_lane(f"{record.label} {name}", device, groups[name], True))
+            on_path = path[path.span.isin(groups[name].index)]
+            lanes.append(_lane(f"{record.label} {name}", device, groups[name], True, on_path))
         edges, causes = intervals(trace, device)
         kinds = pd.Categorical.from_codes(causes, CAUSES)
         idle = pd.DataFrame({"kind": kinds, "name": kinds, "start": edges[:-1], "end": edges[1:]})
@@ -99,6 +122,6 @@ def _lanes(trace: Trace) -> list[Lane]:
     return lanes
 
 
-def _lane(label: str, device: int, spans: pd.DataFrame, has_commands: bool) -> Lane:
+def _lane(label: str, device: int, spans: pd.DataFrame, has_commands: bool, path: Any = ()) -> Lane:
     kinds = [Bars(*each) for each in spans.groupby("kind", sort=False, observed=True)]
-    return Lane(label, device, kinds, has_commands)
+    return Lane(label, device, kinds, has_commands, Bars("critical", path) if len(path) else None)

@@ -1,14 +1,15 @@
 """The Gantt chart and the breakdown as SVG: quick to draw, with a tip on each bar."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from lab.charts.canvas import COLOURS, DARK, FAINT, INK
+from lab.charts.canvas import COLOURS, CRITICAL, DARK, FAINT, INK
 from lab.charts.lanes import Bars, Lane, layout
 from lab.records.trace import NO_CHUNK, Trace
 from lab.records.units import format_bytes, format_seconds, time_unit
@@ -29,15 +30,20 @@ def gantt_svg(trace: Trace, left: float, right: float, prefix: str = "") -> str:
         for bars in lane.kinds:
             draw = _density if lane.is_dense(left, right) else _bars
             parts += draw(lane, bars, top, left, right)
+        if lane.critical:
+            ends = (np.array(lane.critical.joined(left, right, _PLOT)) - left) / (right - left)
+            line = "".join(f"M{a:.1f} {top + 2}H{b:.1f}" for a, b in (_LEFT + ends * _PLOT).T)
+            parts.append(f'<path d="{line}" stroke="{CRITICAL}" stroke-width="2"/>')
     height = len(chart.lanes) * _ROW
     legend = " ".join(
         f'<span style="color:{COLOURS[k]}">■</span>&nbsp;{k}&ensp;' for k in chart.kinds
     )
+    path = f'&ensp;<span style="color:{CRITICAL}">▔</span>&nbsp;critical&nbsp;path' * chart.has_path
     return _framed(
         f"<b>{escape(prefix + chart.title)}</b><br><small>{escape(chart.subtitle)}</small>",
         [*parts, *_axis(left, right, height)],
         height + 26,
-        f"<small>{legend} ▁&nbsp;queued</small>",
+        f"<small>{legend} ▁&nbsp;queued{path}</small>{_table(chart.kernels)}",
     )
 
 
@@ -51,6 +57,18 @@ def breakdown_svg(trace: Trace) -> str:
             if each:
                 parts.append(_box(_LEFT + end - width, width, row * _ROW, cause, words, words))
     return _framed("<b>Where each device's time went</b>", parts, len(table) * _ROW, "")
+
+
+def _table(table: pd.DataFrame) -> str:
+    def row(cells: Iterable[str], colour: str) -> str:
+        first, *others = map(escape, cells)
+        rest = "".join(f'<td style="padding-left:1.5em;text-align:right">{c}</td>' for c in others)
+        return f'<tr style="color:{colour}"><td>{first}</td>{rest}</tr>'
+
+    if table.empty:
+        return ""
+    rows = [row(table.columns, FAINT), *(row(cells, INK) for cells in table.to_numpy())]
+    return f'<table style="font-size:12px;margin-top:6px">{"".join(rows)}</table>'
 
 
 def _bars(lane: Lane, bars: Bars, top: int, left: float, right: float) -> Iterator[str]:

@@ -52,7 +52,9 @@ class Device:
 
     def record(self, label: str, clock_error: float | None, routes: dict[str, str]) -> DeviceRecord:
         driver, limits = f"{self.driver} {self.driver_version}", dict(self.limits)
-        return DeviceRecord(label, self.name, self.kind, driver, clock_error, routes, limits)
+        return DeviceRecord(
+            label, self.name, self.kind, driver, clock_error, routes, limits, self.compute_units
+        )
 
 
 class Devices(tuple[Device, ...]):

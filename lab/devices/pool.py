@@ -13,6 +13,7 @@ from lab.devices.discovery import Device
 from lab.devices.parts import are_parts_of_one
 from lab.devices.pinning import Pin, Staging
 from lab.devices.recorder import Phases, Recorder
+from lab.devices.timestamps import calibrate
 from lab.records.errors import LabError
 from lab.records.plan import Plan
 from lab.records.units import Bytes
@@ -45,6 +46,8 @@ class Worker:
         self.in_host_memory = device.shares_host_memory and quirks.works_in_host_memory(
             self.kernels
         )
+        if not owner:
+            calibrate(self.kernels)
         self._staging: Staging | None = None
         self._device_queue: tuple[int, cl.CommandQueue] | None = None
 

@@ -12,14 +12,12 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
+from lab.analysis.clocks import FIRST_REAL_TIMESTAMP
 from lab.devices.discovery import Devices
+from lab.devices.timestamps import NANOSECOND, read_timestamps
 from lab.records.errors import Stopped
-from lab.records.trace import NO_CHUNK, Chunk, Span, host_span
+from lab.records.trace import NO_CHUNK, Chunk, Sizes, Span, host_span
 
-_QUEUED, _SUBMIT, _START, _END = (
-    getattr(cl.profiling_info, name) for name in ("QUEUED", "SUBMIT", "START", "END")
-)
-NANOSECOND = 1e-9
 _CLOCK_GOAL = 15e-6
 _CLOCK_READINGS = 4
 _NO_DEVICES = Devices([])
@@ -35,6 +33,8 @@ class Label(NamedTuple):
     queue: int = 0  # tells the run's in-order queues apart
     is_whole: bool = False  # it copies an array that is not sliced, and so is paid for once
     callback: "Callable[[Timed], None] | None" = None  # told of the timestamps
+    global_size: Sizes = None
+    local_size: Sizes = None
 
 
 class Timed(NamedTuple):
@@ -112,9 +112,9 @@ class Log:
         """Read the timestamps, once the commands have ended, and let go of the events."""
         now = perf_counter()
         for event, label, number, before, after in self.events:
-            queued, submit, start, end = times = read_timestamps(event, label.kind == "parent")
+            _, _, start, end = times = read_timestamps(event, label.kind == "parent")
             longest = 2 * (now - before) / NANOSECOND
-            if not (0 < queued <= submit <= start <= end and end - queued < longest):
+            if not (FIRST_REAL_TIMESTAMP <= start <= end and end - start < longest):
                 times = 0, 0, 0, 0
             self.timed.append(Timed(label, number, self.chunk_of(number), before, after, *times))
             if label.callback:
@@ -123,21 +123,14 @@ class Log:
         return self.timed
 
 
-def read_timestamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
-    read, last = event.get_profiling_info, cl.profiling_info.COMPLETE if with_children else _END
-    try:
-        return read(_QUEUED), read(_SUBMIT), read(_START), read(last)
-    except cl.Error:  # it failed, or has not ended
-        return 0, 0, 0, 0
-
-
 class Recorder:
     """Collects tuples during a run; `tables.trace_of` makes a table of them if somebody asks."""
 
     def __init__(self, stop: Event | None = None) -> None:
         self.origin = self.prepared = self.ended = perf_counter()
         self.stop = stop
-        self.title = ""
+        self.title = self.kind_of_work = ""
+        self.is_streamed = False
         self.devices = _NO_DEVICES
         self.phases = Phases()
         self.phase = self.phases.timing

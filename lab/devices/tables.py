@@ -13,18 +13,20 @@ import numpy as np
 import pandas as pd
 import pyopencl as cl
 
-from lab.analysis.clocks import on_host_clock
+from lab.analysis.clocks import has_real_queued, on_host_clock
 from lab.analysis.pauses import compile_pauses
 from lab.devices.discovery import Device
 from lab.devices.guard import driver_calls
-from lab.devices.recorder import NANOSECOND, Label, Recorder, Timed
+from lab.devices.recorder import Label, Recorder, Timed
 from lab.devices.throughput import Throughput
+from lab.devices.timestamps import NANOSECOND
 from lab.records.plan import Plan
 from lab.records.trace import (
     HOST,
     NO_CHUNK,
     Chunk,
     Trace,
+    WorkRecord,
     host_span,
     span_order,
     span_table,
@@ -49,7 +51,9 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
         tables.append(compile_pauses(both, may_compile, next(iter(by_label))))
     spans = pd.concat(tables, ignore_index=True)
     spans = spans.take(span_order(spans)).reset_index(drop=True)
+    whole = tuple(sorted({command.label.name for command in commands if command.label.is_whole}))
     return Trace(
+        work=WorkRecord(recorder.kind_of_work, whole, recorder.is_streamed),
         waits=wait_table(_waits(spans[spans.device != HOST], recorder.all_waits())),
         wall=recorder.ended - recorder.origin,
         spans=tidy_spans(spans),
@@ -91,15 +95,18 @@ def _device_spans(recorder: Recorder, own: list[Timed]) -> tuple[pd.DataFrame, f
     timestamps = np.array([command[-4:] for command in own], np.uint64).reshape(-1, 4)
     brackets = np.array([(c.before, c.after) for c in own]).reshape(-1, 2) - origin
     # A command that ended within the run cannot have been queued later than this.
-    latest = recorder.ended - origin - (timestamps[:, 3] - timestamps[:, 0]) * NANOSECOND
+    first = np.where(has_real_queued(timestamps), timestamps[:, 0], timestamps[:, 2])
+    latest = recorder.ended - origin - (timestamps[:, 3] - first) * NANOSECOND
     has_ended = [c.label.kind != "marker" and not recorder.incomplete for c in own]
     np.copyto(brackets[:, 1], latest.clip(*brackets.T), where=np.array(has_ended, bool))
-    times, valid, error = on_host_clock(timestamps, brackets, perf_counter() - origin)
+    now = perf_counter() - origin
+    times, valid, error = on_host_clock(timestamps, brackets, now, recorder.ended - origin)
     spans = pd.DataFrame([command.label for command in own], columns=Label._fields)
     spans[["queued", "submit", "start", "end"]] = times.clip(0, recorder.ended - origin)
     kind = spans.kind.replace("parent", "kernel")
     spans = spans.assign(lane=kind, kind=kind, chunk=[c.chunk for c in own], valid=valid)
-    spans = spans.assign(number=[c.number for c in own])[kind != "marker"].sort_values("start")
+    spans = spans.assign(number=[c.number for c in own], content=0)
+    spans = spans[kind != "marker"].sort_values("start")
     return spans, error if len(spans) else None
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from operator import attrgetter
 
-from lab.analysis.pauses import COMPILE_PAUSE_SECONDS
-from lab.devices.recorder import NANOSECOND, Timed
+from lab.devices.recorder import Timed
+from lab.devices.timestamps import NANOSECOND
 from lab.records.trace import Chunk
 
+_LONG_PAUSE_SECONDS = 0.005  # as when a driver compiles
 _BY_START = attrgetter("start")
 _STAGES = {"upload": 0, "copy": 0, "kernel": 1, "parent": 1, "download": 2}
 
@@ -39,11 +40,13 @@ class Throughput:
                 stages[_STAGES[label.kind]] += end - start
                 start = max(start, self._busy_until)
                 # A short gap inside a chunk is the price of its transfer mode, such as staging.
-                if ready is not None and (start - ready) * NANOSECOND < COMPILE_PAUSE_SECONDS:
+                if ready is not None and (start - ready) * NANOSECOND < _LONG_PAUSE_SECONDS:
                     start = min(start, ready)
                 busy += max(end - start, 0)
                 ready = max(end, self._busy_until)
             self._busy_until = max(self._busy_until, end)
+        # A CPU may run this chunk's kernel before the last one's download, and so inside its time.
+        busy = max(busy, *stages)
         self._items += chunk.size
         self._busy += busy
         times = [time * NANOSECOND for time in (busy, *stages, once)]

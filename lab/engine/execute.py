@@ -76,10 +76,13 @@ def execute(
             ):
                 recorder.notes.append("queue_size= had no use, as no kernel here enqueues others")
             if isinstance(work, Chain):
+                recorder.kind_of_work = "chain"
                 run_chain(work, even, recorder, circumstances)
             elif isinstance(work, Job) and not work.kernel.runs_whole:
+                recorder.kind_of_work = "job"
                 run_job(work, even, recorder, circumstances)
             else:
+                recorder.kind_of_work = "list"
                 run_list(jobs_of(work), plan, recorder, circumstances)
     except (cl.MemoryError, MemoryError) as error:
         raise RunError(

@@ -34,7 +34,7 @@ class Execution:
 
     def __enter__(self) -> Self:
         placement, recorder = self.placement, self.recorder
-        recorder.routes = placement.routes
+        recorder.routes, recorder.is_streamed = placement.routes, bool(placement.streamed)
         recorder.notes += placement.notes
         for store in placement.proxied:
             transfer.gather(store, recorder)

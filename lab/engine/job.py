@@ -52,7 +52,7 @@ def run_job(job: Job, plan: Plan, recorder: Recorder, circumstances: Circumstanc
             wall = perf_counter() - recorder.origin
             cache.note_run(recorder)
             with recorder.phase("setup", "plan the next run"):
-                history.record(job, devices, scheduler.history, task.total)
+                history.record(job, devices, scheduler.history, task.total, bool(tuner))
                 if tuner:
                     cache.tuners[key] = _learn(job, execution, tuner, scheduler.history, wall)
             is_model = not tuner or (tuner.was_even and recorder.was_warm and wall < _SHORT_SECONDS)

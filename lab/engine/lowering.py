@@ -185,7 +185,8 @@ class Launch:
                 builder.may_compile = True
             range_ = sizes, local, origin if any(origin) else None
             run = partial(cl.enqueue_nd_range_kernel, lane.queue, bound.kernel, *range_)
-            builder.add(Command(lane, label, run, bound.setters, undo), reads, writes, bound.values)
+            sized = label._replace(global_size=sizes, local_size=local)
+            builder.add(Command(lane, sized, run, bound.setters, undo), reads, writes, bound.values)
             undo = None
 
 

@@ -1,13 +1,14 @@
 """Each device alone, then together, and why the two differ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack
 
 import pandas as pd
 
-from lab.analysis.findings.explain import explain_comparison
+from lab.analysis.doubts import doubts
+from lab.analysis.findings.comparison import explain_comparison
 from lab.analysis.headlines import comparison_headline, provenance
 from lab.analysis.losses import ideal_seconds, losses, work_fractions
 from lab.devices import selectors
@@ -15,6 +16,7 @@ from lab.devices.pool import PROCESS_POOL, WorkerPool
 from lab.devices.recorder import Recorder
 from lab.engine.execute import execute, plan_for
 from lab.engine.work_cache import Circumstances
+from lab.experiments.noise import LoadWatch, noisy
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, afresh
@@ -25,6 +27,8 @@ from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.text import seconds_table
 
+_SUSPICIOUS = 1.05  # an efficiency above it needs a word
+
 
 class Comparison(Shown):
     """Every figure is that of a real run: the median one of its kind.
@@ -32,14 +36,28 @@ class Comparison(Shown):
     alone: each device's run by itself.
     run: the run together.
     samples: all the runs, for each device and then together, fastest first.
+    caveats: why a figure may not be trusted, if there is a reason.
     """
 
-    def __init__(self, samples: Sequence[Sequence[Run]], cold: bool) -> None:
+    def __init__(
+        self, samples: Sequence[Sequence[Run]], cold: bool, caveats: Iterable[str] = ()
+    ) -> None:
         self.samples = [sorted(runs, key=lambda run: run.wall) for runs in samples]
         *self.alone, self.run = (runs[(len(runs) - 1) // 2] for runs in self.samples)
         self.cold = cold
         self._labels = [device.label for device in self.run.devices]
         self._traces = [run.trace for run in self.alone]
+        names = [*self._labels, "together"]
+        walls = {
+            name: [run.wall for run in runs] for name, runs in zip(names, samples, strict=True)
+        }
+        self.caveats = (*caveats, *noisy(walls))
+        if len(self.alone) > 1 and self.efficiency > _SUSPICIOUS:
+            self.caveats += (
+                f"An efficiency of {self.efficiency:.2f} is more than the devices' speeds add up "
+                "to: either the runs alone were disturbed, or each part fits a cache that the "
+                "whole does not.",
+            )
 
     @property
     def together(self) -> float:
@@ -81,11 +99,18 @@ class Comparison(Shown):
     @property
     def headline(self) -> str:
         best = self.table.seconds.iloc[:-1].idxmin()
-        return comparison_headline(self.speedup, best, self.losses)
+        losses = self.losses[:0] if self._unknowns else self.losses
+        return comparison_headline(self.speedup, best, losses)
+
+    @cached_property
+    def _unknowns(self) -> list[str]:
+        """The times are the host's own, but their causes need the devices' timestamps."""
+        traces = *self._traces, self.run.trace
+        return [each.text for trace in traces for each in doubts(trace) if each.is_fatal][:1]
 
     def explain(self) -> Findings:
         """The findings of the run together, and what the runs alone add to them."""
-        return explain_comparison(self._traces, self.run.trace)
+        return explain_comparison(self._traces, self.run.trace, self.caveats)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the waterfall from ideal to measured, on `ax` or a new figure. Returns the axes."""
@@ -98,26 +123,33 @@ class Comparison(Shown):
         from lab.charts.waterfall import draw_waterfall
 
         alone = dict(self.table.seconds.iloc[:-1])
-        titles = self.headline, self._method()
-        return draw_waterfall(alone, self.ideal, self.losses, titles, ax, managed)
+        titles = self.headline, self._method(" (noisy)" * bool(self.caveats))
+        unknown = pd.Series({"unknown": self.together - self.ideal})
+        losses = unknown if self._unknowns else self.losses
+        return draw_waterfall(alone, self.ideal, losses, titles, ax, managed)
 
-    def _method(self) -> str:
+    def _method(self, remark: str = "") -> str:
         runs = f"{'cold' if self.cold else 'warm'}, median of {len(self.samples[0])}"
         trace = self.run.trace
-        return f"{trace.title}, {runs}, efficiency {self.efficiency:.2f} · {provenance(trace)}"
+        efficiency = f"efficiency {self.efficiency:.2f}{remark}"
+        return f"{trace.title}, {runs}, {efficiency} · {provenance(trace)}"
 
     def __repr__(self) -> str:
         times = self.table.drop(columns="share").rename(columns={"seconds": "median"})
         visible = self.losses[self.losses.abs() > self.together / 1000]
+        lost = [
+            "Lost to:",
+            *(f"  {cause:<24}{format_seconds(s):>10}" for cause, s in visible.items()),
+        ]
         return "\n".join(
             [
                 self.headline,
                 self._method(),
+                *self.caveats,
                 "",
                 seconds_table(times),
                 "",
-                f"The ideal is {format_seconds(self.ideal)}. Lost to:",
-                *(f"  {cause:<24}{format_seconds(lost):>10}" for cause, lost in visible.items()),
+                f"The ideal is {format_seconds(self.ideal)}. " + "\n".join(self._unknowns or lost),
             ]
         )
 
@@ -158,5 +190,6 @@ def compare(
     if not cold:
         for subject, each in zip(subjects, plans, strict=True):
             warm_run(subject, each, scratch.restore)
+    watch = LoadWatch()
     rounds = [list(map(measure, subjects, plans)) for _ in range(repeats)]
-    return Comparison(list(zip(*rounds, strict=True)), cold)
+    return Comparison(list(zip(*rounds, strict=True)), cold, list(watch.caveats()))

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from lab.analysis.clocks import FIRST_REAL_TIMESTAMP
 from lab.compiler.building import internal_source
 from lab.compiler.programs import program_for
 from lab.compiler.source import Source
 from lab.devices.discovery import Device
 from lab.devices.guard import check, driver_calls
 from lab.devices.pool import PROCESS_POOL
-from lab.devices.recorder import NANOSECOND, Label, Log, Phases, Recorder, read_timestamps
+from lab.devices.recorder import Label, Log, Phases, Recorder
+from lab.devices.timestamps import NANOSECOND, read_timestamps
 from lab.memory import transfer
 from lab.memory.store import Extent, Store
 from lab.records.errors import RunError
@@ -40,7 +42,7 @@ def measure(device: Device) -> list[Rate]:
         rates = bench.transfers()
         device.limits.update(
             bench.launches(),
-            link=max(each.rate for each in rates if each.bytes == rates[-1].bytes),
+            link=max(bench.link(rates[-1].bytes), *(each.rate for each in rates)),
             duplex=bench.duplex(rates[-1].bytes),
             memory=bench.bandwidth(),
             flops=bench.flops(),
@@ -83,6 +85,12 @@ class _Bench:
                     seconds = _median(carry, 3 if size > 2**20 else 9)
                     rates.append(Rate(path, direction, size, size / seconds))
         return rates
+
+    def link(self, size: int) -> float:
+        """The best rate of a pinned copy by the device's own clock, as a timeline would show it."""
+        store = Store(np.ones(size, np.uint8), "probe", writes=True)
+        moves = (self._moves(way, store, "pinned", size)[0] for way in ("upload", "download") * 3)
+        return max(m.host.size / _device_seconds(m.call(self._queue, False)) for m in moves)
 
     def duplex(self, size: int) -> float:
         """How much of the quicker direction's time is added when both run at once: 0 to 1."""
@@ -147,7 +155,9 @@ def _median(call: Callable[[], object], count: int) -> float:
 
 
 def _device_seconds(launch: Callable[[], cl.Event]) -> float:
+    """By the host's clock, if the driver's timestamps are not real."""
     before, event = perf_counter(), launch()
     event.wait()
-    *_, start, end = read_timestamps(event)
-    return (end - start) * NANOSECOND if end > start else perf_counter() - before
+    waited, (*_, start, end) = perf_counter() - before, read_timestamps(event)
+    seconds = (end - start) * NANOSECOND
+    return seconds if start >= FIRST_REAL_TIMESTAMP and 0 < seconds < 2 * waited else waited

@@ -7,6 +7,7 @@ import pandas as pd
 from lab.devices import selectors
 from lab.devices.discovery import Devices
 from lab.experiments import limits
+from lab.experiments.noise import LoadWatch
 from lab.results.display import Shown
 
 _COLUMNS = {
@@ -20,14 +21,19 @@ _COLUMNS = {
 
 
 class Probe(Shown):
-    """table: a row for each device. transfers: GB/s by device, path, direction and bytes."""
+    """table: a row for each device. transfers: GB/s by device, path, direction and bytes.
+
+    caveats: why the figures may be too low, if there is a reason.
+    """
 
     def __init__(self, devices: Devices) -> None:
+        watch = LoadWatch()
         rows = [
             (label, *rate[:-1], rate.rate / 1e9)
             for label, device in zip(devices.labels, devices, strict=True)
             for rate in limits.measure(device)
         ]
+        self.caveats = tuple(watch.caveats())
         self.transfers = pd.DataFrame(
             rows, columns=["device", "path", "direction", "bytes", "GB/s"]
         )
@@ -52,7 +58,7 @@ class Probe(Shown):
         return draw_rates(self.transfers, managed)
 
     def __repr__(self) -> str:
-        return str(self.table.round(1).to_string())
+        return "\n".join([self.table.round(1).to_string(), *self.caveats])
 
 
 def probe(devices: object = "all") -> Probe:

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lab.records.trace import HOST, NO_CHUNK, DeviceRecord, Trace, distinct_labels, tidy_spans
+from lab.records.trace import HOST, UNNAMED, DeviceRecord, Trace, distinct_labels, tidy_spans
 
 _SECONDS = 1e-6
 _QUEUE = re.compile(r"[IO]OQ\W*(?:0x)?[0-9a-fA-F]{4,}((?:\.\d+)*)\W*|[IO]OQ\W*")
 _DEVICE_TYPE = re.compile(r"\(?\s*CL_DEVICE_TYPE_(\w+).*")
 _STAGE = re.compile(r"(.*) \((Queued|Submitted|Execution)\)")
 _BYTES = re.compile(r"(\d+) bytes")
+_SIZES = {
+    "global_size": re.compile(r"GWS\[ ?(\d+(?: x \d+){0,2}) ?\]"),
+    "local_size": re.compile(r"LWS\[ ?(\d+(?: x \d+){0,2}) ?\]"),
+}
 _COMMANDS = {
     "upload": r"Write|Memcpy.*\b(H|M)toD",
     "download": r"Read|Memcpy.*\bDto(H|M)",
@@ -82,7 +86,7 @@ def _command_rows(
 ) -> tuple[list[tuple[Any, ...]], list[tuple[str, ...]]]:
     queued = {call.id: call.start for call in calls if call.id is not None}
     submitted: dict[object, float] = {}
-    only_device = known[0] if len(known) == 1 else ("", "unnamed device", "")
+    only_device = known[0] if len(known) == 1 else ("", UNNAMED, "")
     places: dict[str, tuple[int, str]] = {}
     identities: dict[tuple[str, ...], int] = {}
     rows = []
@@ -124,7 +128,13 @@ def _trace(
         DeviceRecord(label, name, kind)
         for label, (_, name, kind) in zip(labels, identities, strict=True)
     )
-    spans = tidy_spans(spans.assign(chunk=NO_CHUNK, valid=valid))
+    numbers, names = spans.name.factorize()
+    for column, pattern in _SIZES.items():
+        sizes = [
+            found and tuple(map(int, found[1].split("x"))) for found in map(pattern.search, names)
+        ]
+        spans[column] = pd.Series(sizes, dtype=object).to_numpy()[numbers]
+    spans = tidy_spans(spans.assign(valid=valid))
     return Trace(wall, spans, devices, title=program, recorded=True)
 
 
@@ -134,7 +144,7 @@ def _device_of(queue: str) -> tuple[str, ...]:
     head, kind = _QUEUE.match(queue), _DEVICE_TYPE.search(queue)
     assert head
     name = _DEVICE_TYPE.sub("", queue[head.end() :]).strip(" ,")
-    return head[1] or "", name or "unnamed device", kind[1].lower() if kind else ""
+    return head[1] or "", name or "a device", kind[1].lower() if kind else ""
 
 
 @lru_cache(maxsize=4096)

@@ -14,6 +14,12 @@ DEVICE_KINDS = ("upload", "kernel", "download", "copy", "fill", "map")
 HOST_KINDS = ("setup", "build", "alloc", "stage", "merge", "hook")
 REMARK_KINDS = ("wait", "work")  # what a captured host was doing; these hold no device up
 WAIT_KINDS = ("queue", "event", "host")
+NEW_BUFFERS = "new buffers"  # the lane of the uploads that COPY_HOST_PTR makes
+NEW_BUFFER_LIMIT = "new buffer"  # seconds, for the buffers that a captured loop makes
+OTHER_ARRAY = "another array"  # stands for all that a long capture has stopped numbering
+UNNAMED = "unnamed device"  # stands for all devices, in a file that does not tell them apart
+
+Sizes = tuple[int, ...] | None
 
 
 class Span(NamedTuple):
@@ -30,6 +36,12 @@ class Span(NamedTuple):
     bytes: int = 0
     chunk: int = NO_CHUNK
     valid: bool = True  # False: the driver's stamps made no sense, so the span has no length
+    global_size: Sizes = None  # of a kernel, where it is known
+    local_size: Sizes = None
+    content: int = 0  # captured uploads or builds with one number, other than 0, had the same input
+
+
+_TYPES = Span.__annotations__ | {"global_size": object, "local_size": object, "content": np.int32}
 
 
 class Chunk(NamedTuple):
@@ -70,6 +82,16 @@ class DeviceRecord:
     clock_error: float | None = None  # seconds, either way; None if it ran nothing
     routes: dict[str, str] = field(default_factory=dict)  # how each array travelled
     limits: dict[str, float] = field(default_factory=dict)  # as `lab.probe` measured them
+    compute_units: int = 0  # 0 if it is not known
+
+
+@dataclass(frozen=True)
+class WorkRecord:
+    """What the lab ran. `kind` is "job", "chain" or "list", and empty for any other timeline."""
+
+    kind: str = ""
+    whole_arrays: tuple[str, ...] = ()  # those that were copied, and not in slices
+    is_streamed: bool = False  # through windows, which limit the size of a chunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +108,9 @@ class Trace:
     notes: tuple[str, ...] = ()
     recorded: bool = False  # read from a file, and so not measured here and now
     waits: pd.DataFrame = field(default_factory=wait_table)
+    work: WorkRecord = WorkRecord()
+    elementwise: tuple[str, ...] = ()  # kernels whose work-items each keep to one index
+    is_window: bool = False  # cut from a longer timeline
 
 
 def host_span(
@@ -106,10 +131,12 @@ def span_order(table: pd.DataFrame) -> Any:
 
 def tidy_spans(table: pd.DataFrame) -> pd.DataFrame:
     """In order of start. It empties `table` a column at a time, so as never to hold both."""
-    order, columns = span_order(table), Span.__annotations__.items()
-    return pd.DataFrame(
-        {name: table.pop(name).astype(kind).array.take(order) for name, kind in columns}, copy=False
-    )
+    order, columns = span_order(table), {}
+    for name, kind in _TYPES.items():
+        if name not in table:
+            table[name] = Span._field_defaults[name]
+        columns[name] = pd.Series(table.pop(name).astype(kind).array.take(order), copy=False)
+    return pd.DataFrame(columns, copy=False)
 
 
 def distinct_labels(names: Sequence[str]) -> list[str]:

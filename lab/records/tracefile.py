@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,17 @@ from lab.records.trace import (
     DeviceRecord,
     Span,
     Trace,
+    WorkRecord,
     span_order,
     tidy_spans,
     wait_table,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MICROSECONDS = 1e6
+_SIZES = ("global_size", "local_size")
+_OPTIONAL = (*_SIZES, "content")  # a span's fields that are written only if it has them
+_ALWAYS = [key for key in Span._fields if key not in ("kind", "name", *_OPTIONAL)]
 
 
 def document_of(trace: Trace) -> dict[str, Any]:
@@ -44,6 +49,9 @@ def document_of(trace: Trace) -> dict[str, Any]:
             "devices": [asdict(device) for device in trace.devices],
             "chunks": [chunk._asdict() for chunk in trace.chunks],
             "waits": trace.waits.to_numpy().tolist(),
+            "work": asdict(trace.work),
+            "elementwise": trace.elementwise,
+            "is_window": trace.is_window,
         },
         "traceEvents": list(_events(trace)),
     }
@@ -104,9 +112,8 @@ def _events(trace: Trace) -> Iterator[dict[str, Any]]:
             "name": span.name,
             "ts": span.start * _MICROSECONDS,
             "dur": (span.end - span.start) * _MICROSECONDS,
-            "args": {
-                key: getattr(span, key) for key in Span._fields if key not in ("kind", "name")
-            },
+            "args": {key: getattr(span, key) for key in _ALWAYS}
+            | {key: value for key in _OPTIONAL if (value := getattr(span, key))},
         }
 
 
@@ -117,6 +124,8 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
     events = [event for event in document["traceEvents"] if event["ph"] == "X"]
     rows = [Span(kind=event["cat"], name=event["name"], **event["args"]) for event in events]
     table = pd.DataFrame(rows, columns=Span._fields)
+    for key in _SIZES:
+        table[key] = pd.Series([each and _sizes(*each) for each in table[key]], dtype=object)
     row_of = dict(zip(span_order(table).tolist(), range(len(table)), strict=True))
     spans = tidy_spans(table)
     waits = header["waits"] if header["version"] > 1 else []
@@ -153,7 +162,27 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         notes=tuple(map(str, header["notes"])),
         recorded=True,
         waits=wait_table((row_of[span], row_of[after], via) for span, after, via in waits),
+        work=_work(header),
+        elementwise=tuple(map(str, header.get("elementwise", ()))),
+        is_window=bool(header.get("is_window")),
     )
+
+
+def _work(header: dict[str, Any]) -> WorkRecord:
+    if work := header.get("work"):
+        arrays = tuple(map(str, work["whole_arrays"]))
+        return WorkRecord(str(work["kind"]), arrays, bool(work["is_streamed"]))
+    if not header["plan"]:
+        return WorkRecord()
+    is_list = "job(s) of" in str(header["title"])
+    return WorkRecord("chain" if header["plan"].get("how") else "list" if is_list else "job")
+
+
+@lru_cache(maxsize=1024)  # so that equal launches share one tuple
+def _sizes(*sizes: int) -> tuple[int, ...]:
+    if len(sizes) > 3 or not all(isinstance(size, int) and 0 <= size < 2**64 for size in sizes):
+        raise ValueError(f"a kernel has the impossible size {list(sizes)}")
+    return sizes
 
 
 def _device(record: dict[str, Any]) -> DeviceRecord:
@@ -161,4 +190,7 @@ def _device(record: dict[str, Any]) -> DeviceRecord:
     error = None if record["clock_error"] is None else float(record["clock_error"])
     routes = {array: str(route) for array, route in record["routes"].items()}
     limits = {key: float(value) for key, value in record.get("limits", {}).items()}
-    return DeviceRecord(label, name, kind, driver, error, routes, limits)
+    if not all(0 <= value < math.inf for value in limits.values()):
+        raise ValueError("a device has a limit that is negative or not a number")
+    units = int(record.get("compute_units", 0))
+    return DeviceRecord(label, name, kind, driver, error, routes, limits, units)

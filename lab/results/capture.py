@@ -7,6 +7,7 @@ from time import perf_counter
 
 from lab.capture.event_log import EventLog
 from lab.capture.interception import intercepting
+from lab.capture.tables import trace_of
 from lab.records.errors import LabError
 from lab.results.timeline import Timeline
 
@@ -22,7 +23,7 @@ class Capture:
         """The first use waits for any command that is still running."""
         if self._log.is_on:
             raise LabError("The capture is still running. Ask for its timeline after the `with`.")
-        return Timeline(self._log.trace())
+        return Timeline(trace_of(self._log))
 
 
 @contextmanager

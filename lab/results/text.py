@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 
 from lab.analysis.breakdown import CAUSES, breakdown, intervals
+from lab.analysis.doubts import doubts
 from lab.analysis.headlines import provenance, run_headline
+from lab.analysis.kernels import hot_kernels
 from lab.records.trace import Trace
 from lab.records.units import format_seconds
 
@@ -18,6 +20,7 @@ _MARKS = {
     "map": "=",
     "imbalance": " ",
     "unused": " ",
+    "unknown": "?",
 }
 
 
@@ -27,10 +30,13 @@ def timeline_text(trace: Trace) -> str:
     bars = [f"{label:<{width}} |{_bar(trace, device)}|" for device, label in enumerate(labels)]
     table = breakdown(trace).set_axis(labels)
     shown = table.loc[:, (table > trace.wall / 1000).any()]
-    lines = [run_headline(trace), provenance(trace), *(f"Note: {note}" for note in trace.notes)]
+    lines = [run_headline(trace), *(each.text for each in doubts(trace)), provenance(trace)]
+    lines += [f"Note: {note}" for note in trace.notes]
     if labels:
         key = f"{'':<{width}}  ^ upload  # kernel  v download  = copy, fill or map  . waiting"
         lines += ["", *bars, key, "", seconds_table(shown)]
+    if len(hot := hot_kernels(trace)):
+        lines += ["", hot.to_string(index=False)]
     return "\n".join(lines)
 
 

@@ -9,6 +9,9 @@ import pandas as pd
 
 from lab.analysis.breakdown import breakdown, concurrency, overlap
 from lab.analysis.findings.explain import explain
+from lab.analysis.kernels import kernel_table
+from lab.analysis.model.graph import Graph
+from lab.analysis.windows import between, within
 from lab.records.errors import LabError, listed
 from lab.records.finding import Findings
 from lab.records.paths import RECORDINGS
@@ -55,6 +58,23 @@ class Timeline(Shown):
         return table.set_index("number").rename_axis("chunk")
 
     @property
+    def kernels(self) -> pd.DataFrame:
+        """A row for each kernel, largest total first. Times are seconds.
+
+        `share` is its part of all the kernels' time. If it was launched in several sizes, those
+        that took the most time are given.
+        """
+        return kernel_table(self.trace)
+
+    @property
+    def critical_path(self) -> pd.DataFrame:
+        """What the run was waiting for, from its start to its end, with no gap.
+
+        `span` is a row of `spans`, or -1 while the host itself was what held the run up.
+        """
+        return Graph(self.trace).critical_path()
+
+    @property
     def devices(self) -> tuple[DeviceRecord, ...]:
         """Each device's name, driver, clock error in seconds, and the route of each array."""
         return self.trace.devices
@@ -83,12 +103,23 @@ class Timeline(Shown):
         """How many kernels ran at once, on average, while any did."""
         return concurrency(self.trace)
 
+    def between(self, start: float | None = None, end: float | None = None) -> "Timeline":
+        """The part between two instants, in seconds. Spans that cross them are cut short."""
+        return Timeline(between(self.trace, start, end))
+
+    def within(self, name: str) -> "Timeline":
+        """The part marked by `lab.span(name)`, with the commands that were enqueued in it.
+
+        If several spans have that name, they are put end to end.
+        """
+        return Timeline(within(self.trace, name))
+
     def breakdown(self) -> pd.DataFrame:
         """Seconds by cause, a row per device. Each row sums to the wall time."""
         return breakdown(self.trace)
 
     def explain(self) -> Findings:
-        """What cost time, largest first, each with a predicted saving and a fix."""
+        """What cost time, largest first, with what a change would save. Start-up comes last."""
         return explain(self.trace)
 
     def save(self, path: str | PathLike[str]) -> None:

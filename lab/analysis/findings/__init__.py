@@ -1,1 +1,1 @@
-"""Why a run was slow, and what a change would save. docs/findings.md gives each model."""
+"""Why a run was slow. Each rule names a cause and proposes a change, and the model prices it."""

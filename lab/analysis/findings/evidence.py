@@ -1,83 +1,85 @@
-"""A timeline laid out for diagnosis: each stretch of each device, with its cause."""
+"""A timeline laid out for the rules, and what a rule answers with."""
 
-from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
-from lab.analysis.breakdown import CAUSES, covered, intervals
+from lab.analysis.model.graph import Edit
+from lab.analysis.periods import Periods
 from lab.records.trace import HOST, Trace
+from lab.records.units import format_seconds
 
 LEAST_FRACTION = 0.1  # of a run: a smaller saving is no finding
-TO_AUTO = {"policy": "auto", "share": None, "chunks": None}  # the fix that leaves the cut to auto
+LONG_GAP_SECONDS = 1e-3  # more than any launch costs, so the host was doing something else
+
+
+class Proposal(NamedTuple):
+    """A change to a program or a job, which no keyword of a plan can make.
+
+    yields_to: more specific causes. If they account for half of its saving, it is not reported.
+    """
+
+    cause: str
+    text: str
+    edit: Edit
+    yields_to: tuple[str, ...] = ()
 
 
 class Evidence:
-    """Findings `claim` stretches in turn, so that no second is blamed twice."""
+    """`commands` and `host` are the spans with valid times, in order of start."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.plan = trace, trace.plan
-        spans = trace.spans[trace.spans.valid]
-        self.host = spans[spans.device == HOST]
-        self.commands = dict(iter(spans[spans.device != HOST].groupby("device")))
-        self.devices = list(self.commands)
-        self._intervals = {device: intervals(trace, device) for device in self.devices}
-        self._free = {d: np.ones(len(each.causes), bool) for d, each in self._intervals.items()}
+        self.trace, spans = trace, trace.spans
+        self.is_program = not trace.work.kind  # and not a run of the lab's
+        on_host = spans.device == HOST
+        self.host, self.commands = spans[on_host], spans[~on_host & spans.valid]
+        self.kernels = self.commands[self.commands.kind == "kernel"]
+        self.devices: list[int] = sorted(self.commands.device.unique().tolist())
 
     def label(self, device: int) -> str:
         return self.trace.devices[device].label
 
-    def is_cpu(self, device: int) -> bool:
-        return self.trace.devices[device].kind == "cpu"
+    def on(self, device: int) -> pd.DataFrame:
+        is_only = len(self.devices) == 1
+        return self.commands if is_only else self.commands[self.commands.device == device]
 
-    def fix(self, **keywords: object) -> dict[str, object]:
-        """Keywords are of no use for a program that the lab did not run."""
-        return keywords if self.plan else {}
-
-    def unclaimed(self, device: int, causes: Iterable[str]) -> pd.DataFrame:
-        edges, codes = self._intervals[device]
-        chosen = self._free[device] & np.isin(codes, [CAUSES.index(cause) for cause in causes])
-        table = pd.DataFrame({"start": edges[:-1], "end": edges[1:]})[chosen]
-        return table.assign(seconds=table.end - table.start)
-
-    def seconds(self, device: int, *causes: str) -> float:
-        return float(self.unclaimed(device, causes).seconds.sum())
-
-    def claim(self, device: int, intervals: pd.DataFrame) -> float:
-        self._free[device][intervals.index] = False
-        return float(intervals.seconds.sum())
-
-    def claim_all(self, *causes: str) -> dict[int, float]:
-        return {d: self.claim(d, self.unclaimed(d, causes)) for d in self.devices}
-
-    def claim_within(
-        self, device: int, causes: Iterable[str], starts: ArrayLike, ends: ArrayLike
-    ) -> float:
-        found = self.unclaimed(device, causes)
-        middles = (found.start + found.seconds / 2).to_numpy()
-        return self.claim(device, found[covered(middles, starts, ends)])
-
-    def saved(self, removed: dict[int, float]) -> float:
-        """How much sooner the run ends if each device is spared that many seconds."""
-        if self.plan and self.plan.get("policy") != "static":  # work flows to whoever gains
-            return sum(removed.get(d, 0.0) * share for d, share in self.shares.items())
-        return min(removed.get(device, 0.0) + self._slack[device] for device in self.devices)
+    def host_spans(self, *kinds: str) -> pd.DataFrame:
+        return self.host[self.host.kind.isin(kinds)]
 
     @cached_property
-    def shares(self) -> dict[int, float]:
-        """Of the work-items; equal if the timeline does not count them."""
-        items = dict.fromkeys(self.devices, 0)
-        for chunk in self.trace.chunks:
-            items[chunk.device] = items.get(chunk.device, 0) + chunk.size
-        total = sum(items.values())
-        return {d: items[d] / total if total else 1 / len(items) for d in self.devices}
+    def gaps(self) -> pd.DataFrame:
+        """The time before each command in which no device worked. It had been enqueued at `fed`."""
+        commands = self.commands
+        start = commands.end.cummax().shift().fillna(commands.start).clip(upper=commands.start)
+        fed = commands.queued.clip(start, commands.start)
+        return pd.DataFrame({"start": start, "fed": fed, "end": commands.start})
 
-    @cached_property
-    def _slack(self) -> dict[int, float]:
-        imbalance = CAUSES.index("imbalance")
-        return {
-            device: float(np.diff(edges)[causes == imbalance].sum())
-            for device, (edges, causes) in self._intervals.items()
-        }
+    def without(self, commands: pd.DataFrame) -> Edit:
+        """Those commands are never enqueued, so the host neither pays for them nor waits for them.
+
+        The timeline does not show how long a call took. It is given the idle time on either side,
+        up to the usual gap or the command's own length.
+        """
+        idle = (self.gaps.end - self.gaps.start).to_numpy()
+        place = self.gaps.index.get_indexer(commands.index)
+        usual = min(np.median(idle[idle > 0]), LONG_GAP_SECONDS) if idle.any() else 0
+        call = np.maximum(commands.end - commands.start, 2 * usual)
+        before = commands.start - np.minimum(idle[place], call)
+        after = commands.end + np.minimum(np.append(idle, 0)[place + 1], call)
+        calls = Periods.between(before, after) | Periods.between(
+            commands.queued - usual, commands.queued
+        )
+        return Edit(calls, pd.Series(0.0, commands.index), calls)
+
+
+def seconds_of(spans: pd.DataFrame) -> float:
+    """How long at least one of them lasted."""
+    return Periods.of(spans).seconds
+
+
+def longest(spans: pd.DataFrame) -> str:
+    """The name that took the most time, with that time."""
+    name = (spans.end - spans.start).groupby(spans.name).sum().idxmax()
+    return f"“{name}” ({format_seconds(seconds_of(spans[spans.name == name]))})"

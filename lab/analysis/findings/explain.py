@@ -1,46 +1,68 @@
 """Applying the rules, and ranking what they find."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 
-from lab.analysis.findings import host, overlap, teamwork, transfers
-from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence
-from lab.records.finding import Finding, Findings
+from lab.analysis.doubts import doubts
+from lab.analysis.findings import host, kernels, teamwork, transfers
+from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence, Proposal
+from lab.analysis.findings.fixes import plan_findings
+from lab.analysis.findings.startup import Startup, repeated
+from lab.analysis.model.model import Model
+from lab.records.finding import NOTHING_TO_NAME, Finding, Findings
 from lab.records.trace import Trace
 
-_LEAST_SECONDS = 0.5e-3  # less is the noise of a thread waking
-_PAID_ONCE = ("setup", "build")
-
-# Specific causes come before the general ones that would otherwise take their time.
-_RULES = (
-    host.setup, host.build, transfers.merge, host.hook, transfers.roundtrip, teamwork.serialized,
-    host.starved, host.launch, overlap.no_overlap, transfers.transfer, teamwork.imbalance,
-)  # fmt: skip
+_LEAST_SECONDS = 100e-6  # less is the noise of a thread waking
+_NOTHING_ELSE = "Apart from start-up, nothing that the lab can name would save a tenth of the rest."
 
 
 def explain(trace: Trace) -> Findings:
-    evidence = Evidence(trace)
-    found = [finding for rule in _RULES if evidence.devices for finding in rule(evidence)]
-    # What is paid once must not hide what is paid every time.
-    warm = trace.wall - sum(each.seconds for each in found if each.cause in _PAID_ONCE)
-    return _ranked(
-        each for each in found if _matters(each, trace.wall if each.cause in _PAID_ONCE else warm)
-    )
+    doubted, evidence = doubts(trace), Evidence(trace)
+    caveats, is_blind = [each.text for each in doubted], any(each.is_fatal for each in doubted)
+    startup = Startup(evidence, trusts_devices=not is_blind)
+    if is_blind:  # the host's own clock still shows what its start-up took
+        is_long = _matters(startup.periods.seconds, trace.wall)
+        return Findings([startup.finding(startup.periods.seconds)] if is_long else [], caveats, "")
+
+    model = Model(trace, startup.periods)
+    has_plan = bool(trace.plan and trace.chunks) and not trace.is_window and trace.spans.valid.all()
+    has_plan = has_plan and bool(model.rates.devices)
+    found = plan_findings(evidence, model) if has_plan else []
+    # What a program does after its last command is no part of its work with the devices.
+    steady = model.warm - (trace.wall - evidence.commands.end.max()) * evidence.is_program
+    found = [each for each in found if each.seconds >= _LEAST_SECONDS]
+    for cause, text, edit, yields_to in _proposals(evidence, startup, has_plan, bool(found)):
+        explained = sum(each.seconds for each in found if each.cause in yields_to)
+        seconds = model.saved_by_edit(edit) if explained < steady / 2 else 0.0
+        if _matters(seconds, steady) and explained < seconds / 2:
+            found.append(Finding(cause, seconds, text, basis="at most"))
+    if _matters(trace.wall - model.warm, trace.wall):
+        return Findings([*found, startup.finding(trace.wall - model.warm)], caveats, _NOTHING_ELSE)
+    return Findings(found, caveats, NOTHING_TO_NAME)
 
 
-def explain_comparison(alone: Sequence[Trace], together: Trace) -> Findings:
-    """With each device's time alone, what a second one adds is measured and not inferred."""
-    found = [each for each in explain(together) if each.cause != "no-gain"]
-    if len(alone) > 1:
-        verdicts = list(teamwork.compared(alone, together, is_explained=bool(found)))
-        if any(each.cause == "no-gain" for each in verdicts):
-            found = [each for each in found if each.cause != "imbalance"]
-        found += [each for each in verdicts if each.fix or _matters(each, together.wall)]
-    return _ranked(found)
+def _proposals(
+    evidence: Evidence, startup: Startup, has_plan: bool, has_fixes: bool
+) -> Iterator[Proposal]:
+    """Specific causes come before the general ones that yield to them."""
+    yield from transfers.merge(evidence)
+    if evidence.is_program:
+        yield from transfers.roundtrip(evidence)
+        yield from transfers.reupload(evidence)
+        yield from kernels.fuse(evidence)
+        yield from repeated(evidence, startup)
+    if has_fixes:  # the plan comes first, and what remains will show after it is fixed
+        return
+    yield from teamwork.serialized(evidence)
+    if evidence.trace.work.kind != "list":
+        yield from kernels.underfilled(evidence)
+    if not has_plan:
+        yield from transfers.no_overlap(evidence)
+        yield from teamwork.imbalance(evidence)
+        yield from host.starved(evidence, startup.periods)
+    if not has_plan or evidence.trace.work.kind == "chain":
+        yield from host.launch(evidence)
+    yield from transfers.transfer(evidence)
 
 
-def _matters(finding: Finding, wall: float) -> bool:
-    return finding.seconds >= max(LEAST_FRACTION * wall, _LEAST_SECONDS)
-
-
-def _ranked(findings: Iterable[Finding]) -> Findings:
-    return Findings(sorted(findings, key=lambda finding: -finding.seconds))
+def _matters(seconds: float, wall: float) -> bool:
+    return seconds >= max(LEAST_FRACTION * wall, _LEAST_SECONDS)

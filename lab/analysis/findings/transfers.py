@@ -5,140 +5,170 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from lab.analysis.breakdown import busy_seconds
-from lab.analysis.findings.evidence import Evidence
-from lab.records.finding import Finding
-from lab.records.trace import NO_CHUNK
+from lab.analysis.findings.evidence import Evidence, Proposal, seconds_of
+from lab.analysis.model.graph import Edit
+from lab.analysis.model.rates import MOVES
+from lab.analysis.periods import Periods
+from lab.records.trace import NEW_BUFFERS, OTHER_ARRAY
 from lab.records.units import format_bytes, format_seconds
 
-MOVES = ("upload", "download")
-_IN_PLACE = ("auto", "zero-copy")  # on a CPU
-_PINNED_GAIN = 5  # over pageable memory, on a link that has not been probed
-_PAGEABLE_RATE = 12e9  # bytes a second; on such a link, a slower copy is taken to be pageable
+_SPECIFIC: tuple[str, ...] = ("roundtrip", "reupload", "merge")
+_LARGE_BYTES = 2**20  # a smaller copy says little of the link's rate
+_PAGEABLE_RATE = 12e9  # bytes a second; on a link that is not probed, a slower copy may be pageable
+_ALIKE = 4  # copies of unknown size may be of one array if their times differ by less
 
 
-def merge(evidence: Evidence) -> Iterator[Finding]:
-    spans = evidence.host[evidence.host.kind == "merge"]
+def roundtrip(evidence: Evidence) -> Iterator[Proposal]:
+    pairs = pd.concat(_trips(evidence.on(device)) for device in evidence.devices)
+    if pairs.empty:
+        return
+    if pairs.bytes.all():
+        what = f"data came down between two kernels and went back up ({_amount(pairs)} in all)"
+    else:
+        what = (
+            "a download between two kernels was followed by an upload about as long (the file "
+            "gives no sizes, so it may have been other data)"
+        )
+    text = (
+        f"{len(pairs)} time(s), {what}. Unless the host changes it, leave it on the device and "
+        "pass the same buffer to the next kernel."
+    )
+    trips = evidence.commands.loc[np.sort(np.append(pairs.row_x, pairs.row_y))]
+    yield Proposal("roundtrip", text, evidence.without(trips))
+
+
+def _trips(own: pd.DataFrame) -> pd.DataFrame:
+    """Each download, `row_x`, whose data was uploaded again, `row_y`, before the next kernel."""
+    is_kernel = own.kind == "kernel"
+    gap = is_kernel.cumsum()
+    moves = own[own.kind.isin(MOVES) & gap.between(1, is_kernel.sum() - 1)]
+    moves = moves[moves.name != OTHER_ARRAY]
+    # The Intercept Layer names the call and not the data, so there the size must do.
+    data, _ = moves.name.mask(moves.name.str.startswith("clEnq"), "").factorize()
+    table = moves[["start", "end", "bytes"]].assign(
+        gap=gap[moves.index], data=data, row=moves.index
+    )
+    key, is_up = ["gap", "data", "bytes"], moves.kind == "upload"
+    down, up = table[~is_up].drop_duplicates(key), table[is_up].drop_duplicates(key, keep="last")
+    pairs = down.merge(up, on=key)
+    pairs = pairs[pairs.start_x <= pairs.start_y]
+    ratio = (pairs.end_x - pairs.start_x) / (pairs.end_y - pairs.start_y)
+    return pairs[(pairs.bytes > 0) | (1 / _ALIKE < ratio.median() < _ALIKE)]
+
+
+def reupload(evidence: Evidence) -> Iterator[Proposal]:
+    sent = evidence.commands[evidence.commands.content > 0]
+    again = sent[sent.duplicated(["device", "content"])]
+    if again.empty:
+        return
+    trips = pd.concat(_trips(evidence.on(device)) for device in evidence.devices)
+    if len(again := again[~again.index.isin(trips.row_y)]):
+        text = (
+            f"{len(again)} upload(s), of {_amount(again)} in all, sent data that had not changed "
+            "since an earlier one. Upload it once and keep the buffer. If a kernel overwrites "
+            "that, restore it from a second buffer on the device."
+        )
+        yield Proposal("reupload", text, evidence.without(again))
+
+
+def merge(evidence: Evidence) -> Iterator[Proposal]:
+    spans, commands = evidence.host_spans("merge"), evidence.commands
     if spans.empty:
         return
     names = list(dict.fromkeys(name.partition(" ")[2] or name for name in spans.name))
-    removed = evidence.claim_all("merge")
-    for device, own in evidence.commands.items():
-        during = ("download", "launch")
-        removed[device] += evidence.claim_within(device, during, spans.start, spans.end)
-        whole = own[(own.kind == "upload") & own.name.isin(names)]
-        sent = evidence.claim_within(device, ["upload"], whole.start, whole.end)
-        # With slices, a device that copies still needs its own part.
-        in_place = evidence.is_cpu(device) and evidence.plan.get("transfer") in _IN_PLACE
-        removed[device] += sent * (1 if in_place else 1 - evidence.shares[device])
-    yield Finding(
-        "merge",
-        evidence.saved(removed),
+    moves = commands[commands.kind.isin(MOVES) & commands.name.isin(names)]
+    # With slices a CPU works in place, and any other device still needs its own part.
+    parts = [(each.kind != "cpu") / len(evidence.devices) for each in evidence.trace.devices]
+    text = (
         f"Every device got all of {', '.join(names)}, and merging the copies took "
-        f"{format_seconds(busy_seconds(spans))}. job.accesses says why. Declare rows= if each "
-        "work-item does keep to its own part.",
+        f"{format_seconds(seconds_of(spans))}. job.accesses says why. Declare rows= if each "
+        "work-item does keep to its own part."
     )
+    yield Proposal("merge", text, Edit(Periods.of(spans), moves.device.map(parts.__getitem__)))
 
 
-def roundtrip(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.plan and evidence.plan.get("how") != "roundtrip":
-        return  # a run's next chunk is other data, though of the same array and size
-    removed, trips, size = {}, 0, 0
-    for device, own in evidence.commands.items():
-        own = own.assign(gap=(own.kind == "kernel").cumsum())
-        kernels = own[own.kind == "kernel"]
-        between = own[own.gap.between(1, len(kernels) - 1)]
-        # The Intercept Layer names the call and not the data, so there the size must do.
-        between = between.assign(data=between.name.mask(between.name.str.startswith("clEnq"), ""))
-        down, up = (between[between.kind == kind] for kind in ("download", "upload"))
-        key = ["gap", "data", "bytes"]
-        pairs = down.drop_duplicates(key).merge(up.drop_duplicates(key, keep="last"), on=key)
-        pairs = pairs[pairs.end_x <= pairs.start_y]
-        gaps = pairs.gap.unique()
-        starts, ends = kernels.end.to_numpy()[gaps - 1], kernels.start.to_numpy()[gaps]
-        during = (*MOVES, "stage", "launch", "host", "alloc")
-        removed[device] = evidence.claim_within(device, during, starts, np.maximum(starts, ends))
-        trips, size = trips + len(pairs), size + int(pairs.bytes.sum())
-    if trips:
-        amount = f" ({format_bytes(size)} in all)" if size else ""
-        yield Finding(
-            "roundtrip",
-            evidence.saved(removed),
-            f"{trips} time(s), data came down between two kernels and went straight back up"
-            f"{amount}. Unless the host changes it, leave it on the device and pass the same "
-            "buffer to the next kernel.",
-            evidence.fix(how="ahead"),
-        )
-
-
-def transfer(evidence: Evidence) -> Iterator[Finding]:
-    cases = {device: _transfer_case(evidence, device) for device in evidence.devices}
-    for is_curable in (True, False):
-        removed = {d: seconds for d, (seconds, _, cure) in cases.items() if cure == is_curable}
-        # A device that waits for its link is no loss while another carries the run.
-        all_wait = len(removed) == len(cases) and all(removed.values())
-        if any(removed.values()) and (is_curable or all_wait):
-            worst = max(removed, key=removed.__getitem__)
-            wrong_route = is_curable and evidence.plan.get("transfer") != "auto"
-            yield Finding(
-                "transfer",
-                evidence.saved(removed),
-                f"{evidence.label(worst)} {_traffic(evidence, worst)}. {cases[worst][1]}",
-                evidence.fix(transfer="auto") if wrong_route else {},
+def no_overlap(evidence: Evidence) -> Iterator[Proposal]:
+    for device in evidence.devices:
+        own = _in_the_loop(evidence, device)
+        own = own[own.kind.isin([*MOVES, "kernel"])]
+        if evidence.trace.devices[device].kind != "gpu" or own.kind.nunique() < 2:
+            continue  # a CPU copies with the cores that compute
+        stages = {
+            kind: seconds_of(own[own.kind == kind]) for kind in ("upload", "kernel", "download")
+        }
+        if seconds_of(own) > 0.9 * sum(stages.values()):
+            up, kernel, down = map(format_seconds, stages.values())
+            text = (
+                f"On {evidence.label(device)}, uploads, kernels and downloads took turns ({up}, "
+                f"{kernel} and {down}). In pieces, from pinned memory and with a queue for each "
+                "stage, they would run at once."
             )
-            return
+            hidden = own.index[own.kind != max(stages, key=stages.__getitem__)]
+            yield Proposal("no-overlap", text, Edit(scaled=pd.Series(0.0, hidden)), _SPECIFIC)
 
 
-def _transfer_case(evidence: Evidence, device: int) -> tuple[float, str, bool]:
-    """The seconds to be spared, the advice, and whether another route would do it."""
-    moving, staging = evidence.seconds(device, *MOVES), evidence.seconds(device, "stage")
-    routes = evidence.trace.devices[device].routes.values()
-    if not moving:
-        return 0.0, "", False
-    if evidence.is_cpu(device) and evidence.plan.get("transfer") not in _IN_PLACE:
-        how = "" if evidence.plan else ", through buffers made with USE_HOST_PTR"
-        return moving + staging, f"It can work on the host's memory where it lies{how}.", True
-    if "staged" in routes:
-        return staging, "Staged copies pass through the host; pinned ones need not.", True
-    if is_pageable(evidence, device):
-        rate, possible = _rate(evidence, device), _possible_rate(evidence, device)
-        left = rate / possible if rate and possible else 1 / _PINNED_GAIN
-        advice = "The memory is pageable, and pinned would be faster."
-        return moving * max(1 - left, 0), advice, True
-    own = evidence.commands[device]
-    busier = max(busy_seconds(own[own.kind == kind]) for kind in MOVES)
-    beyond_kernel = min(busier - busy_seconds(own[own.kind == "kernel"]), moving)
-    advice = "The link is the limit: keep the data on the device (lab.Buffer), or do more per byte."
-    return max(beyond_kernel, 0), advice, False
+def transfer(evidence: Evidence) -> Iterator[Proposal]:
+    """What is left to say of a device's copies, when nothing more specific explains them."""
+    for device in evidence.devices:
+        record, moves = evidence.trace.devices[device], _in_the_loop(evidence, device)
+        if (moves := moves[moves.kind.isin(MOVES)]).empty:
+            continue
+        text, yields_to = f"{record.label} {traffic(evidence, device, moves)}.", _SPECIFIC
+        large, link = moves[moves.bytes >= _LARGE_BYTES], link_of(evidence, device)
+        edit, stages = evidence.without(moves), evidence.host_spans("stage")
+        if not evidence.is_program:
+            edit, yields_to = Edit(scaled=edit.scaled), ()
+        if "staged" in record.routes.values() and not evidence.trace.work.is_streamed:
+            advice = "Staged copies pass through the host. Later runs pin the arrays that they may."
+            edit = Edit(Periods.of(stages))
+        elif record.kind == "cpu" and evidence.is_program:
+            advice = "It can work on the host's memory where it lies, through USE_HOST_PTR buffers."
+        elif (
+            record.kind == "gpu"
+            and evidence.is_program
+            and 0 < _rate(large) < (0.6 * link if link else _PAGEABLE_RATE)
+        ):
+            advice = "That is the rate of pageable memory, and pinned (ALLOC_HOST_PTR) is faster."
+            if link and not (large.lane == NEW_BUFFERS).any():
+                edit = Edit(scaled=(large.bytes / link / (large.end - large.start)).clip(upper=1))
+        elif record.kind == "cpu":
+            continue
+        else:
+            where = "" if evidence.is_program else " (lab.Buffer)"
+            advice = f"Keep the data on the device{where}, or do more with each byte."
+            yields_to = (*_SPECIFIC, "no-overlap")
+        yield Proposal("transfer", f"{text} {advice}", edit, yields_to)
 
 
-def _traffic(evidence: Evidence, device: int) -> str:
-    moves = _moves(evidence, device)
-    rate, possible = _rate(evidence, device), _possible_rate(evidence, device)
-    text = f"spent {format_seconds(busy_seconds(moves))} on transfers"
-    if rate:
-        limit = f" of a possible {possible / 1e9:.3g}" if possible else ""
-        text += f", moving {format_bytes(int(moves.bytes.sum()))} at {rate / 1e9:.3g}{limit} GB/s"
+def traffic(evidence: Evidence, device: int, moves: pd.DataFrame) -> str:
+    """Words to follow a device's label."""
+    text = f"spent {format_seconds(seconds_of(moves))} on transfers"
+    if rate := _rate(moves):
+        link = link_of(evidence, device)
+        limit = f" of a possible {link / 1e9:.3g}" if link else ""
+        text += f", moving {_amount(moves)} at {rate / 1e9:.3g}{limit} GB/s"
     return text
 
 
-def is_pageable(evidence: Evidence, device: int) -> bool:
-    moves, routes = _moves(evidence, device), evidence.trace.devices[device].routes
-    if routes:
-        return bool(moves.bytes[moves.name.map(routes) == "copy"].sum() > moves.bytes.sum() / 2)
-    possible = _possible_rate(evidence, device)
-    return 0 < _rate(evidence, device) < (0.6 * possible if possible else _PAGEABLE_RATE)
+def link_of(evidence: Evidence, device: int) -> float | None:
+    """The probed rate of its link, unless this very timeline shows a higher one."""
+    if not (probed := evidence.trace.devices[device].limits.get("link")):
+        return None
+    own = evidence.on(device)
+    return max(probed, _rate(own[own.kind.isin(MOVES)]))
 
 
-def _moves(evidence: Evidence, device: int) -> pd.DataFrame:
-    own = evidence.commands[device]
-    return own[own.kind.isin(MOVES) & ((own.chunk != NO_CHUNK) | (not evidence.trace.chunks))]
+def _in_the_loop(evidence: Evidence, device: int) -> pd.DataFrame:
+    """A program that loops pays only once for its first uploads and its last downloads."""
+    own, kernels = evidence.on(device), evidence.kernels
+    if not evidence.is_program or len(kernels) < 3 * kernels.name.nunique() or kernels.empty:
+        return own
+    return own[own.start.between(kernels.start.iloc[0], kernels.start.iloc[-1])]
 
 
-def _rate(evidence: Evidence, device: int) -> float:
-    moves = _moves(evidence, device)
+def _rate(moves: pd.DataFrame) -> float:
     return float(moves.bytes.sum() / ((moves.end - moves.start).sum() or np.inf))
 
 
-def _possible_rate(evidence: Evidence, device: int) -> float | None:
-    return evidence.trace.devices[device].limits.get("link")
+def _amount(moves: pd.DataFrame) -> str:
+    return format_bytes(int(moves.bytes.sum()))

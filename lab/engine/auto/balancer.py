@@ -85,7 +85,7 @@ class Balancer:
             return
         for job, own in zip(chain.jobs, self._table[..., -1].tolist(), strict=True):
             history.record_times(
-                job, {self._devices[d]: history.Times(own[d], own[d]) for d in self._running}
+                job, {self._devices[d]: history.Times(own[d], own[d], 1) for d in self._running}
             )
 
         # By job, the seconds that it takes to move all of its sliced arrays, and its merged ones.

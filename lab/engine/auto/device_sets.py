@@ -1,6 +1,6 @@
 """Which devices policy="auto" uses, learned from one run to the next.
 
-A device that the costs show to add next to nothing is left out from then on. Costs cannot foresee
+A CPU that the costs show to add next to nothing is left out from then on. Costs cannot foresee
 contention or a merge, so where one device alone might win, it is timed alone, and the set that is
 fastest by the clock is kept.
 """
@@ -42,6 +42,7 @@ class DeviceSets:
 
     def __init__(self, devices: Devices, left_out: Mapping[int, str]) -> None:
         self._labels, self._models = devices.labels, list(map(model_of, devices))
+        self._are_cpus = [device.kind == "cpu" for device in devices]
         self._left_out: dict[int, str] = {}
         self.full: DeviceSet = tuple(range(len(devices)))  # all that may help
         self.walls = {self.full: deque[float](maxlen=SAMPLES)}
@@ -57,6 +58,9 @@ class DeviceSets:
             del self.walls[self.full]
             self.full = tuple(device for device in self.full if device not in reasons)
             self.walls.setdefault(self.full, deque(maxlen=SAMPLES))
+            # A small piece of the range, or one stall, can make a GPU look many times too slow.
+            if all(self._are_cpus[device] for device in self.full):
+                self.try_alone(device for device in reasons if not self._are_cpus[device])
 
     def try_alone(self, devices: Iterable[int]) -> None:
         """Have them timed by themselves. One of each model is enough."""

@@ -6,6 +6,7 @@ Finding out that a CPU is of no use beside a GPU can take many times as long as 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from numbers import Number
+from operator import attrgetter
 from typing import NamedTuple
 
 from lab.devices.discovery import Device, Devices
@@ -23,6 +24,7 @@ class Times(NamedTuple):
 
     kernel: float
     total: float
+    trials: int = 0  # how often auto has timed it. Under a fixed plan a device's part may mislead
 
 
 class _Seen(NamedTuple):
@@ -36,7 +38,7 @@ class _Seen(NamedTuple):
 _seen: dict[object, _Seen] = {}
 
 
-def record(job: Job, devices: Devices, chunks: Iterable[Chunk], total: int) -> None:
+def record(job: Job, devices: Devices, chunks: Iterable[Chunk], total: int, is_auto: bool) -> None:
     sums: dict[Device, list[float]] = {}
     for chunk in chunks:
         items, kernel, seconds, once = sums.get(devices[chunk.device], [0] * 4)
@@ -46,7 +48,10 @@ def record(job: Job, devices: Devices, chunks: Iterable[Chunk], total: int) -> N
             seconds + chunk.seconds,
             once + chunk.once_seconds,
         ]
-    times = {d: Times(k * total / n, once + s * total / n) for d, (n, k, s, once) in sums.items()}
+    times = {
+        d: Times(k * total / n, once + s * total / n, int(is_auto))
+        for d, (n, k, s, once) in sums.items()
+    }
     record_times(job, times)
 
 
@@ -60,20 +65,31 @@ def record_times(job: Job, times: Mapping[Device, Times]) -> None:
             now.times.update(before.times)
         elif both:
             scale = times[both[0]].kernel / before.times[both[0]].kernel
-            now.times.update({d: Times(k * scale, t * scale) for d, (k, t) in before.times.items()})
-    now.times.update(times)
+            now.times.update(
+                {d: Times(k * scale, t * scale, n) for d, (k, t, n) in before.times.items()}
+            )
+    for device, new in times.items():
+        old = now.times.get(device, new._replace(trials=0))
+        # Other programs only slow a device, so one slow timing does not replace a quicker one.
+        now.times[device] = min(old, new, key=attrgetter("total"))._replace(
+            trials=old.trials + new.trials
+        )
     _seen[key] = now
     for oldest in list(_seen)[:-_MOST_KERNELS]:
         _seen.pop(oldest, None)
 
 
 def left_out(jobs: Sequence[Job], devices: Devices, is_first_run: bool) -> dict[int, str]:
-    """The devices that earlier jobs of these kernels show to be of no use, each with the reason."""
-    alone = dict.fromkeys(range(len(devices)), SHORTEST_SECONDS)
+    """The devices that earlier jobs of these kernels show to be of no use, each with the reason.
+
+    One timing is enough to spare a job's first run. Its later runs need a second to confirm it.
+    """
+    alone, unconfirmed = dict.fromkeys(range(len(devices)), SHORTEST_SECONDS), set[Device]()
     for job in jobs:
         seen = _seen.get((job.kernel.assembled, job.kernel.name))
         scale = prod(job.global_size) / prod(seen.global_size) if seen else 0
         times = seen.times if seen and scale >= 0.5 else {}  # a much smaller job may favour a CPU
+        unconfirmed |= {d for d, own in times.items() if own.trials < 2 and not is_first_run}
         alone = {
             i: alone[i] + times[devices[i]].total * scale for i in alone if devices[i] in times
         }
@@ -83,7 +99,8 @@ def left_out(jobs: Sequence[Job], devices: Devices, is_first_run: bool) -> dict[
     for index, device in enumerate(devices):
         if index in alone:
             share = 1 / alone[index] / sum(1 / seconds for seconds in alone.values())
-            if share < LEAST_SHARE and model_of(device) != model_of(devices[best]):
+            is_alike = model_of(device) == model_of(devices[best])
+            if share < LEAST_SHARE and not is_alike and device not in unconfirmed:
                 reasons[index] = (
                     f"by earlier runs of the kernel it would do {share:.1%} of the work"
                 )

@@ -1,0 +1,115 @@
+"""Turning a capture's log into a trace."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from operator import attrgetter
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyopencl as cl
+
+from lab.analysis.clocks import on_host_clock
+from lab.analysis.loops import back_to_back, repeated_allocations
+from lab.analysis.pauses import compile_pauses, first_of_their_shape
+from lab.capture.allocation import new_buffer_seconds
+from lab.capture.event_log import UNPROFILED, EventLog, Label, Lane
+from lab.compiler.elementwise import is_elementwise
+from lab.devices.discovery import Devices
+from lab.devices.tables import machine
+from lab.records.trace import HOST, NEW_BUFFER_LIMIT, NO_CHUNK, Trace, tidy_spans
+
+_MOST_KERNELS_READ = 24  # each takes a few hundredths of a second
+
+
+def trace_of(log: EventLog) -> Trace:
+    lanes, labels = [lane for lane in log.lanes.values() if lane.is_profiled], list(log.labels)
+    for lane in lanes:
+        lane.finish()
+    used = [*(lane.device for lane in lanes), *(each.device for each in labels if each.device)]
+    devices = Devices(dict.fromkeys(used))
+    tables, records = [_host_timed(log, labels, devices)], []
+    for index, (label, device) in enumerate(zip(devices.labels, devices, strict=True)):
+        error = None
+        if its_lanes := [each for each in lanes if each.device is device]:
+            own, error = _commands(log, labels, index, its_lanes)
+            tables.append(own)
+            if device.driver == "PoCL":  # other drivers' pauses before a kernel have other causes
+                tables.append(compile_pauses(own, own.valid & first_of_their_shape(own), label))
+            del own
+        records.append(device.record(label, error, {}))
+    spans = pd.concat(tables, ignore_index=True)
+    tables.clear()  # so that `tidy_spans` can free each column as it goes
+    wall = max(log.ended - log.origin, float(spans.end.max()) if len(spans) else 0)
+    spans = tidy_spans(spans)
+    if lanes and len(repeated := repeated_allocations(spans)):
+        with suppress(cl.Error):
+            seconds = new_buffer_seconds(lanes[0].queue, int(repeated.bytes.mean()))
+            records[0] = replace(records[0], limits=records[0].limits | {NEW_BUFFER_LIMIT: seconds})
+    notes = (UNPROFILED,) if len(lanes) < len(log.lanes) else ()
+    trace = Trace(wall, spans, tuple(records), (), log.title, machine(), {}, notes)
+    return replace(trace, elementwise=_elementwise(log, spans))
+
+
+def _elementwise(log: EventLog, spans: pd.DataFrame) -> tuple[str, ...]:
+    """Only kernels that ran next to another are read, and of those the costliest."""
+    kernels = spans[["name", "start", "end"]][back_to_back(spans)]
+    seconds = (kernels.end - kernels.start).groupby(kernels.name).sum()
+    names = seconds.nlargest(_MOST_KERNELS_READ).index.intersection(list(log.sources))
+    return tuple(name for name in names if is_elementwise(*log.sources[name], name))
+
+
+def _host_timed(log: EventLog, labels: Sequence[Label], devices: Devices) -> pd.DataFrame:
+    numbers, start, end, size = np.array(log.phases).reshape(-1, 4).T
+    times = np.stack([start, start, start, end], axis=1) - log.origin
+    numbers = numbers.astype(np.intp)
+    places = np.array([devices.index(each.device) if each.device else HOST for each in labels], int)
+    lanes = pd.array([each.lane for each in labels], dtype="str").take(numbers)
+    return _table(labels, numbers, places[numbers], lanes, times, size, True)
+
+
+def _commands(
+    log: EventLog, labels: Sequence[Label], index: int, lanes: list[Lane]
+) -> tuple[pd.DataFrame, float | None]:
+    rows = np.concatenate([np.frombuffer(lane.rows, np.uint64) for lane in lanes])
+    brackets = np.concatenate([np.frombuffer(lane.brackets) for lane in lanes])
+    rows, brackets = rows.reshape(-1, 6), brackets.reshape(-1, 2)
+    which = np.repeat(np.arange(len(lanes)), [len(lane.brackets) // 2 for lane in lanes])
+    for lane in lanes:
+        lane.rows, lane.brackets = array("Q"), array("d")
+    brackets -= log.origin
+    now = perf_counter() - log.origin
+    times, valid, error = on_host_clock(rows[:, :4], brackets, now, now)
+    order = times[:, 2].argsort(kind="stable")
+    names = pd.array([lane.name for lane in lanes], dtype="str").take(which[order])
+    numbers, size = rows[order, 4].astype(np.intp), rows[order, 5]
+    del rows, brackets, which  # a million commands' are 70 MB
+    times = times[order]
+    return _table(labels, numbers, index, names, times, size, valid[order]), error
+
+
+def _table(
+    labels: Sequence[Label], numbers: Any, device: Any, lane: Any, times: Any, size: Any, valid: Any
+) -> pd.DataFrame:
+    def column(read: Callable[[Label], object], kind: Any) -> Any:
+        return pd.Series(list(map(read, labels)), dtype=kind).array.take(numbers)
+
+    columns = {
+        "device": device,
+        "lane": lane,
+        **{key: column(attrgetter(key), "str") for key in ("kind", "name")},
+        **dict(zip(("queued", "submit", "start", "end"), times.T, strict=True)),
+        "bytes": size.astype(np.int64),
+        "chunk": NO_CHUNK,
+        "valid": valid,
+        **{key: column(attrgetter(key), object) for key in ("global_size", "local_size")},
+        "content": column(_content_number, np.int32),
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def _content_number(label: Label) -> int:
+    return label.content.number if label.content and label.content.is_unchanged else 0
