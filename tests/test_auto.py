@@ -23,6 +23,7 @@ TOTAL, GROUP = 2**24, 256
 class Model:
     name: str
     seconds: float  # for the whole job alone
+    kind: str = "cpu"
     driver = "simulated"
     compute_units = 4
 
@@ -134,6 +135,18 @@ def test_one_unlucky_run_does_not_rule_a_device_out():
         sets.walls[sets.chosen].append(seconds[sets.chosen].pop(0))
         sets.choose()
     assert sets.chosen == (0,)
+
+
+def test_a_gpu_that_stalled_once_is_timed_again_with_chunks_that_suit_it():
+    cpu = Model("cpu", 0.013)
+    tuner = Tuner(Models([cpu, Model("gpu", 0, "gpu")]), {})
+    simulate(tuner, Models([cpu, Model("gpu", 5, "gpu")]))
+    assert (tuner.sets.full, tuner.is_settled) == ((0,), False)
+    recovered = Models([cpu, Model("gpu", 0.002, "gpu")])
+    while not tuner.is_settled:
+        simulate(tuner, recovered)
+    assert tuner.sets.chosen == (1,)
+    assert max(tuner.sets.walls[1,]) == pytest.approx(0.002, rel=0.02)
 
 
 def test_a_chain_s_partition_follows_a_slowdown_only_once_it_is_repeated():

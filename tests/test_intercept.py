@@ -72,10 +72,8 @@ def test_queues_devices_and_calls(load):
         ["queue 2", "kernel", 0],
     ]
     assert on_gpu.queued.tolist() == pytest.approx([0.05, 0.0501])
-    assert (timeline.explain()[0].cause, timeline.explain()[0].seconds) == (
-        "build",
-        pytest.approx(0.05),
-    )
+    startup = timeline.explain()[-1]
+    assert (startup.cause, startup.seconds) == ("build", pytest.approx(0.05))
     assert "größe took 60 ms" in repr(timeline)
 
 
@@ -148,5 +146,5 @@ def test_a_wrapped_duration_is_flagged(load):
 def test_the_command(tmp_path):
     (tmp_path / "t.json").write_text(TEXT, encoding="utf-8")
     command = [sys.executable, "-m", "lab", "explain", "t.json", "--plot", "g.png"]
-    assert b"1. build" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
+    assert b"Paid once: build" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
     assert (tmp_path / "g.png").read_bytes().startswith(b"\x89PNG")

@@ -6,7 +6,7 @@ from lab.records.trace import HOST
 
 # PoCL compiles again, between `submit` and `start`, the first time that it meets a shape of
 # launch. No compile is quicker than this, and a busy machine's time slices are.
-_COMPILE_SECONDS = 0.02
+_COMPILE_SECONDS = 0.01
 _LARGE_GRID = 2**16
 
 

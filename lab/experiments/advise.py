@@ -104,7 +104,10 @@ def advise(
         if _is_faster(runs, given):
             helped.append(_measured(finding, given, runs))
         else:
-            text = f"It took {format_seconds(_typical(runs).wall)}, which is not clearly less."
+            text = (
+                f"It took {format_seconds(_typical(runs).wall)}, and was quicker in "
+                f"{_wins(runs, given)} of {len(given)} rounds."
+            )
             dropped.append(replace(finding, text=text))
     typical = _typical(given)
     caveats = [*watch.caveats(), *noisy({"the plan as given": [each.wall for each in given]})]
@@ -154,10 +157,13 @@ def _race(
     return samples
 
 
+def _wins(fixed: Sequence[Run], given: Sequence[Run]) -> int:
+    return sum(one.wall < other.wall for one, other in zip(fixed, given, strict=True))
+
+
 def _is_faster(fixed: Sequence[Run], given: Sequence[Run]) -> bool:
-    wins = sum(one.wall < other.wall for one, other in zip(fixed, given, strict=True))
     after, before = (median(each.wall for each in runs) for runs in (fixed, given))
-    return wins >= _LEAST_WINS * len(given) and after < (1 - _LEAST_GAIN) * before
+    return _wins(fixed, given) >= _LEAST_WINS * len(given) and after < (1 - _LEAST_GAIN) * before
 
 
 def _measured(finding: Finding, given: Sequence[Run], fixed: Sequence[Run]) -> Finding:

@@ -123,6 +123,7 @@ def transfer(evidence: Evidence) -> Iterator[Proposal]:
             edit = Edit(Periods.of(stages))
         elif record.kind == "cpu" and evidence.is_program:
             advice = "It can work on the host's memory where it lies, through USE_HOST_PTR buffers."
+            edit = Edit(Periods.of(moves), edit.scaled)  # a map takes the place of each call
         elif (
             record.kind == "gpu"
             and evidence.is_program

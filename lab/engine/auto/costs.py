@@ -70,6 +70,11 @@ class Costs(NamedTuple):
             for device, cost in later.devices.items()
         )
 
+    def underrates(self, device: int, later: "Costs") -> bool:
+        """Whether chunks that were sized by these costs were much too small for the device."""
+        known = self.devices.get(device)
+        return not known or later.devices[device].speed > 2 * known.speed
+
     def corrected(self, chunks: Sequence[Chunk], weight: float) -> "Costs":
         """After a run of chunks too large to show a profile: speeds move toward what it showed."""
         speeds = {

@@ -85,7 +85,7 @@ class Tuner:
         if not unsettled:
             self._costs[used] = costs
         # A run that began with small chunks to time a device may be warm, and yet is no model.
-        was_probing = any(chunk.device not in known.devices for chunk in chunks)
+        was_probing = any(known.underrates(chunk.device, costs) for chunk in chunks)
         is_settling = was_probing or (self._could_partition(used) and not self._is_balanced)
         if wall is not None and not is_settling:
             sets.walls[used].append(wall)
