@@ -129,6 +129,7 @@ def score(report: Report, found: Sequence[Case], devices: str) -> None:
         {
             **{key: getattr(each, key) for key in ("basis", "seconds", "low", "high")},
             "given": case.seconds["given"],
+            "explained": case.run.wall,
             "saved": case.seconds["given"] - case.seconds[each.fix_text],
         }
         for case in found
@@ -160,6 +161,8 @@ def score(report: Report, found: Sequence[Case], devices: str) -> None:
     target("after advise's best fix ÷ default, median", ratios.median(), "≤", 1.1)
     target(f"the same, plans of {len(ratios)} that are over 1.1", (ratios > 1.1).sum(), "≤", 0)
     report.say(f"The worst of those ratios is {ratios.max():.2f}.")
+    steadied = modelled.assign(seconds=modelled.seconds * modelled.given / modelled.explained)
+    report.say(f"As parts of the run, {_is_close(steadied).mean():.0%} of modelled ones are close.")
     repeatable = _is_close(measured).mean()
     report.say(f"By the model's test, {repeatable:.0%} of advise's own measurements are close.")
 

@@ -92,7 +92,7 @@ def test_a_fix_applies_with_a_click_beside_a_pinned_run_and_no_widget_is_left_be
     explorer.buttons["Pin"].click()
     row = next(row for row in explorer.findings.children if "imbalance" in row.children[1].value)
     row.children[0].click()
-    assert moved(explorer).plan.policy == "auto"
+    assert moved(explorer).plan.share != 0.95
     assert "Pinned: " in explorer.gantt.chart.value
     assert all(widget.comm is None for widget in (row, *row.children, row.children[0].layout))
 

@@ -24,6 +24,7 @@ _BURST, _BURST_SECONDS = 3, 0.15  # a sample is the median of that many runs, if
 _REPEATS = 12
 _LEAST_GAIN = 0.03  # of a run
 _LEAST_WINS = 0.8  # of the rounds: by chance alone, 10 of 12 are won one time in fifty
+_DRIFT = 2  # a machine varies about twice as much over a minute as it does from round to round
 
 
 class Advice(Findings):
@@ -167,12 +168,13 @@ def _is_faster(fixed: Sequence[Run], given: Sequence[Run]) -> bool:
 
 
 def _measured(finding: Finding, given: Sequence[Run], fixed: Sequence[Run]) -> Finding:
-    """The interval spans all but the most extreme rounds, so a new measurement should be in it."""
+    """The interval is where a later measurement should fall, and so is wider than the rounds."""
     wall = median(each.wall for each in given)
     seconds, margin = wall - median(each.wall for each in fixed), _LEAST_GAIN * wall
     rounds = sorted(one.wall - other.wall for one, other in zip(given, fixed, strict=True))
     extreme = len(rounds) // 10
-    low, high = min(rounds[extreme], seconds - margin), max(rounds[-1 - extreme], seconds + margin)
+    low = seconds - _DRIFT * max(seconds - rounds[extreme], margin)
+    high = seconds + _DRIFT * max(rounds[-1 - extreme] - seconds, margin)
     return replace(finding, seconds=seconds, basis="measured", low=low, high=high)
 
 

@@ -17,7 +17,7 @@ from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Grid, Maker, Setting, l
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.warmup import warm_run
 from lab.records.errors import Stopped, message_of
-from lab.records.finding import Finding
+from lab.records.finding import Finding, Findings
 from lab.records.points import Point
 from lab.results.diff import diff
 from lab.results.display import Shown
@@ -112,9 +112,10 @@ class Explorer(Pictured):
         self.run = warm_run(work, plan_for(work, plan), self._scratch.restore, stop)
         self._draw()
         old, findings = self.findings.children, self.run.explain()
-        self.findings.children = [*map(self._finding, findings)] or [
-            ipywidgets.HTML(findings._repr_html_())
+        preface = [
+            ipywidgets.HTML(Findings([], [each], "")._repr_html_()) for each in findings.preface
         ]
+        self.findings.children = [*preface, *map(self._finding, findings)]
         for row in old:
             _close(row)
 

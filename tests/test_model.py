@@ -1,0 +1,131 @@
+"""The model's predictions, against timelines worked by hand and against real runs."""
+
+import time
+from dataclasses import replace
+from statistics import median
+
+import pandas as pd
+import pytest
+from jobs import add_job
+from timelines import CPU, GPU, span, split, trace, via
+
+import lab
+from lab.analysis.model.graph import Edit, Graph
+from lab.analysis.model.model import Model
+from lab.analysis.periods import Periods
+from lab.records.trace import wait_table
+
+
+def wall_after(timeline, **factors):
+    """With the commands of each name made longer or shorter."""
+    scaled = timeline.spans.name.map(factors).dropna()
+    return Graph(timeline).finish(Edit(scaled=scaled))
+
+
+def wall_under(timeline, **fix):
+    return timeline.wall - Model(timeline, Periods()).saved_by_fix(fix).middle
+
+
+def test_the_next_bottleneck_limits_a_saving():
+    timeline = trace(10, [span(0, "kernel", 0, 10, name="a"), span(1, "kernel", 0, 7, name="b")])
+    assert wall_after(timeline, a=0.9) == 9
+    assert wall_after(timeline, a=0.2) == 7
+    assert wall_after(timeline, b=0.2) == 10
+
+
+def diamond():
+    """b and c follow a on two devices, and d follows both. All were enqueued at the start."""
+    times = {"a": (0, 0, 2), "b": (0, 2, 5), "c": (1, 2, 8), "d": (0, 8, 9)}
+    spans = [span(d, "kernel", start, end, 0, name=n) for n, (d, start, end) in times.items()]
+    waits = [(1, 0, "queue"), (2, 0, "event"), (3, 1, "queue"), (3, 2, "event")]
+    return replace(trace(9, spans), waits=wait_table(waits))
+
+
+@pytest.mark.parametrize(
+    ("factors", "wall"),
+    [({"a": 0.5}, 8), ({"b": 0}, 9), ({"c": 0}, 6), ({"b": 0, "c": 0.25}, 4.5), ({"b": 3}, 12)],
+)
+def test_commands_wait_for_what_they_depend_on(factors, wall):
+    assert wall_after(diamond(), **factors) == pytest.approx(wall)
+
+
+def test_the_critical_path_runs_through_the_slower_branch():
+    timeline = lab.Timeline(diamond())
+    path = timeline.critical_path
+    assert timeline.spans.name[path.span].tolist() == ["a", "c", "d"]
+    assert path.end.tolist() == [2, 8, 9]
+
+
+def test_a_host_that_is_slower_than_its_kernels_sets_the_pace():
+    launches = [span(0, "kernel", 3 * k, 3 * k + 2) for k in range(4)]
+    finish = span(-1, "wait", 9, 11, chunk=-1)
+    assert wall_after(trace(11, [*launches, finish], 1), x=0.5) == pytest.approx(10)
+
+
+def test_a_host_that_waits_for_each_kernel_gains_from_each():
+    launches = [span(0, "kernel", 3 * k, 3 * k + 2) for k in range(4)]
+    waits = [span(-1, "wait", 3 * k, 3 * k + 2, chunk=-1, name="finish") for k in range(4)]
+    graph = Graph(timeline := trace(11, [*launches, *waits], 1))
+    assert wall_after(timeline, x=0.5) == pytest.approx(7)
+    assert graph.finish(Edit(unblocked=Periods.between(0, 11))) == pytest.approx(8)
+    on_the_path = lab.Timeline(timeline).critical_path
+    assert (on_the_path.end - on_the_path.start)[on_the_path.span < 0].sum() == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("share", "wall"), [(0.25, 3), (0.1, 3.6), (0.75, 9), ((0, 1), 4)])
+def test_each_device_s_time_follows_its_new_share(share, wall):
+    """Alone, the CPU would take 12 and the GPU 4."""
+    assert wall_under(split(6, 2, devices=[CPU, GPU]), share=share) == pytest.approx(wall, 0.01)
+
+
+def test_a_device_s_copies_follow_its_share_too():
+    """Alone, the CPU would take 8, and the GPU 3 + 2 + 3."""
+    devices = [via("zero-copy", CPU), via("pinned")]
+    timeline = split(2, (2.25, 1.5, 2.25), devices=devices, sizes=(250, 750), share=0.25)
+    assert wall_under(timeline, share=0.5) == pytest.approx(4, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("stages", "duplex", "chunks", "wall"),
+    [
+        ((2, 5, 2), 0, 4, 0.5 + 5 + 0.5),
+        ((2, 5, 2), 0, 16, 0.125 + 5 + 0.125),
+        ((4, 1, 2), 0, 4, 4 + 0.25 + 0.5),
+        ((4, 1, 4), 0.5, 4, 4 + 3 * 0.5 + 0.25 + 1),  # three downloads run beside an upload
+    ],
+)
+def test_a_pipeline_fills_runs_at_its_slowest_stage_and_drains(stages, duplex, chunks, wall):
+    timeline = split(stages, devices=[via("pinned", duplex=duplex)], sizes=[1024])
+    assert wall_under(timeline, chunks=chunks) == pytest.approx(wall, 0.01)
+
+
+def test_a_cpu_that_stops_copying_gains_only_until_the_gpu_is_the_last():
+    devices = [via("copy", CPU), via("copy", link=10**9)]
+    timeline = split((4, 2, 4), (1, 5, 1), devices=devices, transfer="copy")
+    assert wall_under(timeline, transfer="auto") == pytest.approx(7, 0.01)
+
+
+def test_pinned_copies_run_at_the_probed_rate():
+    timeline = split((5, 2, 3), devices=[via("copy", link=4 * 10**9)], sizes=[9], transfer="copy")
+    assert wall_under(timeline, transfer="auto") == pytest.approx(2 + 8 / 4, 0.01)
+
+
+@pytest.mark.parametrize("plan", [{}, {"chunks": 6, "transfer": "copy"}, {"depth": 1, "chunks": 9}])
+@pytest.mark.parametrize("name", ["triad", "histogram", "stencil"])
+def test_an_unchanged_replay_of_a_real_run_takes_the_run_s_time(pair, name, plan):
+    run = lab.run(lab.workload(name, "64Ki"), devices=pair, **plan)
+    slack = 4 * max(device.clock_error or 0 for device in run.devices)
+    assert Graph(run.trace).finish(Edit()) == pytest.approx(run.wall, rel=0.02, abs=slack)
+    path = run.critical_path
+    assert (path.start.iloc[0], path.end.iloc[-1]) == (0, pytest.approx(run.wall))
+    pd.testing.assert_series_equal(path.start[1:], path.end.shift()[1:], check_names=False)
+
+
+@pytest.mark.alone
+def test_a_hook_s_predicted_cost_is_what_removing_it_saves():
+    job, plan = add_job()[0], {"devices": "cpu/2", "chunks": 8}
+    hooked = [lab.run(job, **plan, on_read=lambda _: time.sleep(0.02)) for _ in range(4)]
+    finding = hooked[-1].explain()[0]
+    fixed = median(lab.run(job, **plan).wall for _ in range(5))
+    assert (finding.cause, finding.basis) == ("hook", "modelled")
+    assert finding.seconds == pytest.approx(hooked[-1].wall - fixed, rel=0.2)
