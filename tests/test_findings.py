@@ -1,4 +1,4 @@
-"""Findings on constructed timelines whose answers are known, and on the Intercept Layer's traces."""
+"""Findings on timelines worked by hand, and on real traces of known programs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -111,6 +111,7 @@ def test_a_program_s_saving_is_only_an_upper_bound(cause, seconds, timeline):
 def test_a_good_run_has_no_finding(good):
     assert explain(good) == []
     assert "No finding" in repr(explain(good))
+    assert "the kernels themselves, most of all “x”" in repr(explain(good))
 
 
 def test_other_data_going_up_is_no_roundtrip():

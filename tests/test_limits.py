@@ -140,10 +140,11 @@ def test_any_text_is_a_selector_and_a_size_or_is_refused(text):
         assert lab.parse_size(text) > 0
 
 
+@pytest.mark.parametrize("version", [1, 2, 3])
 @settings(max_examples=60)
-@given(st.data(), st.sampled_from([None, -1, 1e400, "x", [], {}, [[]], 10**30]))
-def test_a_trace_with_any_value_changed_reads_or_is_refused(tmp_path_factory, data, value):
-    holder = document = json.loads((FIXTURES / "timeline-v1.json").read_text())
+@given(st.data(), st.sampled_from([None, -1, 0, 1e400, "x", [], {}, [[]], 10**30]))
+def test_a_trace_with_any_value_changed_reads_or_is_refused(tmp_path_factory, version, data, value):
+    holder = document = json.loads((FIXTURES / f"timeline-v{version}.json").read_text())
     while True:
         key = data.draw(
             st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
@@ -173,6 +174,15 @@ def test_what_format_version_1_stored_still_opens():
         [7, "error", 0],
     ]
     assert sweep.timeline(share=0.25).chunks["size"].tolist() == [1024, 3072]
+
+
+def test_what_format_version_3_stored_still_opens():
+    timeline = lab.load(FIXTURES / "timeline-v3.json")
+    sizes = timeline.kernels.set_index("name")[["calls", "global_size", "local_size"]]
+    assert sizes.T.to_dict("list") == {"twice": [3, (4096,), (64,)], "next": [3, (4096,), None]}
+    assert (set(timeline.trace.elementwise), timeline.trace.is_window) == ({"twice", "next"}, True)
+    (content,) = set(timeline.spans.query("kind == 'upload'").content)
+    assert (content > 0, timeline.devices[0].compute_units) == (True, 2)
 
 
 def test_what_format_version_2_stored_still_opens():

@@ -115,9 +115,8 @@ def compared(*samples):
     """The seconds of each device's runs alone, and then of those together."""
 
     def run(*seconds):
-        real = lab.run(add_job(64)[0], devices="cpu")
-        real._trace = split(*seconds, devices=len(seconds), sizes=[1000 // len(seconds)] * 2)
-        return real
+        sizes = [1000 // len(seconds)] * 2
+        return lab.Timeline(split(*seconds, devices=len(seconds), sizes=sizes))
 
     *alone, together = samples
     runs = [[*map(run, own)] for own in alone] + [[run(each, each) for each in together]]

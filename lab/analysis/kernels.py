@@ -34,7 +34,7 @@ def hot_kernels(trace: Trace) -> pd.DataFrame:
     count = _MOST_SHOWN + (len(table) == _MOST_SHOWN + 1)
     rows = [
         [
-            *(_shortened(row.name), row.calls, *map(format_seconds, (row.total, row.median))),
+            *(shortened(row.name), row.calls, *map(format_seconds, (row.total, row.median))),
             *(f"{row.share:.0%}", *(_sizes(getattr(row, key, None)) for key in _SIZES)),
         ]
         for row in table[:count].itertuples()
@@ -47,7 +47,7 @@ def hot_kernels(trace: Trace) -> pd.DataFrame:
     return shown.loc[:, (shown != "").any()]
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 
 

@@ -31,6 +31,7 @@ from lab.records.trace import (
 
 FORMAT_VERSION = 3
 _MICROSECONDS = 1e6
+_LONGEST_SECONDS = 1e10
 _SIZES = ("global_size", "local_size")
 _OPTIONAL = (*_SIZES, "content")  # a span's fields that are written only if it has them
 _ALWAYS = [key for key in Span._fields if key not in ("kind", "name", *_OPTIONAL)]
@@ -125,7 +126,9 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
     rows = [Span(kind=event["cat"], name=event["name"], **event["args"]) for event in events]
     table = pd.DataFrame(rows, columns=Span._fields)
     for key in _SIZES:
-        table[key] = pd.Series([each and _sizes(*each) for each in table[key]], dtype=object)
+        least = int(key == "local_size")
+        sizes = [None if each is None else _sizes(least, *each) for each in table[key]]
+        table[key] = pd.Series(sizes, dtype=object)
     row_of = dict(zip(span_order(table).tolist(), range(len(table)), strict=True))
     spans = tidy_spans(table)
     waits = header["waits"] if header["version"] > 1 else []
@@ -138,12 +141,15 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         raise ValueError(f"its wall time is {wall}")
     if not spans.device.between(HOST, len(devices) - 1).all():
         raise ValueError("a span is on a device that it does not list")
-    if not ((spans.start <= spans.end) & (spans.end < math.inf) & spans.queued.notna()).all():
+    if not (spans.end.between(spans.start, _LONGEST_SECONDS) & spans.queued.notna()).all():
         raise ValueError("a span ends before it starts, or has no time")
     if spans[["lane", "kind", "name"]].isna().any(axis=None):
         raise ValueError("a span has no lane, kind or name")
     if unknown := set(spans.kind.unique()) - {*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS}:
         raise ValueError(f"a span is of the unknown kind {min(unknown)!r}")
+    counts = [dict(header["plan"]).get(name) for name in ("depth", "chunks")]
+    if not all(each is None or (isinstance(each, int) and each > 0) for each in counts):
+        raise ValueError("its plan's depth or chunks is not a positive whole number")
     added = {"job": 0, "repetition": 0} if header["version"] == 1 else {}
     chunks = tuple(
         Chunk(**{key: kind((added | chunk)[key]) for key, kind in Chunk.__annotations__.items()})
@@ -179,8 +185,8 @@ def _work(header: dict[str, Any]) -> WorkRecord:
 
 
 @lru_cache(maxsize=1024)  # so that equal launches share one tuple
-def _sizes(*sizes: int) -> tuple[int, ...]:
-    if len(sizes) > 3 or not all(isinstance(size, int) and 0 <= size < 2**64 for size in sizes):
+def _sizes(least: int, *sizes: int) -> tuple[int, ...]:
+    if not (0 < len(sizes) <= 3 and all(isinstance(n, int) and least <= n < 2**64 for n in sizes)):
         raise ValueError(f"a kernel has the impossible size {list(sizes)}")
     return sizes
 

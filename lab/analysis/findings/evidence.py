@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from lab.analysis.kernels import shortened
 from lab.analysis.model.graph import Edit
 from lab.analysis.periods import Periods
 from lab.records.trace import HOST, Trace
@@ -82,4 +83,4 @@ def seconds_of(spans: pd.DataFrame) -> float:
 def longest(spans: pd.DataFrame) -> str:
     """The name that took the most time, with that time."""
     name = (spans.end - spans.start).groupby(spans.name).sum().idxmax()
-    return f"“{name}” ({format_seconds(seconds_of(spans[spans.name == name]))})"
+    return f"“{shortened(name)}” ({format_seconds(seconds_of(spans[spans.name == name]))})"

@@ -35,9 +35,11 @@ def explain(trace: Trace) -> Findings:
         seconds = model.saved_by_edit(edit) if explained < steady / 2 else 0.0
         if _matters(seconds, steady) and explained < seconds / 2:
             found.append(Finding(cause, seconds, text, basis="at most"))
+    hot = "" if found else kernels.hottest(evidence, steady)
     if _matters(trace.wall - model.warm, trace.wall):
-        return Findings([*found, startup.finding(trace.wall - model.warm)], caveats, _NOTHING_ELSE)
-    return Findings(found, caveats, NOTHING_TO_NAME)
+        once = startup.finding(trace.wall - model.warm)
+        return Findings([*found, once], caveats, _NOTHING_ELSE + hot)
+    return Findings(found, caveats, NOTHING_TO_NAME + hot)
 
 
 def _proposals(

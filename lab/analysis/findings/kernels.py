@@ -6,13 +6,20 @@ from math import prod
 import numpy as np
 import pandas as pd
 
-from lab.analysis.findings.evidence import Evidence, Proposal, seconds_of
+from lab.analysis.findings.evidence import Evidence, Proposal, longest, seconds_of
 from lab.analysis.model.graph import Edit
 from lab.records.trace import NEW_BUFFERS, DeviceRecord, Sizes
 from lab.records.units import format_seconds
 
 _LONGEST_RUN = 8  # of kernels to fuse; a longer one is taken to be several
 _LANES = 32  # the fewest work-items that any GPU's compute unit runs at once
+
+
+def hottest(evidence: Evidence, steady: float) -> str:
+    """A sentence to follow "no finding", if what is left is the kernels' own work."""
+    if evidence.kernels.empty or seconds_of(evidence.kernels) < steady / 2:
+        return ""
+    return f" The time goes to the kernels themselves, most of all {longest(evidence.kernels)}."
 
 
 def fuse(evidence: Evidence) -> Iterator[Proposal]:
