@@ -47,6 +47,11 @@ def hot_kernels(trace: Trace) -> pd.DataFrame:
     return shown.loc[:, (shown != "").any()]
 
 
+def as_text(table: pd.DataFrame) -> str:
+    """Two spaces part the columns, as a time has one inside it."""
+    return str(table.map(" {}".format).rename(columns=" {}".format).to_string(index=False))
+
+
 def shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 

@@ -7,6 +7,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 
+from lab.analysis.kernels import as_text
 from lab.charts.canvas import (
     COLOURS,
     CRITICAL,
@@ -77,7 +78,7 @@ def draw_gantt(
 
 
 def _draw_table(ax: Axes, table: pd.DataFrame) -> None:
-    for number, line in enumerate(table.to_string(index=False).splitlines() if len(table) else ()):
+    for number, line in enumerate(as_text(table).splitlines() if len(table) else ()):
         below = shifted(ax, -_TABLE_TOP_POINTS - number * _TABLE_LINE_POINTS)
         colour = INK if number else FAINT
         ax.text(

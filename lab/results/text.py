@@ -6,7 +6,7 @@ import pandas as pd
 from lab.analysis.breakdown import CAUSES, breakdown, intervals
 from lab.analysis.doubts import doubts
 from lab.analysis.headlines import provenance, run_headline
-from lab.analysis.kernels import hot_kernels
+from lab.analysis.kernels import as_text, hot_kernels
 from lab.records.trace import Trace
 from lab.records.units import format_seconds
 
@@ -36,7 +36,7 @@ def timeline_text(trace: Trace) -> str:
         key = f"{'':<{width}}  ^ upload  # kernel  v download  = copy, fill or map  . waiting"
         lines += ["", *bars, key, "", seconds_table(shown)]
     if len(hot := hot_kernels(trace)):
-        lines += ["", hot.to_string(index=False)]
+        lines += ["", as_text(hot)]
     return "\n".join(lines)
 
 

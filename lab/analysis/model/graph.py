@@ -60,14 +60,15 @@ class Graph:
         # By its device's clock a command may seem to end just after the host saw it end.
         ends = np.maximum(self._end - self._error, np.nextafter(self._queued, np.inf))
         order = np.argsort(np.append(ends, self._instants), kind="stable")
-        rank = np.empty_like(order)
+        rank = np.empty(len(order), np.int32)
         rank[order] = np.arange(len(order))
         source, target, lag, kind = (
-            np.concatenate([np.broadcast_to(each[i], len(each[0])) for each in edges])
-            for i in range(4)
+            np.concatenate([np.broadcast_to(each[i], len(each[0])) for each in edges], dtype=dtype)
+            for i, dtype in enumerate((np.int32, np.int32, float, np.int8))
         )
-        kept = np.flatnonzero(rank[source] < rank[target])
-        kept = kept[np.argsort(rank[target[kept]], kind="stable")]
+        arrival = rank[target]
+        kept = np.argsort(arrival, kind="stable")
+        kept = kept[(rank[source] < arrival)[kept]]
         self._source, self._target, self._lag, self._kind = (
             each[kept] for each in (source, target, lag, kind)
         )
@@ -83,15 +84,18 @@ class Graph:
             self._lag,
         )
         if len(edit.skipped.starts):
-            begins = (self._times - durations)[self._target]
-            lag = lag - edit.skipped.shared_with(begins - lag.clip(0), begins)
+            # An edge's lag lies just before its target begins. Most edges have none.
+            slow = np.flatnonzero(lag > 0)
+            begins, lag = (self._times - durations)[self._target[slow]], lag.copy()
+            lag[slow] -= edit.skipped.shared_with(begins - lag[slow], begins)
         if edit.scaled is not None:
             places = self._places[edit.scaled.index]
             durations[places[places >= 0]] *= edit.scaled.to_numpy()[places >= 0]
         weights = lag + durations[self._target]
         if len(edit.unblocked.starts):
-            is_wait = np.isin(self._kind, (_WAKE, _INFERRED)) & (self._target < len(durations) - 1)
-            weights[is_wait & edit.unblocked.hold(self._times[self._source])] = -np.inf
+            is_wait = (self._kind == _WAKE) | (self._kind == _INFERRED)
+            is_wait &= self._target < len(durations) - 1
+            weights[is_wait & edit.unblocked.hold(self._times)[self._source]] = -np.inf
         times = [0.0] * len(durations)
         edges = zip(self._source.data, self._target.data, weights.data, strict=True)
         for source, target, weight in edges:
