@@ -49,8 +49,9 @@ def drawn(devices: str, seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def tried(report: Report, name: str, plan: dict[str, Any]) -> Case:
     work, _ = _workload(name, plan["devices"])
+    advised = lab.advise(work, **plan)
     run = _typical(_race(name, {"given": plan})["given"])
-    explained, advised = [each for each in run.explain() if each.fix], lab.advise(work, **plan)
+    explained = [each for each in run.explain() if each.fix]
     plans = {each.fix_text: plan | each.fix for each in [*explained, *advised]}
     runs = _race(name, {"given": plan, "default": {"devices": plan["devices"]}, **plans})
     seconds = {key: median(each.wall for each in own) for key, own in runs.items()}

@@ -13,7 +13,7 @@ import lab
 from lab.analysis.model.graph import Edit, Graph
 from lab.analysis.model.model import Model
 from lab.analysis.periods import Periods
-from lab.records.trace import wait_table
+from lab.records.trace import Chunk, wait_table
 
 
 def wall_after(timeline, **factors):
@@ -103,6 +103,25 @@ def test_a_cpu_that_stops_copying_gains_only_until_the_gpu_is_the_last():
     devices = [via("copy", CPU), via("copy", link=10**9)]
     timeline = split((4, 2, 4), (1, 5, 1), devices=devices, transfer="copy")
     assert wall_under(timeline, transfer="auto") == pytest.approx(7, 0.01)
+
+
+def test_no_change_of_route_makes_a_cpu_s_kernels_shorter():
+    """The chunks have 2 or 3 work-groups, which is no whole number on average."""
+    sizes, spans, chunks = [2, 2, 3, 2, 2], [], []
+    for number, size in enumerate(sizes):
+        at, shape = sum(sizes[:number]), {"global_size": (64 * size,), "local_size": (64,)}
+        spans.append(span(0, "kernel", at, at + size, 0, number, **shape))
+        chunks.append(Chunk(number, 0, 64 * at, 64 * size, size, 0, size))
+    core = replace(via("staged", CPU), compute_units=1)
+    timeline = trace(11, spans, [core], chunks, policy="static", transfer="staged")
+    assert wall_under(timeline, transfer="auto") == pytest.approx(11, 0.01)
+    assert wall_under(timeline, chunks=1) == pytest.approx(11, 0.01)
+
+
+def test_the_recorded_gpu_add_is_predicted_to_be_about_as_fast_as_its_repair():
+    naive, repaired = lab.recording("naive"), lab.recording("repaired")
+    saved = naive.wall - wall_under(naive.trace, policy="auto", transfer="auto", depth=None)
+    assert saved == pytest.approx(naive.wall - repaired.wall, rel=0.2)
 
 
 def test_pinned_copies_run_at_the_probed_rate():

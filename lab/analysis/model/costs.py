@@ -112,8 +112,9 @@ class Costs:
             if self._repeats_copies(step):
                 is_halo = self._old.how not in (None, "roundtrip")
                 ratio = 1 / part.chunks if is_halo else size / part.size
-                copies[place] = self._copy(device, traffic, ratio, traffic.copies / part.chunks)
-                commands += traffic.copies / part.chunks if copies[place] else 0
+                count, is_merged = traffic.copies / part.chunks, bool(step.merge and self._new.how)
+                copies[place] = self._copy(device, traffic, ratio, count, is_merged)
+                commands += count if copies[place] else 0
         host = commands * self._command + self._new.has_hooks * self._rates.hook
         return ChunkCosts(host, copies[0], kernel + self._delay, copies[1])
 
@@ -162,5 +163,8 @@ class Costs:
 
 def _waves(own: DeviceRates, groups: float) -> float:
     """A launch with fewer work-groups than the device has compute units is no quicker for it."""
-    count = groups / own.record.compute_units
-    return max(math.ceil(count - 1e-6) if own.record.kind == "cpu" else count, 1)
+    units = own.record.compute_units
+    if own.record.kind != "cpu" or groups < 1:
+        return max(groups / units, 1)
+    whole = round(groups)  # as real chunks are, though their mean is not
+    return math.ceil(whole / units) * groups / whole
