@@ -24,6 +24,7 @@ class Model:
     name: str
     seconds: float  # for the whole job alone
     kind: str = "cpu"
+    gap: float = 0.0  # in each chunk, while the host wakes to make a pageable copy
     driver = "simulated"
     compute_units = 4
 
@@ -59,8 +60,10 @@ def simulate(tuner, models, work_before=lambda x: x, contention=1.0, unsettled=(
                 size = min(int(np.ceil(size / GROUP)) * GROUP, left)
                 work = work_before((offset + size) / TOTAL) - work_before(offset / TOTAL)
                 took = 20e-6 + work * models[device].seconds * (contention if len(team) > 1 else 1)
+                stages = (took, 20e-6) if (gap := models[device].gap) else (0, took)
+                took += gap * (4 if len(team) > 1 else 1)  # a busy CPU leaves the host no core
                 free_at[device] = max(free_at[device], now) + took
-                chunk = Chunk(len(history) + len(running), device, offset, size, took, 0, took)
+                chunk = Chunk(len(history) + len(running), device, offset, size, took, *stages)
                 heapq.heappush(running, (free_at[device], chunk))
                 offset, assigned[device] = offset + size, assigned[device] + size
         now, chunk = heapq.heappop(running)
@@ -147,6 +150,19 @@ def test_a_gpu_that_stalled_once_is_timed_again_with_chunks_that_suit_it():
         simulate(tuner, recovered)
     assert tuner.sets.chosen == (1,)
     assert max(tuner.sets.walls[1,]) == pytest.approx(0.002, rel=0.02)
+
+
+@pytest.mark.parametrize("gap", [2e-4, 6e-4, 1.5e-3])
+@pytest.mark.parametrize("cpu", [0.008, 0.017, 0.1])
+def test_a_gpu_whose_chunks_each_wait_for_the_host_ends_up_alone_with_one_chunk(cpu, gap):
+    models = Models([Model("cpu", cpu), Model("gpu", 7e-4, "gpu", gap)])
+    tuner = Tuner(models, {})
+    tuner.data_bytes = 2**25
+    for _ in range(20):
+        if tuner.is_settled:  # from then on, its commands are only repeated
+            break
+        _, chunks = simulate(tuner, models)
+    assert [chunk.device for chunk in chunks] == [1]
 
 
 def test_a_chain_s_partition_follows_a_slowdown_only_once_it_is_repeated():

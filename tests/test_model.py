@@ -1,7 +1,10 @@
 """The model's predictions, against timelines worked by hand and against real runs."""
 
+import gzip
+import json
 import time
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import pandas as pd
@@ -14,6 +17,7 @@ from lab.analysis.model.graph import Edit, Graph
 from lab.analysis.model.model import Model
 from lab.analysis.periods import Periods
 from lab.records.trace import Chunk, wait_table
+from lab.records.tracefile import trace_of
 
 
 def wall_after(timeline, **factors):
@@ -127,6 +131,19 @@ def test_the_recorded_gpu_add_is_predicted_to_be_about_as_fast_as_its_repair():
 def test_pinned_copies_run_at_the_probed_rate():
     timeline = split((5, 2, 3), devices=[via("copy", link=4 * 10**9)], sizes=[9], transfer="copy")
     assert wall_under(timeline, transfer="auto") == pytest.approx(2 + 8 / 4, 0.01)
+
+
+def test_predictions_hold_for_runs_that_were_recorded_on_a_cpu_and_a_gpu():
+    """Each is a random plan's timeline, with fixes that were then timed on the same machine."""
+    path, close = Path(__file__).parent / "traces" / "random_plans.json.gz", []
+    for case in json.loads(gzip.decompress(path.read_bytes())):
+        model = Model(trace_of(case["timeline"], path), Periods())
+        for fix, saved in case["savings"]:
+            fix = {k: tuple(v) if isinstance(v, list) else v for k, v in fix.items()}
+            tolerance = max(0.2 * saved, 0.05 * model.warm)
+            close.append(abs(model.saved_by_fix(fix).middle - saved) <= tolerance)
+    assert len(close) > 30
+    assert sum(close) >= 0.85 * len(close)
 
 
 @pytest.mark.parametrize("plan", [{}, {"chunks": 6, "transfer": "copy"}, {"depth": 1, "chunks": 9}])

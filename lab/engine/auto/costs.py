@@ -43,11 +43,17 @@ class DeviceCost(NamedTuple):
     latency: float  # seconds that even the smallest kernel takes
     once: float  # seconds for the arrays that move whole
     exposed: float  # its lesser stages as a fraction of its time: what overlapping can hide
+    working: float = 1.0  # its longest stage likewise. In the rest, its chunks waited for the host
 
     @property
     def alone(self) -> float:
         """Seconds for the whole job."""
         return self.once + 1 / self.speed
+
+    @property
+    def at_best(self) -> float:
+        """The same, if it never waited for the host: alone, it needs few chunks and gets a core."""
+        return self.once + self.working / self.speed
 
     def pieces(self, seconds: float) -> int:
         """With n chunks a run loses exposed/n at its two ends, and n × overhead in between."""
@@ -121,12 +127,14 @@ class Costs(NamedTuple):
         devices = dict(self.devices)
         for device, own in _by_device(chunks).items():
             stages = [sum(stage) for stage in zip(*(chunk.stages for chunk in own), strict=True)]
+            seconds = sum(map(_seconds, own))
             fastest = min(chunk.kernel_seconds for chunk in own)
             devices[device] = DeviceCost(
                 speed=speeds[device],
                 latency=min(fastest, devices[device].latency) if device in devices else fastest,
                 once=sum(chunk.once_seconds for chunk in own),
-                exposed=(sum(stages) - max(stages)) / max(*stages, SHORTEST_SECONDS),
+                exposed=(sum(stages) - max(stages)) / seconds,
+                working=max(stages) / seconds,
             )
         return devices
 

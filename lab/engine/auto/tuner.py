@@ -123,7 +123,7 @@ class Tuner:
         walls = sets.walls[sets.full]
         to_beat = slowdown(self.data_bytes, ideal) * (min(walls) if len(walls) > 1 else ideal)
         to_beat += _SECOND_DEVICE_SECONDS
-        rivals = [d for d in sets.full if d not in timed or timed[d].alone < to_beat]
+        rivals = [d for d in sets.full if d not in timed or timed[d].at_best < to_beat]
         sets.leave_out(reasons)
         if not unsettled:
             self._costs[sets.full] = costs
