@@ -16,7 +16,7 @@ import lab
 from lab.analysis.model.graph import Edit, Graph
 from lab.analysis.model.model import Model
 from lab.analysis.periods import Periods
-from lab.records.trace import Chunk, wait_table
+from lab.records.trace import Chunk, WorkRecord, wait_table
 from lab.records.tracefile import trace_of
 
 
@@ -107,6 +107,48 @@ def test_a_cpu_that_stops_copying_gains_only_until_the_gpu_is_the_last():
     devices = [via("copy", CPU), via("copy", link=10**9)]
     timeline = split((4, 2, 4), (1, 5, 1), devices=devices, transfer="copy")
     assert wall_under(timeline, transfer="auto") == pytest.approx(7, 0.01)
+
+
+def chain(repeat, merge=0):
+    """In each step a takes 3 and b takes 1, for equal halves. Alone, b would take 2."""
+    spans, chunks, period = [], [], 3 + merge
+    for step in range(repeat):
+        for device, took in enumerate((3, 1)):
+            number, at = len(chunks), step * period
+            spans.append(span(device, "kernel", at, at + took, at if merge else 0, number))
+            chunks.append(Chunk(number, device, 500 * device, 500, took, 0, took, repetition=step))
+        spans += [span(-1, "merge", at + 3, at + period, chunk=-1)] * bool(merge)
+    timeline = trace(repeat * period, spans, [CPU, GPU], chunks, policy="static", how="ahead")
+    return replace(timeline, work=WorkRecord("chain"))
+
+
+@pytest.mark.parametrize(
+    ("merge", "share", "step"), [(0, 0.25, 1.5), (0, (0, 1), 2), (2, 0.25, 3.5), (2, (0, 1), 2)]
+)
+def test_every_step_of_a_chain_gains_and_one_device_has_nothing_to_merge(merge, share, step):
+    assert wall_under(chain(10, merge), share=share) == pytest.approx(10 * step, 0.02)
+
+
+def fed_slowly():
+    """The host spends 3 on each of 8 chunks, whose kernels take 1."""
+    spans = [span(0, "kernel", 3 * n + 3, 3 * n + 4, chunk=n) for n in range(8)]
+    chunks = [Chunk(n, 0, 128 * n, 128, 1, 0, 1) for n in range(8)]
+    timeline = trace(25, spans, [GPU], chunks, policy="static")
+    return replace(timeline, waits=wait_table((n + 1, n, "queue") for n in range(7)))
+
+
+def test_fewer_chunks_spare_the_host_and_not_the_kernels():
+    """With 2 chunks, the host's 3 for the second are hidden under the first's kernel of 4."""
+    assert wall_under(fed_slowly(), chunks=2) == pytest.approx(3 + 8, abs=3)
+
+
+def test_a_small_depth_keeps_a_gpu_s_stages_apart_however_many_chunks_it_has():
+    timeline = split((2, 5, 2), devices=[via("pinned", duplex=0)], sizes=[1024], depth=1)
+    assert wall_under(timeline, chunks=8) == pytest.approx(9, 0.01)
+
+
+def test_more_chunks_cost_the_host_more():
+    assert wall_under(fed_slowly(), chunks=32) == pytest.approx(32 * 3, 0.1)
 
 
 def test_no_change_of_route_makes_a_cpu_s_kernels_shorter():

@@ -49,7 +49,8 @@ def hot_kernels(trace: Trace) -> pd.DataFrame:
 
 def as_text(table: pd.DataFrame) -> str:
     """Two spaces part the columns, as a time has one inside it."""
-    return str(table.map(" {}".format).rename(columns=" {}".format).to_string(index=False))
+    widths = [1 + max(map(len, [name, *column])) for name, column in table.items()]
+    return str(table.to_string(index=False, col_space=widths))
 
 
 def shortened(name: str) -> str:

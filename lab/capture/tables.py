@@ -20,9 +20,10 @@ from lab.capture.event_log import UNPROFILED, EventLog, Label, Lane
 from lab.compiler.elementwise import is_elementwise
 from lab.devices.discovery import Devices
 from lab.devices.tables import machine
-from lab.records.trace import HOST, NEW_BUFFER_LIMIT, NO_CHUNK, Trace, tidy_spans
+from lab.records.trace import HOST, NEW_BUFFER_LIMIT, NO_CHUNK, Span, Trace, tidy_spans
 
 _MOST_KERNELS_READ = 24  # each takes a few hundredths of a second
+_MOST_SPANS_RANKED = 100_000
 
 
 def trace_of(log: EventLog) -> Trace:
@@ -41,8 +42,11 @@ def trace_of(log: EventLog) -> Trace:
                 tables.append(compile_pauses(own, own.valid & first_of_their_shape(own), label))
             del own
         records.append(device.record(label, error, {}))
-    spans = pd.concat(tables, ignore_index=True)
-    tables.clear()  # so that `tidy_spans` can free each column as it goes
+    spans = pd.DataFrame(  # a column at a time, so as never to hold all the spans twice
+        {key: pd.concat([t.pop(key) for t in tables], ignore_index=True) for key in Span._fields},
+        copy=False,
+    )
+    tables.clear()
     wall = max(log.ended - log.origin, float(spans.end.max()) if len(spans) else 0)
     spans = tidy_spans(spans)
     if lanes and len(repeated := repeated_allocations(spans)):
@@ -56,8 +60,11 @@ def trace_of(log: EventLog) -> Trace:
 
 def _elementwise(log: EventLog, spans: pd.DataFrame) -> tuple[str, ...]:
     """Only kernels that ran next to another are read, and of those the costliest."""
+    spans = spans.head(_MOST_SPANS_RANKED)
     kernels = spans[["name", "start", "end"]][back_to_back(spans)]
     seconds = (kernels.end - kernels.start).groupby(kernels.name).sum()
+    if len(seconds) < 2 and not (spans.kind == "alloc").any():
+        return ()  # one kernel's loop has nothing to fuse, so LLVM need not be loaded
     names = seconds.nlargest(_MOST_KERNELS_READ).index.intersection(list(log.sources))
     return tuple(name for name in names if is_elementwise(*log.sources[name], name))
 

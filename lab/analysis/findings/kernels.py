@@ -50,7 +50,8 @@ def fuse(evidence: Evidence) -> Iterator[Proposal]:
         f"such as {', '.join(example)}. Each is a launch and a pass over memory. Fuse each such "
         "run into one kernel."
     )
-    yield Proposal("fuse", text, evidence.without(kernels.drop(seconds.groupby(runs).idxmax())))
+    # With no temporaries to read, the fused kernel may be as quick as the quickest of them.
+    yield Proposal("fuse", text, evidence.without(kernels.drop(seconds.groupby(runs).idxmin())))
 
 
 def underfilled(evidence: Evidence) -> Iterator[Proposal]:

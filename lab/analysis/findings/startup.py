@@ -52,7 +52,7 @@ class Startup:
         if (rest := self.periods.seconds - seconds_of(spans)) > 0:
             marked = self._evidence.host_spans("work")
             marked = marked[self.periods.hold((marked.start + marked.end) / 2)]
-            example = longest(marked) if len(marked) else "imports"
+            example = longest(marked) if seconds_of(marked) > rest / 2 else "imports"
             text = f"The host's other work before each first launch, such as {example}, took"
             parts.append((rest, f"{text} {format_seconds(rest)}."))
         parts = sorted(
