@@ -46,7 +46,7 @@ clean:
 	touch $@
 
 .conda/ready: .conda/created pyproject.toml
-	$(PYTHON) -m pip install --quiet --editable ".[notebooks]"
+	$(PYTHON) -m pip install --quiet --editable ".[notebooks,tune]"
 	touch $@
 
 # Intel's CPU runtime gives the tests a second driver with a clock of its own.

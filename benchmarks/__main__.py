@@ -18,6 +18,7 @@ from benchmarks import (
     soak,
     solvers,
     tracing,
+    tuning,
     workloads,
 )
 from benchmarks.report import Report
@@ -30,9 +31,13 @@ def main(
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     device: Annotated[
-        str | None, typer.Option(help="For workloads, chains, findings and capture: only this.")
+        str | None,
+        typer.Option(help="For workloads, chains, findings, tuning, capture: only this."),
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the random plans of findings.")] = 2,
+    cache: Annotated[
+        Path | None, typer.Option(help="For tuning: keeps the exhaustive measurement.")
+    ] = None,
     record: Annotated[
         Path | None, typer.Option(help="Instead, record the notebooks' timelines in this folder.")
     ] = None,
@@ -61,6 +66,8 @@ def main(
         "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),
         "sweep": lambda: dashboard.false_differences(report),
+        "sweep-memory": lambda: tuning.sweep_memory(report),
+        "tuning": lambda: tuning.against_kernel_tuner(report, device or "pair", cache),
         "soak": lambda: soak.soak(report, 10_000),
         "soak-short": lambda: soak.soak(report, 1000),
         "million": lambda: tracing.million(report),
@@ -70,7 +77,7 @@ def main(
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:
-        for section in sections or [name for name in known if name != "soak-short"]:
+        for section in sections or [name for name in known if name not in ("soak-short", "tuning")]:
             start = perf_counter()
             known[section]()
             report.say(f"{section} took {perf_counter() - start:.0f} s.")

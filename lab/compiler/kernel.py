@@ -1,9 +1,13 @@
 """A kernel as the user gives it."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
+from copy import copy
 from os import PathLike
 from pathlib import Path
+
+import numpy as np
 
 from lab.compiler.building import build_binary
 from lab.compiler.c_text import evident_kernel_names
@@ -61,6 +65,22 @@ class Kernel:
     def runs_whole(self) -> bool:
         """A binary cannot be given the prelude, and a kernel's children must not be."""
         return bool(self.assembled.binary) or self.assembled.enqueues
+
+    def defining(self, macros: Mapping[str, object]) -> "Kernel":
+        """The same kernel with other values for some macros. None leaves one undefined."""
+        if not macros:
+            return self
+        if self.assembled.binary:
+            raise LabError("A binary has been built already, so its macros cannot change.")
+        values = {k: int(v) if isinstance(v, bool | np.bool) else v for k, v in macros.items()}
+        options = [f"-U{k}" if v is None else f"-D{k}={v}" for k, v in values.items()]
+        kernel = copy(self)
+        kernel.assembled = self.assembled.defining(options)
+        if isinstance(self.options, str):
+            kernel.options = f"{self.options} {shlex.join(options)}".lstrip()
+        else:
+            kernel.options = [*(self.options or ()), *options]
+        return kernel
 
     def replicated(self, count: int) -> str:
         """Self-contained source for an offline compiler, with kernels name_copy0 and so on."""

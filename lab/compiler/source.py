@@ -7,7 +7,7 @@ trip over spaces in paths and byte-order marks in headers, and cache a build by 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -41,6 +41,13 @@ class Source:
         lines = _expand(text, path, folders, files, ())
         text = "\n".join([*defines, *lines]) + "\n"
         return cls(text, others, tuple(files.items()))
+
+    def defining(self, options: Sequence[str]) -> "Source":
+        """The same with more -D and -U options, which replace any of its own."""
+        defines, start, rest = self.text.partition('#line 1 "')
+        later = [f"#undef {each[2:].partition('=')[0]}\n" for each in options]
+        later += [f"{line}\n" for line in _sort_options(options)[0]]
+        return replace(self, text="".join([defines, *later, start, rest]))
 
     def line(self, file: str, number: int) -> str | None:
         lines = dict(self.files).get(file, "").split("\n")
@@ -114,11 +121,14 @@ def _continues(line: str) -> bool:
 
 def _sort_options(options: str | Sequence[str]) -> tuple[list[str], list[Path], tuple[str, ...]]:
     """Build options as #define lines, include folders, and what is left for the compiler."""
-    defines, folders, others = [], [], []
+    defines, folders, others = list[str](), [], []
     for flag, *rest in _group_by_flag(options):
         value = " ".join([flag[2:], *rest]).strip()
         if flag.startswith("-D"):
             macro, equals, body = value.partition("=")
+            name = macro.partition("(")[0]
+            if any(re.match(rf"#define {re.escape(name)}\b", line) for line in defines):
+                defines.append(f"#undef {name}")  # the later one wins
             defines.append(f"#define {macro} {body if equals else 1}")
         elif flag.startswith("-U"):
             defines.append(f"#undef {value}")

@@ -11,6 +11,7 @@ from lab.records.errors import LabError, trying_to
 from lab.records.units import format_bytes
 
 LARGEST_BYTES = 2 * 2**30  # unpacked; about ten million spans
+GZIP_MAGIC = b"\x1f\x8b"
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -18,7 +19,7 @@ def read_text(path: Path) -> str:
     with trying_to("read", path):
         _refuse_if_too_large(path, path.stat().st_size)
         data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
+    if data.startswith(GZIP_MAGIC):
         try:  # unlike gzip.open, this gives what a cut file holds
             data = zlib.decompressobj(wbits=31).decompress(data, LARGEST_BYTES + 1)
         except zlib.error as error:

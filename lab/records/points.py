@@ -3,19 +3,22 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lab.records.errors import LabError, trying_to
-from lab.records.jsonfile import read_text, refuse_if_newer
+from lab.records.jsonfile import GZIP_MAGIC, read_text, refuse_if_newer
 from lab.records.trace import Trace
 from lab.records.tracefile import document_of, trace_of
 
 STORE_VERSION = 1
+_HEAD_BYTES = 4096
 _MARK = "splitlab_sweep"
 STATUSES = ("ok", "wrong", "error", "timeout", "crashed")
+OBJECTIVES = ("wall", "kernel")
 _START_OF_A_VALUE = re.compile(r"[\w.+\-\\]*\s*")  # such as tru, 1e- or u00
 
 
@@ -30,6 +33,11 @@ class Point:
     samples: list[float] = field(default_factory=list)
     done: bool = False
     trace: Trace | None = None  # of its median run
+    order: int | None = None  # of its place among the grid's
+    objective: str = "wall"  # what its samples are the seconds of
+    problem: str = ""  # equal for points that can be ranked against each other
+    inputs: str = ""  # a digest of the arrays that it read, if `answer` is to be compared
+    answer: list[list[float]] = field(default_factory=list)  # a sketch of those that it wrote
 
     @property
     def place(self) -> str:
@@ -43,14 +51,17 @@ def store_file(path: Path) -> Path:
 
 def is_store(path: Path) -> bool:
     try:
-        return _MARK.encode() in _head(store_file(path)).replace(b"\0", b"")
-    except OSError:
+        head = _head(store_file(path))
+        if head.startswith(GZIP_MAGIC):
+            head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
+        return _MARK.encode() in head[:256].replace(b"\0", b"")
+    except (OSError, zlib.error):
         return False
 
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(256)
+        return file.read(_HEAD_BYTES)
 
 
 def read_points(path: Path) -> list[Point]:
@@ -58,7 +69,7 @@ def read_points(path: Path) -> list[Point]:
     path = store_file(path)
     if not is_store(path):
         raise LabError(f"{path} is not a sweep store. Choose another path; this one is untouched.")
-    header, *lines = read_text(path).split("\n")
+    header, *lines = re.split(r"\r\n?|\n", read_text(path))
     points, number = [], 1
     try:
         refuse_if_newer(path, json.loads(header)[_MARK], STORE_VERSION)
@@ -79,6 +90,8 @@ def append_points(path: Path, points: Iterable[Point]) -> None:
     """Each write starts a new line, so that one which was torn harms no other."""
     path = store_file(path)
     with trying_to("write", path):
+        if path.exists() and _head(path).startswith(GZIP_MAGIC):
+            raise LabError(f"{path} is gzipped. Unpack it to add to it.")
         if path.exists() and b"\0" in _head(path):
             raise LabError(f"{path} has been saved as UTF-16. Save it as UTF-8 to add to it.")
         with path.open("a", encoding="utf-8") as file:
@@ -108,5 +121,10 @@ def _point(record: dict[str, Any], path: Path) -> Point:
         samples=[float(seconds) for seconds in record["samples"]],
         done=bool(record["done"]),
         trace=record["trace"] and trace_of(record["trace"], path),
+        order=None if record.get("order") is None else int(record["order"]),
+        objective=str(record.get("objective", "wall")),
+        problem=str(record.get("problem", "")),
+        inputs=str(record.get("inputs", "")),
+        answer=[[float(total), float(slack)] for total, slack in record.get("answer", ())],
         **words,
     )

@@ -1,6 +1,7 @@
 """What a sweep found."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.intervals import median_interval
+from lab.analysis.standings import dissenters, effects, in_order, problem_of
+from lab.jobs.work import Work
 from lab.records.errors import LabError, listed
+from lab.records.plan import Plan
 from lab.records.points import Point, read_points
 from lab.records.units import format_seconds
 from lab.results.display import Shown
@@ -16,24 +20,40 @@ from lab.results.timeline import Timeline
 
 COLUMNS = ("median", "low", "high", "status", "message", "runs", "host", "device")
 
+_MOST_LINES, _MOST_ROWS, _BEST_ROWS, _MOST_JOBS_NAMED = 12, 60, 15, 3
+
 
 class Sweep(Shown):
-    """`names` are the grid's. Times are seconds; `low` to `high` is the median's 95% interval."""
+    """`names` are the grid's. Times are seconds; `low` to `high` is the median's 95% interval.
 
-    def __init__(self, points: Sequence[Point]) -> None:
-        self.points = list(points)
+    make: gives the job and the plan of a point, by its order in the grid.
+    """
+
+    def __init__(
+        self, points: Sequence[Point], make: Callable[[int], tuple[Work, Plan]] | None = None
+    ) -> None:
+        self.points, self._make = list(points), make
         self.names = list(dict.fromkeys(name for point in points for name in point.labels))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_make": None}  # it holds the user's arrays and functions
 
     @classmethod
     def from_store(cls, path: Path) -> "Sweep":
         latest = {point.place: point for point in read_points(path)}
-        return cls(list(latest.values()))
+        return cls(in_order(list(latest.values())))
 
     @property
     def table(self) -> pd.DataFrame:
-        rows = []
-        for point in self.points:
-            outcome = point.status, point.message, len(point.samples), point.host, point.device
+        rows, others = [], dissenters(self.points)
+        for row, point in enumerate(self.points):
+            message = point.message
+            if row in others:
+                other = self._spelled(others[row], self.names)
+                message = (
+                    f"Its answer differs from that of {other} on equal inputs. It is not ranked."
+                )
+            outcome = point.status, message, len(point.samples), point.host, point.device
             rows.append([*self._labels(point), *median_interval(point.samples), *outcome])
         return pd.DataFrame(rows, columns=[*self.names, *COLUMNS])
 
@@ -48,18 +68,46 @@ class Sweep(Shown):
         return pd.DataFrame(rows, columns=[*self.names, "run", "seconds"])
 
     @property
+    def bests(self) -> pd.DataFrame:
+        """The row with the lowest median for each job or size. Only like is ranked against like."""
+        ranked = self._ranked()
+        return ranked.loc[ranked["median"].groupby(self._problems(ranked), sort=False).idxmin()]
+
+    @property
     def best(self) -> pd.Series:
-        """The row with the lowest median."""
-        timed = self._timed()
-        if timed.empty:
-            raise LabError("No point of this sweep ran right. See its table's status and message.")
-        return timed.loc[timed["median"].idxmin()]
+        """The row with the lowest median. If the sweep has several jobs or sizes, see `bests`."""
+        if len(self.bests) > 1:
+            warnings.warn(
+                f"This sweep has {len(self.bests)} jobs or sizes, and this is the best point only "
+                "for the quickest of them. `bests` has a row for each.",
+                stacklevel=2,
+            )
+        return self._quickest()
 
     @property
     def ties(self) -> pd.DataFrame:
         """The best point, and those that cannot be told from it because their intervals meet."""
-        timed = self._timed()
-        return timed[timed.low <= self.best.high].sort_values("median")
+        return self._tied_with(self._quickest())
+
+    @property
+    def effects(self) -> pd.Series:
+        """For each name, how many times slower its worst value is than its best, largest first."""
+        ranked = self._ranked()
+        return effects(ranked[self.names], ranked["median"], self._problems(ranked))
+
+    @property
+    def dissent(self) -> str:
+        """A sentence, if points with equal inputs gave different answers."""
+        count = len(dissenters(self.points))
+        return f"{count} point(s) gave another answer than the rest on equal inputs" * bool(count)
+
+    def job(self, **labels: Any) -> Work:
+        """The job of the best point, ready to run; or of the best among those with these labels."""
+        return self._made(labels)[0]
+
+    def plan(self, **labels: Any) -> Plan:
+        """The plan that goes with that job."""
+        return self._made(labels)[1]
 
     def timeline(self, **labels: Any) -> Timeline:
         """The median run of the point with these labels."""
@@ -79,6 +127,10 @@ class Sweep(Shown):
         old = baseline if isinstance(baseline, Sweep) else Sweep.from_store(Path(baseline))
         before = {point.place: point for point in old.points}
         matched = [before.get(point.place) for point in self.points]
+        if len({p.objective for p in [*self.points, *matched] if p and p.samples}) > 1:
+            raise LabError(
+                "The baseline has another objective, so its times are of something else."
+            )
         if not any(matched):
             raise LabError("The baseline has no point of this sweep. Use one with the same grid.")
         then = pd.DataFrame(
@@ -92,18 +144,18 @@ class Sweep(Shown):
     @property
     def headline(self) -> str:
         failed = sum(point.status != "ok" for point in self.points)
-        failures = f"; {failed} of {len(self.points)} points failed" if failed else ""
-        if self._timed().empty:
-            return f"No point has been timed{failures}"
-        best, *tied = (
-            ", ".join(f"{name}={value}" for name, value in self.points[row].labels.items())
-            for row in self.ties.index
-        )
-        sentence = f"Best: {best} at {format_seconds(self.best['median'])}"
+        remarks = f"; {failed} of {len(self.points)} points failed" if failed else ""
+        remarks += f"; {self.dissent}" * bool(self.dissent)
+        if (bests := self.bests).empty:
+            return f"No point has been timed{remarks}"
+        if len(bests) > 1:
+            return self._best_of_each(bests) + remarks
+        best, *tied = (self._spelled(row, self.names) for row in self.ties.index)
+        sentence = f"Best: {best} at {format_seconds(bests['median'].iloc[0])}"
         if tied:
             others = " and ".join(tied) if len(tied) < 3 else f"{len(tied)} more"
             sentence += f"; {others} cannot be told from it"
-        return sentence + failures
+        return sentence + remarks
 
     def plot(self, x: str | None = None, ax: Any = None) -> Any:
         """Medians with their intervals against `x`, a line for each value of the other names."""
@@ -117,15 +169,37 @@ class Sweep(Shown):
         y = self._axis(y, [name for name in self.names if name != x])
         return draw_heatmap(self.table, x, y, self.headline, ax)
 
+    def plot_effects(self, ax: Any = None) -> Any:
+        """Each point's time against each name that varies, with those that matter most first."""
+        return self._effects(ax, managed=True)
+
     def figure(self) -> Any:
+        x = self._axis(None, self.names)
+        others = [name for name in self.names if name != x]
+        lines = {self._spelled(row, others) for row in range(len(self.points))}
+        if len(lines) > _MOST_LINES and len(self.effects):
+            return self._effects(None, managed=False).figure
         return self._lines(None, None, managed=False).figure
+
+    def _effects(self, ax: Any, managed: bool) -> Any:
+        from lab.charts.sweeps import draw_effects
+
+        if self.effects.empty:
+            raise LabError("No two timed points of this sweep can be ranked against each other.")
+        ranked = self._ranked()
+        best = ranked["median"].groupby(self._problems(ranked)).transform("min")
+        labels = pd.DataFrame([self.points[row].labels for row in ranked.index], dtype=object)
+        return draw_effects(
+            labels, ranked["median"] / best, self.effects, self.headline, ax, managed
+        )
 
     def _lines(self, x: str | None, ax: Any, managed: bool) -> Any:
         from lab.charts.sweeps import draw_lines
 
         x = self._axis(x, self.names)
         others = [name for name in self.names if name != x]
-        return draw_lines(self.table, x, others, self.headline, ax, managed)
+        what = "kernel time" if any(p.objective == "kernel" for p in self.points) else "time"
+        return draw_lines(self.table, x, others, (self.headline, what), ax, managed)
 
     def _axis(self, name: str | None, free: Sequence[str]) -> str:
         if not free or name not in (None, *free):
@@ -136,12 +210,63 @@ class Sweep(Shown):
     def _labels(self, point: Point) -> list[Any]:
         return [point.labels.get(name) for name in self.names]
 
-    def _timed(self) -> pd.DataFrame:
-        table = self.table
+    def _spelled(self, row: int, names: Sequence[str]) -> str:
+        labels = self.points[row].labels
+        return ", ".join(f"{name}={labels[name]}" for name in names if name in labels)
+
+    def _ranked(self) -> pd.DataFrame:
+        table = self.table.drop(index=list(dissenters(self.points)))
         return table[(table.status == "ok") & (table.runs > 0)]
 
+    def _problems(self, rows: pd.DataFrame) -> pd.Series:
+        return pd.Series([problem_of(self.points[row]) for row in rows.index], rows.index, object)
+
+    def _quickest(self) -> pd.Series:
+        if (bests := self.bests).empty:
+            raise LabError("No point of this sweep ran right. See its table's status and message.")
+        return bests.loc[bests["median"].idxmin()]
+
+    def _tied_with(self, best: pd.Series) -> pd.DataFrame:
+        ranked = self._ranked()
+        is_alike = self._problems(ranked) == problem_of(self.points[best.name])
+        return ranked[is_alike & (ranked.low <= best.high)].sort_values("median", kind="stable")
+
+    def _best_of_each(self, bests: pd.DataFrame) -> str:
+        tuned = [name for name in self.names if name in self.effects]
+        if not tuned or len(bests) > _MOST_JOBS_NAMED:
+            low, high = map(format_seconds, bests["median"].agg(["min", "max"]))
+            return f"{len(bests)} jobs or sizes, which at best take from {low} to {high}"
+        apart, parts = [name for name in self.names if name not in tuned], list[str]()
+        for row, best in bests.iterrows():
+            job = self._spelled(row, apart) or f"job {len(parts) + 1}"
+            ties = len(self._tied_with(best)) - 1
+            time = format_seconds(best["median"]) + f" (tied with {ties} more)" * bool(ties)
+            parts.append(f"for {job}: {self._spelled(row, tuned)} at {time}")
+        return "Best " + "; ".join(parts)
+
+    def _made(self, labels: dict[str, Any]) -> tuple[Work, Plan]:
+        if not self._make:
+            raise LabError(
+                "A store holds no job. Call lab.sweep again with store=, which reuses its points."
+            )
+        found = Sweep([p for p in self.points if labels.items() <= p.labels.items()])
+        if not found.points:
+            raise LabError(f"No point matches {labels}. The names are {listed(self.names)}.")
+        if len(found.bests) > 1:
+            raise LabError(
+                f"This sweep has {len(found.bests)} jobs or sizes. Say which one you want, by its "
+                f"labels among {listed(self.names)}."
+            )
+        return self._make(found.points[found._quickest().name].order or 0)
+
     def __repr__(self) -> str:
-        table = self.table.drop(columns=["host", "device"])
+        table, lines = self.table.drop(columns=["host", "device"]), [self.headline]
+        if len(matter := self.effects) > 1:
+            each = ", ".join(f"{name} {factor:.3g}×" for name, factor in matter.items())
+            lines.append(f"The worst value of each name over its best: {each}")
+        if len(table) > _MOST_ROWS and len(self.bests) == 1:
+            table = table.loc[self._ranked().nsmallest(_BEST_ROWS, "median").index]
+            lines.append(f"These are the best {len(table)} of the table's {len(self.points)} rows.")
         for column in COLUMNS[:3]:
             table[column] = table[column].map(format_seconds, na_action="ignore")
-        return f"{self.headline}\n\n{table.to_string(index=False, na_rep='-', max_colwidth=60)}"
+        return "\n".join([*lines, "", table.to_string(index=False, na_rep="-", max_colwidth=60)])

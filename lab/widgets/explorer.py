@@ -13,7 +13,14 @@ from lab.charts.svg import breakdown_svg
 from lab.engine.execute import plan_for
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Grid, Maker, Setting, labelled
+from lab.experiments.sweeping.grid import (
+    PLAN_KEYWORDS,
+    Grid,
+    Maker,
+    Setting,
+    labelled,
+    require_function,
+)
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.warmup import warm_run
 from lab.records.errors import Stopped, message_of
@@ -40,7 +47,9 @@ class Explorer(Pictured):
         self._make, self._background = job, Latest(self._ended)
         self.pinned: Run | None = None
         self.sweep: Sweep | None = None
-        axes = labelled(job, grid or {})
+        axes = labelled(grid or {})
+        for name in axes.keys() - PLAN_KEYWORDS:
+            require_function(job, name)
         start = {name: first_value(axis) for name, axis in axes.items()} | plan
         self._made_with = {name: start[name] for name in axes if name not in PLAN_KEYWORDS}
         self._scratch: Scratch | None = Scratch(job(**self._made_with) if callable(job) else job)

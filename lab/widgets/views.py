@@ -63,8 +63,7 @@ class SweepView(Pictured):
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self.gantt, self.status = sweep, GanttView(), ipywidgets.Label()
-        timed = [point for point in sweep.points if point.trace]
-        start = sweep.points[sweep.best.name] if timed else sweep.points[0]
+        start = sweep.points[next(iter(sweep.bests.index), 0)]
         self.controls = {}
         for name in sweep.names:
             labels = dict.fromkeys(point.labels.get(name) for point in sweep.points)

@@ -1,86 +1,140 @@
 """Preparing and timing a sweep's points, in whichever process this is."""
 
 import socket
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
 from lab.devices import selectors
+from lab.devices.guard import driver_calls
 from lab.devices.recorder import Recorder
+from lab.devices.timestamps import NANOSECOND
 from lab.engine.execute import execute, plan_for, prepare
-from lab.experiments.scratch import Scratch
+from lab.experiments.sweeping.checking import Rules, inputs_and_answer
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.verifying.mismatch import Tolerance
+from lab.experiments.sweeping.subjects import Subject, Subjects
 from lab.experiments.verifying.verify import verify_under
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, at_step, jobs_of
+from lab.records.errors import RunError
 from lab.records.plan import Plan
 from lab.records.trace import Trace
 from lab.results.run import Run
+
+_USUAL = Rules()
 
 
 class Bench:
     """Its methods take a point's index. `begins` is told of each stage, for a watchdog."""
 
-    def __init__(self, job: Maker, settings: Sequence[Setting], stop: Event | None = None) -> None:
-        self._job, self._settings, self._stop = job, settings, stop
+    def __init__(
+        self,
+        job: Maker,
+        settings: Sequence[Setting],
+        stop: Event | None = None,
+        rules: Rules = _USUAL,
+    ) -> None:
+        self._settings, self._stop, self._rules = settings, stop, rules
         self.begins: Callable[[str], object] = lambda stage: None
-        self._made: dict[str, tuple[Work, Scratch, str]] = {}
-        self._runs: dict[int, list[Run]] = {}
+        self._subjects = Subjects(job, rules)
+        self._runs: dict[int, list[tuple[float, Run]]] = {}
 
-    def identify(self, index: int) -> tuple[str, str, str]:
-        """Its key, and the host and devices that will measure it."""
-        _, _, data, plan = self._subject(index)
-        devices = selectors.devices(plan.devices)
-        key = fingerprint([data, replace(plan, devices=tuple(devices), timeout=None)])
-        return key, socket.gethostname(), " + ".join(dict.fromkeys(d.name for d in devices))
+    def identify(self, index: int) -> dict[str, Any]:
+        """The fields of its `Point` that are known before it runs."""
+        subject, plan = self._subject(index)
+        devices, rules = selectors.devices(plan.devices), self._rules
+        parts = [subject.digest, replace(plan, devices=tuple(devices), timeout=None)]
+        # A plain point keeps the key that stores know it by.
+        if (edits := self._settings[index].edits) or rules[:2] != _USUAL[:2]:
+            parts += [dict(edits), rules.objective, rules.tolerance]
+        return {
+            "key": fingerprint(parts),
+            "host": socket.gethostname(),
+            "device": " + ".join(dict.fromkeys(device.name for device in devices)),
+            "problem": subject.problem,
+            "objective": rules.objective,
+        }
 
-    def check(self, index: int) -> None:
-        work, scratch, _, plan = self._subject(index)
-        for job in jobs_of(work):
+    def check(self, index: int) -> dict[str, Any]:
+        """Returns the fields by which its answer is compared with those of other points."""
+        (subject, plan), setting = self._subject(index), self._settings[index]
+        variant = subject.variant(setting.edits)
+        for job in jobs_of(variant):
             prepare(at_step(job, 0), plan)
         self.begins("first run")  # before verify, which gives an endless kernel more time
-        self._run(scratch, plan)
+        subject.restore()
+        self._run(variant, plan)
         self.begins("verify")
-        # No driver outside the plan: a slow CPU would redo each of a GPU's points.
-        verify_under(work, plan, Tolerance(), sanitize=False, others=())
+        if edits := subject.tuning(setting.edits):
+            subject.standard(plan).check(edits, plan)
+        else:  # no driver outside the plan: a slow CPU would redo each of a GPU's points
+            verify_under(subject.work, plan, self._rules.tolerance, sanitize=False, others=())
+        if not setting.for_job or all(job.reference for job in jobs_of(variant)):
+            return {}
+        subject.restore()
+        inputs, answer = inputs_and_answer(variant, plan, self._rules.tolerance)
+        return {"inputs": inputs, "answer": answer}
 
     def sample(self, index: int) -> float:
-        _, scratch, _, plan = self._subject(index)
+        subject, plan = self._subject(index)
+        variant = subject.variant(self._settings[index].edits)
 
         def restore() -> None:
             self.begins("run" if index in self._runs else "first run")
-            scratch.restore()
+            subject.restore()
 
-        warm_run(scratch.work, plan, restore, self._stop)  # another point has had the arrays since
+        if subject.last_timed != index:  # another point has had the arrays since
+            warm_run(variant, plan, restore, self._stop)
         self.begins("run")
-        run = self._run(scratch, plan)
-        self._runs.setdefault(index, []).append(run)
-        return run.wall
+        subject.restore()
+        recorder, subject.last_timed = self._run(variant, plan), index
+        run = Run(recorder, plan)
+        seconds = _kernel_seconds(recorder) if self._rules.objective == "kernel" else run.wall
+        self._runs.setdefault(index, []).append((seconds, run))
+        return seconds
 
     def finish(self, index: int) -> Trace:
         if index not in self._runs:
             self.sample(index)
-        runs = sorted(self._runs.pop(index), key=lambda run: run.wall)
+        runs = sorted(self._runs.pop(index), key=lambda pair: pair[0])
         self.begins("make")
-        return runs[len(runs) // 2].trace
+        return runs[len(runs) // 2][1].trace
 
     def close(self) -> None:
-        self._made.clear()
+        self._subjects.clear()
 
-    def _run(self, scratch: Scratch, plan: Plan) -> Run:
-        scratch.restore()
-        recorder = Recorder(self._stop)
-        execute(scratch.work, plan, recorder)
-        return Run(recorder, plan)
+    def _run(self, work: Work, plan: Plan) -> Recorder:
+        execute(work, plan, recorder := Recorder(self._stop))
+        with driver_calls():
+            recorder.resolve()  # an event may keep its buffers alive
+        return recorder
 
-    def _subject(self, index: int) -> tuple[Work, Scratch, str, Plan]:
-        labels, plan, for_job = self._settings[index]
-        name = repr([labels[each] for each in for_job])
+    def _subject(self, index: int) -> tuple[Subject, Plan]:
         self.begins("make")
-        if name not in self._made:
-            work: Any = self._job(**for_job) if callable(self._job) else self._job
-            self._made[name] = work, Scratch(work), fingerprint(work)
-        return *self._made[name], plan_for(self._made[name][0], plan)
+        subject = self._subjects.of(setting := self._settings[index])
+        return subject, plan_under(subject.work, setting, self._rules.objective)
+
+
+def plan_under(work: Work, setting: Setting, objective: str) -> Plan:
+    """A kernel is timed in one launch on one device, unless the plan says otherwise."""
+    plan = plan_for(work, setting.plan)
+    if objective == "kernel" and not plan.names_devices:
+        plan = replace(plan, devices=selectors.best_one(enqueues=False))
+    if objective == "kernel" and plan.policy == "auto" and "policy" not in setting.plan:
+        is_split = not any(job.kernel.runs_whole for job in jobs_of(work))
+        plan = replace(plan, policy="static") if is_split else plan
+    return plan
+
+
+def _kernel_seconds(recorder: Recorder) -> float:
+    """Of the device that spent the most in kernels."""
+    busy = Counter[int]()
+    for command in recorder.resolve():
+        if command.label.kind in ("kernel", "parent"):
+            if not command.end:
+                raise RunError("The driver gave no valid time for a kernel. Use objective='wall'.")
+            busy[command.label.device] += command.end - command.start
+    return max(busy.values()) * NANOSECOND

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from lab.experiments.children import calling
 from lab.experiments.sweeping.bench import Bench
+from lab.experiments.sweeping.checking import Rules
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.shipping import shipped
 from lab.records.errors import LabError, RunError, RunTimeout, message_of
@@ -28,8 +29,10 @@ class Crashed(RunError):
 class IsolatedBench:
     """Has a bench's methods. After a timeout or a crash, the next call starts a new child."""
 
-    def __init__(self, job: Maker, settings: Sequence[Setting], timeout: float | None) -> None:
-        self._cargo, self._timeout = shipped((job, settings)), timeout
+    def __init__(
+        self, job: Maker, settings: Sequence[Setting], rules: Rules, timeout: float | None
+    ) -> None:
+        self._cargo, self._timeout = shipped((job, settings, None, rules)), timeout
         self._child: subprocess.Popen[bytes] | None = None
         self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self.identify, self.check, self.sample, self.finish = (

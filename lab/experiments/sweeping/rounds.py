@@ -1,5 +1,6 @@
 """Timing points in shuffled rounds, so that a machine's drift falls on all of them alike."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,9 +20,12 @@ class Effort(NamedTuple):
     repeats: int | None
     budget: float  # seconds of timed runs for each point
     seed: int
+    give_up: Mapping[str, float] = {}  # by problem, the seconds of a first run that is the last
 
-    def is_enough(self, samples: list[float]) -> bool:
+    def is_enough(self, samples: list[float], problem: str = "") -> bool:
         count = len(samples)
+        if count and samples[0] > self.give_up.get(problem, math.inf):
+            return True
         if self.repeats or count < _FEWEST:
             return count >= (self.repeats or _FEWEST)
         middle, low, high = median_interval(samples)
@@ -36,21 +40,23 @@ def measure(
     shuffle, waiting = random.Random(effort.seed).sample, []
     for index in shuffle(list(points), len(points)):
         with _failures_into(point := points[index]):
-            point.key, point.host, point.device = bench.identify(index)
+            identity = bench.identify(index)
+            vars(point).update(identity)
             if stored := known.get(point.key):
-                vars(point).update(vars(stored), labels=point.labels, samples=[*stored.samples])
-                point.done &= len(point.samples) >= (effort.repeats or 0)
+                own = {"labels": point.labels, "order": point.order, "problem": identity["problem"]}
+                vars(point).update(vars(stored), samples=[*stored.samples], **own)
+                point.done &= effort.is_enough(point.samples, point.problem)
             else:
-                bench.check(index)
+                vars(point).update(bench.check(index))
         if not point.done:
             waiting.append(index)
         yield point
     while waiting:
         for index in shuffle(waiting, len(waiting)):
             with _failures_into(point := points[index]):
-                if not effort.is_enough(point.samples):
+                if not effort.is_enough(point.samples, point.problem):
                     point.samples.append(bench.sample(index))
-                if effort.is_enough(point.samples):
+                if effort.is_enough(point.samples, point.problem):
                     point.trace, point.done = bench.finish(index), True
             yield point
         waiting = [index for index in waiting if not points[index].done]

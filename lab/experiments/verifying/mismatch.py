@@ -1,11 +1,13 @@
 """Finding where two arrays differ by more than rounding."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lab.memory.elements import as_bytes, fields_of
+from lab.records.errors import LabError
 
 # By a float's size in bytes: room for sums taken in another order, and for fused multiply-adds.
 RELATIVE_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}
@@ -16,6 +18,14 @@ _SAMPLE = 2**16
 class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
+
+    @classmethod
+    def checked(cls, rtol: Any, atol: Any) -> "Tolerance":
+        if not all(
+            each is None or (isinstance(each, Real) and float(each) >= 0) for each in (rtol, atol)
+        ):
+            raise LabError("rtol and atol must be 0 or more.")
+        return cls(rtol, atol)
 
 
 class Mismatch(NamedTuple):

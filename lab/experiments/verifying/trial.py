@@ -32,8 +32,11 @@ class Trial:
     against: str
     doubt: str  # of that, if another driver disagrees with it
 
-    def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None) -> None:
-        """`around` makes the poison that each chunk finds outside its slices."""
+    def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None, hint: str = "") -> None:
+        """`around` makes the poison that each chunk finds outside its slices.
+
+        hint: what to suggest if it is wrong, where the caller knows better.
+        """
         isolated = around is not None
         geometry = self.binding.geometry
         job = replace(self.job, axis=geometry.axis)
@@ -71,7 +74,7 @@ class Trial:
             actual = np.ascontiguousarray(array, end.dtype)
             if mismatch := find_mismatch(actual, end, argument.element, self.tolerance):
                 where = _whose_work(argument, mismatch.first, geometry, recorder)
-                hint = self._hint(argument, mismatch, (start, end, actual), isolated)
+                hint = hint or self._hint(argument, mismatch, (start, end, actual), isolated)
                 index = mismatch.first
                 raise WrongResult(
                     f"Argument {argument.name!r} differs from {self.against} in {mismatch.wrong} "

@@ -20,7 +20,7 @@ from lab.jobs.job import Job, data_of
 from lab.jobs.refusals import refuse_overruns
 from lab.jobs.work import Chain, Work, jobs_of
 from lab.memory.buffer import Resident
-from lab.records.errors import LabError, WrongResult
+from lab.records.errors import WrongResult
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 
 _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
@@ -62,9 +62,7 @@ def verify(
     sanitize: first run it under Oclgrind, to find bad accesses and races. Use a small size.
     """
     given = plan_for(job, keywords)
-    if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
-        raise LabError("rtol and atol must be 0 or more.")
-    return verify_under(job, given, Tolerance(rtol, atol), sanitize, discover())
+    return verify_under(job, given, Tolerance.checked(rtol, atol), sanitize, discover())
 
 
 def verify_under(

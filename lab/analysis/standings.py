@@ -1,0 +1,83 @@
+"""Which of a sweep's points can be ranked against each other, and which names matter."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+
+from lab.analysis.answers import agree
+from lab.records.errors import LabError
+from lab.records.points import Point
+from lab.records.units import parse_size
+
+
+def problem_of(point: Point) -> str:
+    """A point that was stored without one is known by its kernel and the length of its range."""
+    if point.problem or not point.trace:
+        return point.problem
+    return f"{point.trace.title} {sum(chunk.size for chunk in point.trace.chunks)}"
+
+
+def dissenters(points: Sequence[Point]) -> dict[int, int]:
+    """The points whose answer is not the commonest for their inputs, each with one that gave it."""
+    camps = defaultdict[tuple[str, str], list[list[int]]](list)
+    for row, point in enumerate(points):
+        if point.status == "ok" and point.answer:
+            own = camps[point.problem, point.inputs]
+            if camp := next((c for c in own if agree(points[c[0]].answer, point.answer)), None):
+                camp.append(row)
+            else:
+                own.append([row])
+    found: dict[int, int] = {}
+    for own in camps.values():
+        largest = max(own, key=len)
+        found |= {row: largest[0] for camp in own if camp is not largest for row in camp}
+    return found
+
+
+def effects(labels: pd.DataFrame, seconds: pd.Series, problems: pd.Series) -> pd.Series:
+    """For each name, the time at its worst value over that at its best, other things being equal.
+
+    Each value is fitted a factor of its own, so that a search's uneven sample does not mislead.
+    """
+    times = np.log(seconds.clip(lower=1e-9))
+    names = [name for name in labels if (labels[name].groupby(problems).nunique(False) > 1).any()]
+    if not names:
+        return pd.Series(dtype=float)
+    values = pd.concat({name: pd.get_dummies(labels[name].map(str)) for name in names}, axis=1)
+    values, times = (
+        each - each.groupby(problems).transform("mean") for each in (values.astype(float), times)
+    )
+    fitted = pd.Series(np.linalg.lstsq(values, times)[0], values.columns).groupby(level=0)
+    return np.exp(fitted.max() - fitted.min()).sort_values(ascending=False)
+
+
+def in_order(points: Sequence[Point]) -> list[Point]:
+    """As their grid had them. If they come from several, or do not say, numbers are sorted."""
+    orders = {point.order for point in points}
+    if len(orders) == len(points) and None not in orders:
+        return sorted(points, key=lambda point: point.order or 0)
+    names = list(dict.fromkeys(name for point in points for name in point.labels))
+    ranks = [ranks_of([point.labels.get(name) for point in points]) for name in names]
+    return [points[row] for row in np.lexsort(ranks[::-1])] if names else list(points)
+
+
+def ranks_of(labels: Sequence[object]) -> list[int]:
+    """Numbers and sizes go by their values, and any other labels after them, as they come."""
+    distinct = sorted(dict.fromkeys(labels), key=lambda label: numbers_in(label) or (np.inf,))
+    rank = {label: place for place, label in enumerate(distinct)}
+    return [rank[label] for label in labels]
+
+
+def numbers_in(label: object) -> tuple[float, ...]:
+    """Of a number, a size such as "4Mi", or a shape such as "(16, 8)". Other labels have none."""
+    if isinstance(label, int | float):
+        return (label,)
+    if isinstance(label, str) and re.fullmatch(r"[(\[][\d, ]+[)\]]", label):
+        return tuple(map(int, re.findall(r"\d+", label)))
+    with suppress(LabError):
+        return (parse_size(str(label)),)
+    return ()

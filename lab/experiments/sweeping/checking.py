@@ -1,0 +1,152 @@
+"""Checking a sweep's point before it is timed, by itself or against the job as it was given."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.analysis.answers import answer_of
+from lab.devices import selectors
+from lab.devices.recorder import Recorder
+from lab.engine.execute import execute, prepare
+from lab.experiments.scratch import Scratch
+from lab.experiments.sweeping.fingerprint import fingerprint
+from lab.experiments.sweeping.variants import Edits, edited
+from lab.experiments.verifying.mismatch import RELATIVE_TOLERANCE, Tolerance, find_mismatch
+from lab.experiments.verifying.oracle import NothingWritten, compact_copies, expect
+from lab.experiments.verifying.trial import Trial
+from lab.experiments.verifying.verify import verify_under
+from lab.jobs.job import Job, data_of
+from lab.jobs.refusals import refuse_overruns
+from lab.jobs.values import LocalMemory
+from lab.jobs.work import Chain, Work, data_in, jobs_of, written_in
+from lab.memory.buffer import Resident, follow
+from lab.memory.elements import as_bytes, fields_of
+from lab.records.errors import BuildError, LabError, WrongResult
+from lab.records.plan import Plan
+
+
+class Rules(NamedTuple):
+    """What a whole sweep asks of its points.
+
+    changes_answer: the grid's names whose edits make another job of it.
+    first_edits: those of the grid's first points, for a job that does not build as it was given.
+    """
+
+    objective: str = "wall"
+    tolerance: Tolerance = Tolerance()
+    changes_answer: tuple[str, ...] = ()
+    first_edits: tuple[Edits, ...] = ()
+
+
+class Standard:
+    """What every variant of one job must compute."""
+
+    def __init__(self, work: Work, plan: Plan, rules: Rules) -> None:
+        self._work, self._tolerance = work, rules.tolerance
+        self._is_plain = _is_plain(work)
+        self._expected: Any = None
+        for edits in ((), *rules.first_edits):
+            given = edited(
+                work, tuple(each for each in edits if each[0] not in rules.changes_answer)
+            )
+            try:
+                self._expected = self._expectation(given, plan)
+            except LabError as error:
+                if not edits and not isinstance(error, BuildError | NothingWritten):
+                    raise
+                continue
+            spelled = ", ".join(f"{name}={value}" for name, value in edits)
+            self._name = f"the job with {spelled}" if edits else "the job as given"
+            return
+
+    def check(self, edits: Edits, plan: Plan) -> None:
+        variant = edited(self._work, edits)
+        if self._expected is None:  # none of those builds, so the first that does is the standard
+            self._expected = self._expectation(variant, plan)
+            self._name = "the first variant that ran"
+        if not self._is_plain:
+            return self._check_sequence(variant, plan)
+        refuse_overruns(binding := prepare(variant, plan))
+        against = "its reference" if variant.reference else self._name
+        trial = Trial(variant, binding, self._expected, self._tolerance, against, "")
+        advice = "If the macro is meant to change the answer, name it in changes_answer=."
+        return trial.check(plan, None, hint=advice * any(name[0] == "-" for name, _ in edits))
+
+    def _expectation(self, work: Any, plan: Plan) -> Any:
+        if self._is_plain:
+            return expect(work, prepare(work, plan), selectors.devices(plan.devices)[0])
+        return _outcome(work, plan)
+
+    def _check_sequence(self, variant: Work, plan: Plan) -> None:
+        verify_under(variant, plan, self._tolerance, sanitize=False, others=())
+        for ours, theirs in zip(_outcome(variant, plan), self._expected, strict=True):
+            if mismatch := find_mismatch(ours, theirs, theirs.dtype, self._tolerance):
+                raise WrongResult(
+                    f"An array differs from that of {self._name} in {mismatch.wrong} of "
+                    f"{mismatch.total} elements. At {list(mismatch.first)} it has "
+                    f"{ours[mismatch.first]!s}, not {theirs[mismatch.first]!s}."
+                )
+
+
+def without_references(work: Work) -> Work:
+    jobs = [replace(job, reference=None) for job in jobs_of(work)]
+    if isinstance(work, Chain):
+        return Chain(jobs, work.repeat, work.until)
+    return jobs[0] if isinstance(work, Job) else jobs
+
+
+def problem_of(work: Work) -> str:
+    """Equal for jobs of one size that are to compute the same, whatever their kernels."""
+    data = [each for each in data_in(work) if not isinstance(each, LocalMemory)]
+    values = map(contents_of, data)
+    shapes = [(each.dtype.str, each.size) if _is_array(each) else each for each in values]
+    references = [getattr(job.reference, "__code__", None) for job in jobs_of(work)]
+    return fingerprint([shapes, references, getattr(work, "repeat", 1)])[:16]
+
+
+def inputs_and_answer(
+    work: Work, plan: Plan, tolerance: Tolerance
+) -> tuple[str, list[list[float]]]:
+    """A digest of the arrays that it reads, and a sketch of what it writes."""
+    read = [each for each in data_in(work) if _is_array(each)]
+    if isinstance(work, Job) and _is_plain(work):  # an output may start as anything
+        read = [usage.argument.array for usage in prepare(work, plan).usages if usage.reads]
+    inputs = fingerprint([contents_of(each) for each in read])[:16]
+    return inputs, answer_of(_numbers(_outcome(work, plan), tolerance))
+
+
+def _outcome(work: Work, plan: Plan) -> list[NDArray[Any]]:
+    copy = Scratch(work).work
+    execute(copy, plan, Recorder())
+    written = {id(each): each for each in written_in(copy) if _is_array(each)}
+    return compact_copies(np.atleast_1d(contents_of(each)) for each in written.values())
+
+
+def _numbers(
+    arrays: Sequence[NDArray[Any]], tolerance: Tolerance
+) -> Iterator[tuple[NDArray[Any], float, float]]:
+    for array in arrays:
+        for field in (each for each in fields_of(array.dtype) if not each.is_padding):
+            values = field.view(as_bytes(array), array.itemsize)
+            if values.dtype.kind != "f":
+                yield values, 0, 0
+            elif tolerance.rtol is None:
+                yield values, RELATIVE_TOLERANCE[values.itemsize], tolerance.atol or 0
+            else:
+                yield values, tolerance.rtol, tolerance.atol or 0
+
+
+def _is_plain(work: Work) -> bool:
+    return isinstance(work, Job) and not any(isinstance(data_of(a), Resident) for a in work.args)
+
+
+def _is_array(data: object) -> bool:
+    return isinstance(data, np.ndarray | Resident)
+
+
+def contents_of(data: Any) -> Any:
+    """What a `lab.Buffer` holds. Anything else stands for itself."""
+    return follow(data.path, data.snapshot()) if isinstance(data, Resident) else data

@@ -1,0 +1,91 @@
+"""The jobs that a sweep has made, with their copies, within a bound on memory."""
+
+from functools import cached_property
+
+from lab.experiments.scratch import Scratch
+from lab.experiments.sweeping.checking import (
+    Rules,
+    Standard,
+    contents_of,
+    problem_of,
+    without_references,
+)
+from lab.experiments.sweeping.fingerprint import fingerprint
+from lab.experiments.sweeping.grid import Maker, Setting
+from lab.experiments.sweeping.variants import Edits, edited, refuse_idle_macros
+from lab.jobs.work import Work, data_in, jobs_of
+from lab.records.plan import Plan
+
+MOST_BYTES = 128 * 2**20  # of jobs' arrays, each of which is held twice or more; or else one job
+_LEAST_BYTES = 2**19  # for what a job holds besides its arrays
+
+
+class Subject:
+    """One job as it was made, and its variants, which share one copy of its arrays."""
+
+    def __init__(self, work: Work, meant: Edits, rules: Rules) -> None:
+        """`meant` are the edits that change its answer."""
+        self.work = without_references(edited(work, meant)) if meant else work
+        self.problem = problem_of(work) + "".join(f" {name}={value}" for name, value in meant)
+        arrays = {id(each): getattr(contents_of(each), "nbytes", 0) for each in data_in(work)}
+        self.bytes = max(sum(arrays.values()), _LEAST_BYTES)
+        self.last_timed: int | None = None
+        self._rules = rules
+        self._standard: Standard | None = None
+        self._variants: dict[str, Work] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        references = [job.reference for job in jobs_of(self.work)]
+        return fingerprint([self.work, references] if any(references) else self.work)
+
+    def tuning(self, edits: Edits) -> Edits:
+        """Those of a point's edits that must not change the answer."""
+        return tuple(each for each in edits if each[0] not in self._rules.changes_answer)
+
+    def variant(self, edits: Edits) -> Work:
+        """Each has device memory of its own, so only the latest are kept."""
+        work = self._variants.pop(repr(edits), None)
+        self._variants[repr(edits)] = work = work or edited(self._scratch.work, self.tuning(edits))
+        for oldest in list(self._variants)[: -max(MOST_BYTES // self.bytes, 1)]:
+            del self._variants[oldest]
+        return work
+
+    def standard(self, plan: Plan) -> Standard:
+        self._standard = self._standard or Standard(self.work, plan, self._rules)
+        return self._standard
+
+    def restore(self) -> None:
+        self.last_timed = None
+        self._scratch.restore()
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self.work)
+
+
+class Subjects:
+    """A job that has been dropped is made again when it is next wanted."""
+
+    def __init__(self, job: Maker, rules: Rules) -> None:
+        self._job, self._rules = job, rules
+        self._held: dict[str, Subject] = {}  # the latest last
+
+    def of(self, setting: Setting) -> Subject:
+        meant = tuple(each for each in setting.edits if each[0] in self._rules.changes_answer)
+        name = repr([(n, setting.labels[n]) for n in (*setting.for_job, *dict(meant))])
+        subject = self._held.pop(name, None)
+        if subject is None:
+            self._make_room(max((each.bytes for each in self._held.values()), default=0))
+            refuse_idle_macros(work := setting.make(self._job), dict(setting.edits))
+            subject = Subject(work, meant, self._rules)
+            self._make_room(subject.bytes)
+        self._held[name] = subject
+        return subject
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    def _make_room(self, size: int) -> None:
+        while self._held and size + sum(each.bytes for each in self._held.values()) > MOST_BYTES:
+            del self._held[next(iter(self._held))]

@@ -1,0 +1,49 @@
+"""A job with other macros or sizes, on the same arrays."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from lab.compiler.source import without_comments
+from lab.jobs.job import Job
+from lab.jobs.work import Chain, Work, jobs_of
+from lab.records.errors import LabError
+
+Edits = tuple[tuple[str, Any], ...]
+
+_SIZES = ("local_size", "global_size")
+_MACRO = re.compile(r"-D([A-Za-z_]\w*)")
+
+
+def is_edit(name: str) -> bool:
+    return name in _SIZES or bool(_MACRO.fullmatch(name))
+
+
+def edited(work: Work, edits: Edits) -> Any:
+    """Every job of a chain or a list gets the same edits."""
+    if not edits:
+        return work
+    sizes = {name: value for name, value in edits if name in _SIZES}
+    macros = {name[2:]: value for name, value in edits if name not in _SIZES}
+    jobs = [replace(job, kernel=job.kernel.defining(macros), **sizes) for job in jobs_of(work)]
+    if isinstance(work, Chain):
+        return Chain(jobs, work.repeat, work.until)
+    return jobs[0] if isinstance(work, Job) else jobs
+
+
+def refuse_idle_macros(work: Work, names: Iterable[str]) -> None:
+    """If a macro can have no effect, a sweep would rank one kernel against itself."""
+    sources = [job.kernel.assembled for job in jobs_of(work)]
+    text = without_comments("\n".join(text for each in sources for _, text in each.files))
+    whole = without_comments("\n".join(each.text for each in sources))
+    for macro in (name[2:] for name in names if name not in _SIZES):
+        uses = re.sub(rf"#\s*(define|undef)\s+{macro}\b", "", whole)
+        if not re.search(rf"\b{macro}\b|##", uses):
+            raise LabError(f"The grid varies -D{macro}, but the source does not use {macro}.")
+        definition = re.search(rf"#\s*define\s+{macro}\b", text)
+        if definition and not re.search(r"#\s*if", text[: definition.start()]):
+            raise LabError(
+                f"The source defines {macro} itself, which overrides -D{macro}. "
+                f"Put that line between #ifndef {macro} and #endif."
+            )
