@@ -66,6 +66,7 @@ def main(
         "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),
         "sweep": lambda: dashboard.false_differences(report),
+        "roofline": lambda: workloads.under_their_roofs(report, names, device or "all"),
         "sweep-memory": lambda: tuning.sweep_memory(report),
         "tuning": lambda: tuning.against_kernel_tuner(report, device or "pair", cache),
         "soak": lambda: soak.soak(report, 10_000),

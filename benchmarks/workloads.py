@@ -100,3 +100,11 @@ def _large_enough(name: str, device: Device) -> str:
 
 
 _job = lru_cache(maxsize=1)(lab.workload)
+
+
+def under_their_roofs(report: Report, names: Sequence[str], devices: str) -> None:
+    table = lab.roofline({name: lab.workload(name) for name in names}, devices).table
+    report.say(table.iloc[:, :12].round(3).to_string())
+    for row in table[table.job == "triad"].itertuples():
+        report.target(f"triad on {row.device}: % of its roof", 100 * row.fraction, "≥", 85)
+    report.target("the highest % of a roof", 100 * table.fraction.max(), "≤", 105)

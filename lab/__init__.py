@@ -11,6 +11,7 @@ from lab.experiments.advise import advise
 from lab.experiments.compare import Comparison, compare
 from lab.experiments.keeping import keep
 from lab.experiments.probe import probe
+from lab.experiments.roofline import Roofline, roofline
 from lab.experiments.sweeping.grid import Grid, Maker
 from lab.experiments.sweeping.sweep import sweep
 from lab.experiments.verifying.verify import verify
@@ -51,6 +52,7 @@ __all__ = [
     "LabError",
     "Out",
     "Plan",
+    "Roofline",
     "Run",
     "RunError",
     "RunTimeout",
@@ -75,6 +77,7 @@ __all__ = [
     "parse_size",
     "probe",
     "recording",
+    "roofline",
     "run",
     "span",
     "sweep",

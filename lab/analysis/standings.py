@@ -45,6 +45,7 @@ def effects(labels: pd.DataFrame, seconds: pd.Series, problems: pd.Series) -> pd
     """
     times = np.log(seconds.clip(lower=1e-9))
     names = [name for name in labels if (labels[name].groupby(problems).nunique(False) > 1).any()]
+    names = [name for name in names if name != "global_size"] or names  # it follows from macros
     if not names:
         return pd.Series(dtype=float)
     values = pd.concat({name: pd.get_dummies(labels[name].map(str)) for name in names}, axis=1)

@@ -95,7 +95,7 @@ def draw_effects(
         ticks |= dict(zip(places.tolist(), map(str, own), strict=True))
         ax.scatter(places + spread, times, s=7, color=SERIES[1], alpha=0.4, linewidths=0)
         lowest = pd.Series(times).groupby(places).min()
-        ax.plot(lowest.index, lowest, "o-", color=SERIES[0], markersize=4, label="best for a value")
+        ax.plot(lowest.index, lowest, "o-", color=SERIES[0], markersize=4)
         ax.text(
             (first + places.max()) / 2, 0.99, f"{name}\n{factor:.2g}×", ha="center", va="top",
             transform=ax.get_xaxis_transform(), size=FONT_POINTS, color=INK, parse_math=False,
@@ -112,8 +112,11 @@ def draw_effects(
     is_crowded = first * (1 + max(map(len, ticks.values()))) > _MOST_FLAT_CHARACTERS
     ax.set_xticks(list(ticks), ticks.values(), parse_math=False, rotation=45 * is_crowded, size=8)
     _label(ax, "", "time over the best")
-    title_axes(ax, title, "a dot for each point; under each name, its worst value over its best")
-    add_legend(ax, [], ax.lines[:1])
+    title_axes(
+        ax,
+        title,
+        "a dot for each point, a line through the best, and each name's worst value over its best",
+    )
     return ax
 
 

@@ -66,14 +66,14 @@ class Reading:
         # A built-in function that takes a pointer may take it for one to any vector.
         self.alignments = {i: 128 if "Dv" in at.text else 1 for i, at in self.escapes.items()}
         for operation in memory.operations:
-            for position in self._positions(operation.pointer):
+            for position in self.positions(operation.pointer):
                 self.written |= {position} if operation.writes else set()
                 self.alignments[position] = max(
                     self.alignments.get(position, 1), alignment_of(operation)
                 )
         self.atomics: dict[int, list[Atomic]] = {position: [] for position in self.arrays.values()}
         for atomic in find_atomics(function, self.flow, memory, self.quote):
-            for position in self._positions(atomic.pointer):
+            for position in self.positions(atomic.pointer):
                 self.atomics[position].append(atomic)
         calls = {each.callee[0] for each in function.instructions if each.opcode == "call"}
         self.has_barrier = any("barrier" in name for name in calls)
@@ -107,7 +107,8 @@ class Reading:
             raise Unreadable(f"its IR has a form that the lab does not know ({error!r})") from None
         return solution
 
-    def _positions(self, pointer: str) -> set[int]:
+    def positions(self, pointer: str) -> set[int]:
+        """Of the array parameters that it may point into."""
         roots = self.memory.roots(pointer)
         own = {self.arrays[root] for root in roots if root in self.arrays}
         return own | self.escapes.keys() if UNTRACED in roots else own

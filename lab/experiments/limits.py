@@ -20,11 +20,16 @@ from lab.devices.recorder import Label, Log, Phases, Recorder
 from lab.devices.timestamps import NANOSECOND, read_timestamps
 from lab.memory import transfer
 from lab.memory.store import Extent, Store
+from lab.records.census import Census, Roofs
 from lab.records.errors import RunError
 
 _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
 _STREAM_BYTES = 2**28  # past any cache
+_PAGE = 4096
 _LONG_ENOUGH_SECONDS = 0.01
+_STREAM, _CPU_STREAM = ("float4", 16, 128), ("float", 4, 2048)  # its type, bytes and group
+
+_roofs: dict[Device, dict[str, float]] = {}
 
 
 class Rate(NamedTuple):
@@ -38,7 +43,7 @@ class Rate(NamedTuple):
 def measure(device: Device) -> list[Rate]:
     """Fill in `device.limits`, and return the rates of its transfers."""
     try:
-        bench = _Bench(device)
+        bench = _Bench(device, "probe")
         rates = bench.transfers()
         device.limits.update(
             bench.launches(),
@@ -52,11 +57,38 @@ def measure(device: Device) -> list[Rate]:
     return rates
 
 
+@driver_calls()
+def roofs(device: Device, census: Census) -> Roofs:
+    """The memory's roof is measured on as much data as the kernel has, which may fit a cache."""
+    try:
+        bench = _Bench(device, "probe", "roofs")
+        known = _roofs.setdefault(device, {})
+        if not known:
+            known.update(flops=bench.flops(), memory=bench.bandwidth(), launch=bench.least_kernel())
+        if census.doubles and "doubles" not in known:
+            known["doubles"] = bench.flops("multiply_add_doubles")
+        read, written = sum(census.read.values()), sum(census.written.values())
+        streams = {"stream": (2, 2), "triad": (3, 3)}  # each one's arrays, and passes over them
+        if any(census.read[name] and census.written[name] for name in census.read):
+            streams["update"] = 2, 3  # a CPU need not fetch again a line that it writes
+        if min(read, written) < census.bytes / 5:
+            streams |= {"only_read": (2, 2)} if read > written else {"fill": (1, 1)}
+        rates = [bench.stream(name, census.bytes, *counts) for name, counts in streams.items()]
+    except cl.Error as error:
+        raise RunError(f"Probing {device.name} failed: {error}") from error
+    memory = max(known["memory"], *rates)
+    return Roofs(known["flops"], known.get("doubles", known["flops"]), memory, known["launch"])
+
+
 class _Bench:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, *files: str) -> None:
         self._recorder = Recorder()
         self._worker = PROCESS_POOL.worker(device, (device.physical,), self._recorder)
-        source = Source.assemble(internal_source("probe"), "", None)
+        # A CPU's compiler makes its own vectors, and does best with large groups of scalars.
+        element, self._element_bytes, group = _CPU_STREAM if device.kind == "cpu" else _STREAM
+        self._stream_group = min(group, device.max_group_size)
+        text = "".join(map(internal_source, files))
+        source = Source.assemble(text, f"-DELEMENT={element}", None)
         self._program = program_for(
             self._worker.context, source.text, source, self._recorder, "probe"
         )
@@ -110,14 +142,27 @@ class _Bench:
         return min(max((_median(partial(carry, *queues), 5) - slower) / quicker, 0.0), 1.0)
 
     def bandwidth(self) -> float:
-        size = min(_STREAM_BYTES, 1 << self._room.bit_length() - 1)
-        launch = self._launcher("stream", size // 16, self._zeros(size), self._zeros(size))
-        return 2 * size / min(_device_seconds(launch) for _ in range(4))
+        return self.stream("stream", 2 * _STREAM_BYTES, arrays=2, passes=2)
 
-    def flops(self) -> float:
+    def stream(self, name: str, moved: int, arrays: int, passes: int) -> float:
+        """The best bytes a second of a kernel that moves about so many."""
+        group_bytes = self._stream_group * self._element_bytes
+        groups = max(min(moved // passes, _STREAM_BYTES, self._room) // group_bytes, 1)
+        size, items = groups * group_bytes, groups * self._stream_group
+        make = self._on_the_host if self._worker.device.kind == "cpu" else self._zeros
+        memories = (make(size) for _ in range(arrays))
+        launch = self._launcher(name, items, *memories, group=self._stream_group)
+        tries = 5 if size > _STREAM_BYTES / 2 else 15
+        return passes * size / min(_device_seconds(launch) for _ in range(tries))
+
+    def least_kernel(self) -> float:
+        launch = self._launcher("nothing", 128 * self._worker.device.compute_units, self._zeros(8))
+        return min(_device_seconds(launch) for _ in range(30))
+
+    def flops(self, name: str = "multiply_add") -> float:
         items, steps, out = 2048 * self._worker.device.compute_units, 16, self._zeros(8)
         while True:
-            launch = self._launcher("multiply_add", items, out, np.int32(steps))
+            launch = self._launcher(name, items, out, np.int32(steps))
             seconds = min(_device_seconds(launch) for _ in range(3))
             if seconds > _LONG_ENOUGH_SECONDS or steps > 2**22:
                 return 128 * items * steps / seconds
@@ -135,10 +180,18 @@ class _Bench:
         cl.enqueue_fill_buffer(self._queue, memory, np.int32(0), 0, size)
         return memory
 
-    def _launcher(self, name: str, items: int, *args: object) -> Callable[[], cl.Event]:
+    def _on_the_host(self, size: int) -> cl.Buffer:
+        """As a job's arrays are: numpy asks for huge pages, and a driver may not."""
+        host = np.full(size + _PAGE, 0, np.uint8)
+        host = host[-host.ctypes.data % _PAGE :][:size]
+        return cl.Buffer(self._worker.context.handle, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+
+    def _launcher(
+        self, name: str, items: int, *args: object, group: int = 128
+    ) -> Callable[[], cl.Event]:
         kernel = cl.Kernel(self._program.handle, name)
         kernel.set_args(*args)
-        local = (min(items, 128, self._worker.device.max_group_size),)
+        local = (min(items, group, self._worker.device.max_group_size),)
         self._arguments = args  # a kernel does not keep them alive
         return lambda: cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), local)
 

@@ -13,6 +13,7 @@ from lab.compiler.building import splittable
 from lab.compiler.c_text import pipe_parameter
 from lab.compiler.kernel_copies import copy_name, with_copies
 from lab.compiler.programs import Program, program_for
+from lab.compiler.reading import Reading
 from lab.compiler.signature import Parameter, cannot_be_split
 from lab.compiler.source import Source
 from lab.devices import quirks
@@ -27,6 +28,7 @@ from lab.jobs.usage import Usage
 from lab.jobs.values import can_change, kernel_value
 from lab.jobs.work import Step, at_step
 from lab.memory.store import BufferView
+from lab.records.census import Resources
 from lab.records.errors import BuildError, LabError
 from lab.records.units import format_bytes
 
@@ -38,6 +40,7 @@ class Binding:
     usages: list[Usage]  # one for each array
     null_usages: list[Usage]  # of the pointers that get None or an empty array
     unreadable: str  # why the lab cannot tell what the kernel touches, if it cannot
+    reading: Reading | None
     program_variables: list[str]  # in global memory, that the kernel may write
     values: dict[int, Any]  # the other arguments, by position
     changing: dict[int, Any]  # those of them that can be changed in place, as they were given
@@ -70,6 +73,14 @@ class Binding:
             kernel_value(self.parameters[position], self.changing[position]) != value
             for position, value in self.deciding.items()
         )
+
+    def resources(self) -> Resources:
+        """On its first device."""
+        worker, kernel = next(iter(self.kernels.items()))
+        names = "LOCAL_MEM", "PRIVATE_MEM", "WORK_GROUP"
+        keys = [*(f"{name}_SIZE" for name in names), "PREFERRED_WORK_GROUP_SIZE_MULTIPLE"]
+        info, handle = cl.kernel_work_group_info, worker.device.handle
+        return Resources(*(kernel.get_work_group_info(getattr(info, k), handle) for k in keys))
 
     def give_device_queue(self, size: int | None) -> None:
         if not self.has_children:
@@ -171,6 +182,7 @@ def bind(
         usages=usages[: len(arguments)],
         null_usages=usages[len(arguments) :],
         unreadable=inference.unreadable,
+        reading=inference.reading,
         program_variables=inference.program_variables,
         values=values,
         changing=changing,

@@ -43,6 +43,11 @@ class Inference:
         self.depends_on: set[int] = set()  # the scalars, by position, that decide some range
 
     @property
+    def reading(self) -> Reading | None:
+        """As the first device compiles it."""
+        return self._readings[0] if self._readings and not self.unreadable else None
+
+    @property
     def parameters(self) -> list[Parameter]:
         """With what the driver does not say of them."""
         readings = self._readings

@@ -49,7 +49,8 @@ class Finding:
     def _repr_html_(self) -> str:
         fix = f"<br>Fix: <code>{html.escape(self.fix_text)}</code>" if self.fix else ""
         head = f"{_PAID_ONCE}: " * self.is_paid_once + f"<b>{self.cause}</b>, {self._saving}."
-        return _plain_html(f"{head} {html.escape(self.text)}{fix}")
+        text = html.escape(self.text).replace("\n", "<br>")
+        return _plain_html(f"{head} {text}{fix}")
 
 
 class Findings(list[Finding]):

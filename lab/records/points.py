@@ -38,6 +38,8 @@ class Point:
     problem: str = ""  # equal for points that can be ranked against each other
     inputs: str = ""  # a digest of the arrays that it read, if `answer` is to be compared
     answer: list[list[float]] = field(default_factory=list)  # a sketch of those that it wrote
+    flops: float | None = None  # of its job, where its kernel was timed and they are known
+    bytes: float | None = None
 
     @property
     def place(self) -> str:
@@ -115,7 +117,11 @@ def _was_torn(error: json.JSONDecodeError) -> bool:
 def _point(record: dict[str, Any], path: Path) -> Point:
     if record["status"] not in STATUSES:
         raise ValueError(f"{record['status']!r} is no status")
-    words = {name: str(record[name]) for name in ("key", "status", "message", "host", "device")}
+    names = "key", "status", "message", "host", "device"
+    words: dict[str, Any] = {name: str(record[name]) for name in names}
+    counts: dict[str, Any] = {
+        name: float(record[name]) for name in ("flops", "bytes") if record.get(name) is not None
+    }
     return Point(
         labels=dict(record["labels"]),
         samples=[float(seconds) for seconds in record["samples"]],
@@ -127,4 +133,5 @@ def _point(record: dict[str, Any], path: Path) -> Point:
         inputs=str(record.get("inputs", "")),
         answer=[[float(total), float(slack)] for total, slack in record.get("answer", ())],
         **words,
+        **counts,
     )

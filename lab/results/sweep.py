@@ -19,6 +19,7 @@ from lab.results.display import Shown
 from lab.results.timeline import Timeline
 
 COLUMNS = ("median", "low", "high", "status", "message", "runs", "host", "device")
+RATES = {"GFLOP/s": "flops", "GB/s": "bytes"}
 
 _MOST_LINES, _MOST_ROWS, _BEST_ROWS, _MOST_JOBS_NAMED = 12, 60, 15, 3
 
@@ -55,7 +56,12 @@ class Sweep(Shown):
                 )
             outcome = point.status, message, len(point.samples), point.host, point.device
             rows.append([*self._labels(point), *median_interval(point.samples), *outcome])
-        return pd.DataFrame(rows, columns=[*self.names, *COLUMNS])
+        table = pd.DataFrame(rows, columns=[*self.names, *COLUMNS])
+        for column, field in RATES.items():
+            counts = pd.Series([getattr(point, field) for point in self.points], dtype=float)
+            if counts.notna().any():
+                table[column] = counts / table["median"] / 1e9
+        return table
 
     @property
     def samples(self) -> pd.DataFrame:
@@ -153,7 +159,9 @@ class Sweep(Shown):
         best, *tied = (self._spelled(row, self.names) for row in self.ties.index)
         sentence = f"Best: {best} at {format_seconds(bests['median'].iloc[0])}"
         if tied:
-            others = " and ".join(tied) if len(tied) < 3 else f"{len(tied)} more"
+            others = (
+                " and ".join(tied) if len(tied) < 3 and len(self.names) < 3 else f"{len(tied)} more"
+            )
             sentence += f"; {others} cannot be told from it"
         return sentence + remarks
 
@@ -269,4 +277,6 @@ class Sweep(Shown):
             lines.append(f"These are the best {len(table)} of the table's {len(self.points)} rows.")
         for column in COLUMNS[:3]:
             table[column] = table[column].map(format_seconds, na_action="ignore")
+        for column in RATES.keys() & set(table):
+            table[column] = table[column].round(1)
         return "\n".join([*lines, "", table.to_string(index=False, na_rep="-", max_colwidth=60)])

@@ -19,7 +19,8 @@ def hottest(evidence: Evidence, steady: float) -> str:
     """A sentence to follow "no finding", if what is left is the kernels' own work."""
     if evidence.kernels.empty or seconds_of(evidence.kernels) < steady / 2:
         return ""
-    return f" The time goes to the kernels themselves, most of all {longest(evidence.kernels)}."
+    text = f" The time goes to the kernels themselves, most of all {longest(evidence.kernels)}."
+    return text + " lab.roofline says how near a job's kernel is to the device's limits."
 
 
 def fuse(evidence: Evidence) -> Iterator[Proposal]:

@@ -59,7 +59,7 @@ class Bench:
         }
 
     def check(self, index: int) -> dict[str, Any]:
-        """Returns the fields by which its answer is compared with those of other points."""
+        """Returns the fields of its `Point` that say what it computes."""
         (subject, plan), setting = self._subject(index), self._settings[index]
         variant = subject.variant(setting.edits)
         for job in jobs_of(variant):
@@ -72,11 +72,12 @@ class Bench:
             subject.standard(plan).check(edits, plan)
         else:  # no driver outside the plan: a slow CPU would redo each of a GPU's points
             verify_under(subject.work, plan, self._rules.tolerance, sanitize=False, others=())
+        counts = subject.counts(setting.edits, plan) if self._rules.objective == "kernel" else {}
         if not setting.for_job or all(job.reference for job in jobs_of(variant)):
-            return {}
+            return counts
         subject.restore()
         inputs, answer = inputs_and_answer(variant, plan, self._rules.tolerance)
-        return {"inputs": inputs, "answer": answer}
+        return {"inputs": inputs, "answer": answer, **counts}
 
     def sample(self, index: int) -> float:
         subject, plan = self._subject(index)

@@ -1,7 +1,11 @@
 """The jobs that a sweep has made, with their copies, within a bound on memory."""
 
+import sys
+from ctypes import CDLL
 from functools import cached_property
+from typing import Any
 
+from lab.engine.execute import prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.checking import (
     Rules,
@@ -13,6 +17,8 @@ from lab.experiments.sweeping.checking import (
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.variants import Edits, edited, refuse_idle_macros
+from lab.jobs.census import census_of
+from lab.jobs.job import Job
 from lab.jobs.work import Work, data_in, jobs_of
 from lab.records.plan import Plan
 
@@ -32,6 +38,7 @@ class Subject:
         self.last_timed: int | None = None
         self._rules = rules
         self._standard: Standard | None = None
+        self._counts: dict[str, Any] | None = None
         self._variants: dict[str, Work] = {}
 
     @cached_property
@@ -54,6 +61,14 @@ class Subject:
     def standard(self, plan: Plan) -> Standard:
         self._standard = self._standard or Standard(self.work, plan, self._rules)
         return self._standard
+
+    def counts(self, edits: Edits, plan: Plan) -> dict[str, Any]:
+        """Its variants do the same job, so the first one's counts serve for all."""
+        if self._counts is None and isinstance(self.work, Job):
+            job = edited(Scratch(self.work, as_arrays=True).work, self.tuning(edits))
+            census = census_of(prepare(job, plan))
+            self._counts = {"flops": census.flops, "bytes": census.bytes}
+        return self._counts or {}
 
     def restore(self) -> None:
         self.last_timed = None
@@ -89,3 +104,5 @@ class Subjects:
     def _make_room(self, size: int) -> None:
         while self._held and size + sum(each.bytes for each in self._held.values()) > MOST_BYTES:
             del self._held[next(iter(self._held))]
+            if sys.platform == "linux" and (trim := getattr(CDLL(None), "malloc_trim", None)):
+                trim(0)  # or glibc keeps the holes that arrays of unequal sizes leave

@@ -34,7 +34,7 @@ from lab.records.errors import LabError, listed, trying_to
 from lab.records.plan import Plan, UntimedKeywords, takes_a_plan
 from lab.records.points import OBJECTIVES, Point, append_points, read_points, store_file
 from lab.records.units import is_number, whole_number
-from lab.results.sweep import COLUMNS, Sweep
+from lab.results.sweep import COLUMNS, RATES, Sweep
 
 BUDGET_SECONDS = 1.0
 _MOST_BUILDS = 100  # interleaved at once: each needs two programs kept, of a context's 256
@@ -114,7 +114,7 @@ def _rules(
     changes_answer: str | Sequence[str],
 ) -> Rules:
     names = dict.fromkeys(name for setting in wanted for name in setting.labels)
-    if taken := [name for name in names if name in (*COLUMNS, "run", "seconds")]:
+    if taken := [name for name in names if name in (*COLUMNS, *RATES, "run", "seconds")]:
         raise LabError(
             f"A sweep's table has its own {listed(taken)}. Name that part of the grid otherwise."
         )

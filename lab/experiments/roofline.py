@@ -1,0 +1,161 @@
+"""Placing a kernel under each device's roofs."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import pandas as pd
+
+from lab.analysis.findings.inside import explain_kernels
+from lab.devices import selectors
+from lab.devices.discovery import Device
+from lab.engine.execute import plan_for, prepare
+from lab.experiments import limits
+from lab.experiments.noise import LoadWatch
+from lab.experiments.scratch import Scratch
+from lab.experiments.sweeping.bench import Bench
+from lab.experiments.sweeping.checking import Rules
+from lab.experiments.sweeping.grid import Setting
+from lab.jobs.census import census_of
+from lab.jobs.job import Job
+from lab.jobs.work import at_step
+from lab.records.census import Placed
+from lab.records.errors import LabError
+from lab.records.finding import Findings
+from lab.records.trace import distinct_labels
+from lab.records.units import format_seconds, is_number
+from lab.results.display import Shown
+from lab.results.sweep import Sweep
+
+_FEWEST_RUNS, _MOST_RUNS, _BUDGET_SECONDS = 3, 15, 0.3
+
+
+class Roofline(Shown):
+    """Kernels under their devices' roofs. `caveats` say why the figures may be too low."""
+
+    def __init__(self, placed: Sequence[Placed], caveats: Sequence[str] = ()) -> None:
+        self._placed, self.caveats = list(placed), tuple(caveats)
+        self._has_several_jobs = len({each.job for each in placed}) > 1
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each device, and for each job if there are several."""
+        rows = [
+            {
+                "job": each.job,
+                "device": each.device,
+                "seconds": each.seconds,
+                "flops": (
+                    flops := float("nan") if each.census.flops is None else each.census.flops
+                ),
+                "bytes": each.census.bytes,
+                "bound": each.bound,
+                "fraction": float("nan") if each.bound == "unknown" else each.fraction,
+                "GFLOP/s": flops / each.seconds / 1e9,
+                "GB/s": each.census.bytes / each.seconds / 1e9,
+                "roof GFLOP/s": each.roofs.flops / 1e9,
+                "roof GB/s": each.roofs.memory / 1e9,
+                "sampled": each.census.is_sampled,
+                "local_size": each.census.local_size,
+                **each.resources._asdict(),
+            }
+            for each in self._placed
+        ]
+        return pd.DataFrame(rows)
+
+    @property
+    def headline(self) -> str:
+        def part(each: Placed) -> str:
+            who = f"{each.job} on {each.device}"
+            if each.bound == "unknown":
+                return f"{who} does an unknown number of operations"
+            return f"{who} is at {each.fraction:.0%} of its {each.bound} roof"
+
+        return "; ".join(map(part, self._placed))
+
+    def explain(self) -> Findings:
+        """How near each kernel is to its roof, and what holds it below, with the source's line."""
+        found = explain_kernels(self._placed, self._has_several_jobs)
+        return Findings(found, [*self.caveats, *found.caveats], "")
+
+    def plot(self, *others: "Roofline | Sweep", ax: Any = None) -> Any:
+        """Draw it, with other rooflines' kernels or a sweep's points. Returns the axes."""
+        return self._draw(others, ax, managed=True)
+
+    def figure(self) -> Any:
+        return self._draw((), None, managed=False).figure
+
+    def _draw(self, others: Sequence["Roofline | Sweep"], ax: Any, managed: bool) -> Any:
+        from lab.charts.roofline import draw_roofline
+
+        placed, points = list(self._placed), []
+        for other in others:
+            if isinstance(other, Roofline):
+                placed += other._placed
+            elif isinstance(other, Sweep) and "GFLOP/s" in (table := other.table):
+                points.append(table.loc[table.status == "ok", ["GB/s", "GFLOP/s"]].dropna())
+            else:
+                raise LabError(
+                    "A roofline can show other rooflines, and sweeps with objective='kernel' whose "
+                    "operations are known."
+                )
+        return draw_roofline(placed, points, Roofline(placed).headline, ax, managed)
+
+    def __repr__(self) -> str:
+        table = self.table[["job", "device", "seconds", "bound", "fraction", "GFLOP/s", "GB/s"]]
+        formats = {"seconds": format_seconds, "fraction": "{:.0%}".format}
+        text = table.to_string(index=False, formatters=formats, float_format="{:.3g}".format)
+        return "\n".join([self.headline, *self.caveats, "", text])
+
+
+def roofline(
+    job: Job | Sequence[Job] | Mapping[str, Job],
+    devices: object = "all",
+    flops: float | None = None,
+) -> Roofline:
+    """Time a job's kernel on each device by itself, and hold it against what that device can do.
+
+    job: a job, or several in a list, or in a dict by their names.
+    flops: the floating-point operations of one launch, in place of the lab's own count.
+    """
+    if not (flops is None or (is_number(flops) and flops >= 0)):
+        raise LabError(f"flops={flops!r} must be a number of operations, 0 or more.")
+    chosen, watch = selectors.devices("all" if devices is None else devices), LoadWatch()
+    placed = [
+        _placed(name, each, label, device, flops)
+        for name, each in _by_name(job).items()
+        for label, device in zip(chosen.labels, chosen, strict=True)
+    ]
+    return Roofline(placed, list(watch.caveats()))
+
+
+def _by_name(given: Any) -> dict[str, Job]:
+    jobs = list(given.values()) if isinstance(given, Mapping) else given
+    jobs = jobs if isinstance(jobs, list | tuple) else [jobs]
+    if not jobs or not all(isinstance(each, Job) for each in jobs):
+        raise LabError(
+            "A roofline takes a lab.Job, or a list or dict of them. Of a chain, give .jobs."
+        )
+    if isinstance(given, Mapping):
+        return dict(zip(map(str, given), jobs, strict=True))
+    return dict(
+        zip(distinct_labels([each.kernel.name or "kernel" for each in jobs]), jobs, strict=True)
+    )
+
+
+def _placed(name: str, job: Job, label: str, device: Device, flops: float | None) -> Placed:
+    job = Scratch(at_step(job, 0), as_arrays=True).work
+    binding = prepare(job, plan_for(job, {"devices": device}))
+    census = census_of(binding)
+    if flops is not None:
+        doubles = flops * census.doubles / census.flops if census.flops else 0
+        census = census._replace(flops=float(flops), doubles=doubles, is_sampled=False, doubt="")
+    times, setting = list[float](), Setting({}, {"devices": device}, {})
+    with closing(Bench(job, [setting], rules=Rules(objective="kernel"))) as bench:
+        while len(times) < _FEWEST_RUNS or (
+            len(times) < _MOST_RUNS and sum(times) < _BUDGET_SECONDS
+        ):
+            times.append(bench.sample(0))
+    roofs, seconds = limits.roofs(device, census), max(min(times), 1e-9)
+    units = device.compute_units
+    return Placed(name, label, device.kind, units, seconds, census, roofs, binding.resources())
