@@ -1,8 +1,11 @@
 """Counting a kernel's operations and bytes, and what the roofline says of it."""
 
+from random import Random
+
 import numpy as np
 import pytest
-from jobs import job_of
+from jobs import job_of, plain_launch
+from random_kernels import Writer
 
 import lab
 from lab.analysis.findings.inside import explain_kernels
@@ -56,6 +59,7 @@ def test_the_workloads_counts_are_those_of_their_formulas():
         ("switch (i % 4) { case 0: y[i] += 1; case 1: y[i] += 1; break; default: return; }", 0.75),
         ("for (int a = 0; a < 3; a++) for (int b = a; b < 4 && b != i; b++) y[i] *= 2;", None),
         ("int2 p = (int2)(i, 7) / 2; for (int k = 0; k < min(p.yx.x, 9); k++) y[i] += 1;", 3),
+        ("if (dot((float2)(i, 1), (float2)(2, 1)) < 128 && !isnan(x[i])) y[i] += 1;", 3.25),
         ("y[i] = i % 2 ? x[i] * 2 : 0;", 0.5),
         ("for (float t = 0; t < 2.5f; t += x[i]) y[i] = 7;", 3),
     ],
@@ -66,6 +70,30 @@ def test_operations_are_counted_as_the_work_items_make_them(body, each):
         lab.run(kernel(body.replace("*= 2", "+= 1"), y=y), devices="cpu")
         each = y.mean()
     assert census(job).flops == pytest.approx(each * N)
+
+
+def counts_of_a_random_kernel(seed):
+    """By the lab, and by the kernel itself: each work-item adds up ones."""
+    random = Random(seed)
+    size, local = random.choice([((48,), (4,)), ((64,), (16,)), ((12, 10), (3, 2))])
+    own = "x[get_global_id(1) * get_global_size(0) + get_global_id(0)]"
+    source = f"#define N 600\n#define AT(x, index) {own} += 1\n" + Writer(random, len(size)).kernel(
+        6
+    )
+    source = source.replace("global int *", "global float *").replace("0.5f *", "(float)")
+    data = np.array([random.randrange(600) for _ in range(16)], np.int32)
+    args = [*np.zeros((6, 120), np.float32), data, *np.array([size[0] - 1, 5, 16], np.int32)]
+    device = min(lab.devices(), key=lambda each: each.driver == "PoCL")  # which aborts on some
+    job = lab.Job(lab.Kernel(source), size, args, local)
+    counted = census_of(prepare(job, lab.Plan(devices=device))).flops
+    return counted, np.sum(plain_launch(source, size, local, args, device)[:6])
+
+
+@pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
+def test_the_count_of_a_random_kernel_is_what_it_really_does():
+    counted, real = zip(*map(counts_of_a_random_kernel, range(12)), strict=True)
+    assert counted == real
+    assert sum(real) > 1000
 
 
 def test_trip_counts_that_depend_on_data_are_sampled():

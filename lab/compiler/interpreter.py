@@ -43,6 +43,7 @@ class Sample:
         self._ids, alive = _sampled_ids(launch)
         self.is_whole = bool(alive.sum() == prod(launch.global_size))
         self.addresses = defaultdict[Operation, list[NDArray[np.int64]]](list)
+        self.was_cut_short = False  # its loops had too many iterations to follow
         self.guesses: dict[Instruction, set[str]] = {}
         self._values: dict[str, Any] = dict(self._parameters())
         self._mask, self._written, self._unsure = alive, set[int](), set[str]()
@@ -74,6 +75,7 @@ class Sample:
             effort += 1 if self._is_all else _DIVERGENT_EFFORT
             if effort > _MOST_EFFORT:
                 self.guesses[self._function.blocks[block][-1]] = set(flow.order)
+                self.was_cut_short = True
                 break
             for step in steps[block]:
                 step()
@@ -179,6 +181,8 @@ class Sample:
         getters = [self._getter(each) for each in operands if each.value]
         if opcode in ("extractelement", "insertelement", "shufflevector"):
             return lambda: _rearranged(opcode, *(get() for get in getters))
+        if instruction.callee[0] == "dot":
+            return lambda: _dot(*(get() for get in getters))
         function = self._work_item(instruction.callee[0]) or function_of(instruction)
         return lambda: _lane_by_lane(function, [get() for get in getters]) if function else None
 
@@ -299,6 +303,12 @@ def _lane_by_lane(function: Callable[..., Any], values: list[Any]) -> Any:
             lanes = (v if isinstance(v, list) else [v] * len(each) for v in values)
             return [_lane_by_lane(function, list(own)) for own in zip(*lanes, strict=True)]
     return function(*values)
+
+
+def _dot(one: Any, other: Any) -> Any:
+    products = _lane_by_lane(np.multiply, [one, other])
+    is_vector = isinstance(products, list)
+    return _lane_by_lane(lambda *each: sum(each), products) if is_vector else products
 
 
 def _rearranged(opcode: str, vector: Any, *rest: Any) -> Any:

@@ -31,7 +31,8 @@ _BUILT_IN = {
     "min": np.minimum, "max": np.maximum, "fmin": np.fmin, "fmax": np.fmax, "clamp": np.clip,
     "abs": np.abs, "fabs": np.abs, "floor": np.floor, "ceil": np.ceil, "sqrt": np.sqrt,
     "exp": np.exp, "log": np.log, "sin": np.sin, "cos": np.cos, "pow": np.power,
-    "mul24": np.multiply, "rsqrt": lambda x: 1 / np.sqrt(x),
+    "isnan": np.isnan, "isinf": np.isinf, "isfinite": np.isfinite, "trunc": np.trunc,
+    "rint": np.rint, "mul24": np.multiply, "rsqrt": lambda x: 1 / np.sqrt(x),
     **dict.fromkeys(["mad24", "mad", "fma", "fmuladd"], lambda a, b, c: a * b + c),
 }  # fmt: skip
 _PREFIX = re.compile(r"^(?:native_|half_|fast_|llvm\.)|\.\w+$")
@@ -81,6 +82,8 @@ def function_of(instruction: Instruction) -> Callable[..., Any] | None:
         function, is_unsigned = _RELATIONS.get(word[-2:]), word[0] == "u"
     elif opcode == "call":
         function = _BUILT_IN.get(_PREFIX.sub("", name))
+        if name.startswith("is") and instruction.type[0] == "<":  # where true is -1
+            return None
         function = _same if re.fullmatch(r"convert_[a-z]+\d*", name) else function
         is_unsigned = re.sub(r"^Dv\d+_", "", letters)[:1] in ("h", "t", "j", "m")
     elif opcode == "select":

@@ -63,6 +63,8 @@ def _with_operations(census: Census, reading: Reading, sample: Sample) -> Census
             and instruction.text.endswith(("double", "double>"))
         ):
             widened.append(reading.quote(instruction))
+    if doubt and sample.was_cut_short:
+        doubt = "its loops have more iterations than the lab follows"
     lines = [line for line in widened if not _SAYS_DOUBLE.search(line.split(": ", 1)[-1])]
     return census._replace(
         flops=None if doubt else flops,
