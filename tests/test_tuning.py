@@ -27,7 +27,8 @@ TEN = """
 #define FAULT 0
 #endif
 kernel void ten(global int *x) {
-    for (int k = 0; k < PER && FAULT != 2; k++) x[get_global_id(0) * PER + k] = FAULT ? 0 : 10;
+    if (FAULT == 2) return;
+    for (int k = 0; k < PER; k++) x[get_global_id(0) * PER + k] = FAULT ? 0 : 10;
 }"""
 
 
@@ -92,8 +93,9 @@ def test_variants_of_chains_lists_and_buffers_must_agree_too(make):
     assert sweep(make(), {"-DFAULT": [1, 0]}).table.status.tolist() == ["wrong", "ok"]
 
 
-def test_a_job_that_builds_only_with_the_grid_s_macros_is_held_to_its_first_point():
-    result = sweep(ten(options=""), [*per_item(1, 2), {"-DPER": 1, "-DFAULT": 1}])
+@pytest.mark.parametrize("options", ["", "-DPER=99"])  # it does not build; it overruns its array
+def test_a_job_that_runs_only_with_the_grid_s_macros_is_held_to_its_first_point(options):
+    result = sweep(ten(options), [*per_item(1, 2), {"-DPER": 1, "-DFAULT": 1}])
     assert result.table.status.tolist() == ["ok", "ok", "wrong"]
     assert "differs from the job with -DPER=1" in result.table.message[2]
 

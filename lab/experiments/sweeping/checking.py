@@ -15,7 +15,7 @@ from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.variants import Edits, edited
 from lab.experiments.verifying.mismatch import RELATIVE_TOLERANCE, Tolerance, find_mismatch
-from lab.experiments.verifying.oracle import NothingWritten, compact_copies, expect
+from lab.experiments.verifying.oracle import compact_copies, expect
 from lab.experiments.verifying.trial import Trial
 from lab.experiments.verifying.verify import verify_under
 from lab.jobs.job import Job, data_of
@@ -24,7 +24,7 @@ from lab.jobs.values import LocalMemory
 from lab.jobs.work import Chain, Work, data_in, jobs_of, written_in
 from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes, fields_of
-from lab.records.errors import BuildError, LabError, WrongResult
+from lab.records.errors import LabError, WrongResult
 from lab.records.plan import Plan
 
 
@@ -54,9 +54,7 @@ class Standard:
             )
             try:
                 self._expected = self._expectation(given, plan)
-            except LabError as error:
-                if not edits and not isinstance(error, BuildError | NothingWritten):
-                    raise
+            except LabError:  # the job may be only a frame for the grid's macros and sizes
                 continue
             spelled = ", ".join(f"{name}={value}" for name, value in edits)
             self._name = f"the job with {spelled}" if edits else "the job as given"
@@ -77,7 +75,8 @@ class Standard:
 
     def _expectation(self, work: Any, plan: Plan) -> Any:
         if self._is_plain:
-            return expect(work, prepare(work, plan), selectors.devices(plan.devices)[0])
+            refuse_overruns(binding := prepare(work, plan))
+            return expect(work, binding, selectors.devices(plan.devices)[0])
         return _outcome(work, plan)
 
     def _check_sequence(self, variant: Work, plan: Plan) -> None:
