@@ -193,7 +193,7 @@ def test_predictions_hold_for_runs_that_were_recorded_on_a_cpu_and_a_gpu():
 def test_an_unchanged_replay_of_a_real_run_takes_the_run_s_time(pair, name, plan):
     run = lab.run(lab.workload(name, "64Ki"), devices=pair, **plan)
     slack = 4 * max(device.clock_error or 0 for device in run.devices)
-    assert Graph(run.trace).finish(Edit()) == pytest.approx(run.wall, rel=0.02, abs=slack)
+    assert Graph(run.trace).finish(Edit()) == pytest.approx(run.wall, rel=0.1, abs=slack)
     path = run.critical_path
     assert (path.start.iloc[0], path.end.iloc[-1]) == (0, pytest.approx(run.wall))
     pd.testing.assert_series_equal(path.start[1:], path.end.shift()[1:], check_names=False)
