@@ -65,8 +65,8 @@ def test_every_fix_of_a_random_plan_runs_and_changes_what_happens(pair, kind):
         ("imbalance", lambda: lab.Chain([spin_job(2**16)], 4), {"share": 0.95}),
         (
             "imbalance",
-            lambda: [spin_job(2**15, steps) for steps in [4000, 10, 10, 4000] * 2],
-            {"policy": "static", "chunks": 8},
+            lambda: [spin_job(2**15, steps) for steps in [4000] * 4 + [10] * 4],
+            {"policy": "static", "chunks": 2},
         ),
         ("launch", lambda: add_job(2**17)[0], {"chunks": 512}),
         ("hook", lambda: add_job()[0], {"chunks": 4, "on_read": lambda chunk: time.sleep(0.02)}),
