@@ -221,7 +221,7 @@ def test_a_context_cannot_be_shared_across_platforms(pair):
     if pair == "cpu/2":
         pytest.skip("one platform")
     with pytest.raises(lab.LabError, match="one platform"):
-        lab.run(add_job()[0], devices=pair, context="shared")
+        lab.run(add_job()[0], devices=pair, context="shared", share=0.5)  # auto may drop one
 
 
 def test_jobs_run_from_two_threads_at_once():
