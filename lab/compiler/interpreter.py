@@ -187,6 +187,8 @@ class Sample:
         return lambda: _lane_by_lane(function, [get() for get in getters]) if function else None
 
     def _work_item(self, name: str) -> Callable[..., Any] | None:
+        if not name.startswith("get_"):
+            return None
         sizes, local = (np.array((*each, 1, 1, 1)[:3]) for each in self._launch[:2])
         ids = self._ids
         known: dict[str, Any] = {

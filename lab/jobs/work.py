@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,10 +125,20 @@ def with_stand_ins(work: Work, stand_ins: Mapping[int, Any]) -> Any:
         return replace(arg, array=data) if isinstance(arg, Declaration) else data
 
     jobs = [replace(job, args=tuple(map(swapped, job.args))) for job in jobs_of(work)]
+    until = work.until if isinstance(work, Chain) else None
+    return with_jobs(work, jobs, until and replace(until, x=swapped(until.x)))
+
+
+def with_jobs(work: Work, jobs: list[Job], until: Until | None = None) -> Any:
+    """Work of the same kind, made of other jobs. A chain keeps its own test unless given one."""
     if isinstance(work, Chain):
-        until = work.until and replace(work.until, x=swapped(work.until.x))
-        return Chain(jobs, work.repeat, until)
+        return Chain(jobs, work.repeat, until or work.until)
     return jobs[0] if isinstance(work, Job) else jobs
+
+
+def is_plain_job(work: Work) -> TypeGuard[Job]:
+    """Whether it is one job, with no `lab.Buffer`."""
+    return isinstance(work, Job) and not any(isinstance(data_of(a), Resident) for a in work.args)
 
 
 def afresh(work: Work) -> Any:

@@ -82,9 +82,9 @@ class Sweep(Shown):
     @property
     def best(self) -> pd.Series:
         """The row with the lowest median. If the sweep has several jobs or sizes, see `bests`."""
-        if len(self.bests) > 1:
+        if (count := len(self.bests)) > 1:
             warnings.warn(
-                f"This sweep has {len(self.bests)} jobs or sizes, and this is the best point only "
+                f"This sweep has {count} jobs or sizes, and this is the best point only "
                 "for the quickest of them. `bests` has a row for each.",
                 stacklevel=2,
             )
@@ -192,14 +192,12 @@ class Sweep(Shown):
     def _effects(self, ax: Any, managed: bool) -> Any:
         from lab.charts.sweeps import draw_effects
 
-        if self.effects.empty:
+        if (matter := self.effects).empty:
             raise LabError("No two timed points of this sweep can be ranked against each other.")
         ranked = self._ranked()
         best = ranked["median"].groupby(self._problems(ranked)).transform("min")
         labels = pd.DataFrame([self.points[row].labels for row in ranked.index], dtype=object)
-        return draw_effects(
-            labels, ranked["median"] / best, self.effects, self.headline, ax, managed
-        )
+        return draw_effects(labels, ranked["median"] / best, matter, self.headline, ax, managed)
 
     def _lines(self, x: str | None, ax: Any, managed: bool) -> Any:
         from lab.charts.sweeps import draw_lines
@@ -240,7 +238,8 @@ class Sweep(Shown):
         return ranked[is_alike & (ranked.low <= best.high)].sort_values("median", kind="stable")
 
     def _best_of_each(self, bests: pd.DataFrame) -> str:
-        tuned = [name for name in self.names if name in self.effects]
+        matter = self.effects
+        tuned = [name for name in self.names if name in matter]
         if not tuned or len(bests) > _MOST_JOBS_NAMED:
             low, high = map(format_seconds, bests["median"].agg(["min", "max"]))
             return f"{len(bests)} jobs or sizes, which at best take from {low} to {high}"
@@ -260,9 +259,9 @@ class Sweep(Shown):
         found = Sweep([p for p in self.points if labels.items() <= p.labels.items()])
         if not found.points:
             raise LabError(f"No point matches {labels}. The names are {listed(self.names)}.")
-        if len(found.bests) > 1:
+        if (count := len(found.bests)) > 1:
             raise LabError(
-                f"This sweep has {len(found.bests)} jobs or sizes. Say which one you want, by its "
+                f"This sweep has {count} jobs or sizes. Say which one you want, by its "
                 f"labels among {listed(self.names)}."
             )
         return self._make(found.points[found._quickest().name].order or 0)

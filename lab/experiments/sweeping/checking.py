@@ -14,14 +14,13 @@ from lab.engine.execute import execute, prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.variants import Edits, edited
-from lab.experiments.verifying.mismatch import RELATIVE_TOLERANCE, Tolerance, find_mismatch
+from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import compact_copies, expect
 from lab.experiments.verifying.trial import Trial
 from lab.experiments.verifying.verify import verify_under
-from lab.jobs.job import Job, data_of
 from lab.jobs.refusals import refuse_overruns
 from lab.jobs.values import LocalMemory
-from lab.jobs.work import Chain, Work, data_in, jobs_of, written_in
+from lab.jobs.work import Work, data_in, is_plain_job, jobs_of, with_jobs, written_in
 from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes, fields_of
 from lab.records.errors import LabError, WrongResult
@@ -46,7 +45,7 @@ class Standard:
 
     def __init__(self, work: Work, plan: Plan, rules: Rules) -> None:
         self._work, self._tolerance = work, rules.tolerance
-        self._is_plain = _is_plain(work)
+        self._is_plain = is_plain_job(work)
         self._expected: Any = None
         for edits in ((), *rules.first_edits):
             given = edited(
@@ -90,11 +89,8 @@ class Standard:
                 )
 
 
-def without_references(work: Work) -> Work:
-    jobs = [replace(job, reference=None) for job in jobs_of(work)]
-    if isinstance(work, Chain):
-        return Chain(jobs, work.repeat, work.until)
-    return jobs[0] if isinstance(work, Job) else jobs
+def without_references(work: Work) -> Any:
+    return with_jobs(work, [replace(job, reference=None) for job in jobs_of(work)])
 
 
 def problem_of(work: Work) -> str:
@@ -111,7 +107,7 @@ def inputs_and_answer(
 ) -> tuple[str, list[list[float]]]:
     """A digest of the arrays that it reads, and a sketch of what it writes."""
     read = [each for each in data_in(work) if _is_array(each)]
-    if isinstance(work, Job) and _is_plain(work):  # an output may start as anything
+    if is_plain_job(work):  # an output may start as anything
         read = [usage.argument.array for usage in prepare(work, plan).usages if usage.reads]
     inputs = fingerprint([contents_of(each) for each in read])[:16]
     return inputs, answer_of(_numbers(_outcome(work, plan), tolerance))
@@ -132,14 +128,8 @@ def _numbers(
             values = field.view(as_bytes(array), array.itemsize)
             if values.dtype.kind != "f":
                 yield values, 0, 0
-            elif tolerance.rtol is None:
-                yield values, RELATIVE_TOLERANCE[values.itemsize], tolerance.atol or 0
             else:
-                yield values, tolerance.rtol, tolerance.atol or 0
-
-
-def _is_plain(work: Work) -> bool:
-    return isinstance(work, Job) and not any(isinstance(data_of(a), Resident) for a in work.args)
+                yield values, tolerance.relative(values.itemsize), tolerance.atol or 0
 
 
 def _is_array(data: object) -> bool:

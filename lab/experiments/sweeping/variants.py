@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lab.compiler.source import without_comments
-from lab.jobs.job import Job
-from lab.jobs.work import Chain, Work, jobs_of
+from lab.jobs.work import Work, jobs_of, with_jobs
 from lab.records.errors import LabError
 
 Edits = tuple[tuple[str, Any], ...]
@@ -27,9 +26,7 @@ def edited(work: Work, edits: Edits) -> Any:
     sizes = {name: value for name, value in edits if name in _SIZES}
     macros = {name[2:]: value for name, value in edits if name not in _SIZES}
     jobs = [replace(job, kernel=job.kernel.defining(macros), **sizes) for job in jobs_of(work)]
-    if isinstance(work, Chain):
-        return Chain(jobs, work.repeat, work.until)
-    return jobs[0] if isinstance(work, Job) else jobs
+    return with_jobs(work, jobs)
 
 
 def refuse_idle_macros(work: Work, names: Iterable[str]) -> None:

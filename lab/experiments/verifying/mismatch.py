@@ -27,6 +27,10 @@ class Tolerance(NamedTuple):
             raise LabError("rtol and atol must be 0 or more.")
         return cls(rtol, atol)
 
+    def relative(self, itemsize: int) -> float:
+        """The rtol for floats of so many bytes."""
+        return RELATIVE_TOLERANCE[itemsize] if self.rtol is None else self.rtol
+
 
 class Mismatch(NamedTuple):
     first: tuple[int, ...]  # the index of the first wrong element
@@ -71,7 +75,7 @@ def _filled_in(tolerance: Tolerance, expected: NDArray[Any]) -> tuple[float, flo
     """A sum that nearly cancels keeps the error of its terms, so atol follows a typical value."""
     if expected.dtype.kind != "f":
         return None
-    rtol = RELATIVE_TOLERANCE[expected.itemsize] if tolerance.rtol is None else tolerance.rtol
+    rtol = tolerance.relative(expected.itemsize)
     if tolerance.atol is not None:
         return rtol, tolerance.atol
     sample = np.abs(expected[:: len(expected) // _SAMPLE | 1].astype(np.float64))

@@ -16,10 +16,9 @@ from lab.experiments.verifying.poison import poison, quiet_poison
 from lab.experiments.verifying.second_opinion import second_opinion
 from lab.experiments.verifying.sequences import check_sequence
 from lab.experiments.verifying.trial import Trial
-from lab.jobs.job import Job, data_of
+from lab.jobs.job import Job
 from lab.jobs.refusals import refuse_overruns
-from lab.jobs.work import Chain, Work, jobs_of
-from lab.memory.buffer import Resident
+from lab.jobs.work import Chain, Work, is_plain_job, jobs_of
 from lab.records.errors import WrongResult
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 
@@ -90,7 +89,7 @@ def verify_under(
     check_alone = partial(
         _check_copied, copied=copied, tolerance=tolerance, sanitize=sanitize, others=others
     )
-    if isinstance(job, Job) and not any(isinstance(data_of(arg), Resident) for arg in job.args):
+    if is_plain_job(job):
         trial = check_alone(job)
         trial.check(given, None)
         name, against, doubt = trial.binding.name, trial.against, trial.doubt
