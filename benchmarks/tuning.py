@@ -61,7 +61,7 @@ def against_kernel_tuner(report: Report, devices: str, cache: Path | None) -> No
     report.target("the same ÷ Kernel Tuner's best strategy", ours / min(ratios.values()), "≤", 1)
 
     chosen, walls = random.Random(0).sample(sorted(seconds), trials), {}
-    for name, tuner in [("lab", gemm.by_lab), ("Kernel Tuner", gemm.by_kernel_tuner)] * 3:
+    for name, tuner in [("lab", gemm.by_lab), ("Kernel Tuner", gemm.by_kernel_tuner)] * 2:
         start = time.perf_counter()
         tuner(_SOURCE.replace("{{0}}", f"{{{{0 * {time.time_ns()}}}}}"), chosen)  # in no cache
         walls.setdefault(name, []).append((time.perf_counter() - start) / len(chosen))
@@ -142,7 +142,7 @@ def _replayed(seconds: dict[Values, float], trials: int, seed: int) -> float:
             yield points[index]
 
     search = Search([point.labels for point in points], seed)
-    tried = searched(search, measure, points, trials, 1, Effort(1, 0, seed))
+    tried = searched(search, measure, points, trials, Effort(1, 0, seed))
     return min(point.samples[0] for point in tried)
 
 

@@ -290,7 +290,7 @@ def test_a_search_finds_the_bottom_of_a_bowl_and_spends_little_on_slow_points(se
             yield point
 
     search = Search([point.labels for point in points], seed)
-    list(searched(search, measure, points, 60, 1, Effort(20, 1, seed)))
+    list(searched(search, measure, points, 60, Effort(20, 1, seed)))
     table = lab.Sweep([point for point in points if point.done]).table
     assert (len(table), table["median"].min()) == (60, 1)
     assert table.nsmallest(5, "median").runs.tolist() == [20] * 5

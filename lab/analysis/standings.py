@@ -18,7 +18,7 @@ def problem_of(point: Point) -> str:
     """A point that was stored without one is known by its kernel and the length of its range."""
     if point.problem or not point.trace:
         return point.problem
-    return f"{point.trace.title} {sum(chunk.size for chunk in point.trace.chunks)}"
+    return f"{point.trace().title} {sum(chunk.size for chunk in point.trace().chunks)}"
 
 
 def dissenters(points: Sequence[Point]) -> dict[int, int]:

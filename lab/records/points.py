@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,21 @@ OBJECTIVES = ("wall", "kernel")
 _START_OF_A_VALUE = re.compile(r"[\w.+\-\\]*\s*")  # such as tru, 1e- or u00
 
 
+class LazyTrace:
+    """Calling it gives the trace. Building one takes longer than timing most points does."""
+
+    def __init__(self, trace: Trace | Callable[[], Trace]) -> None:
+        self._trace = trace
+
+    def __call__(self) -> Trace:
+        if callable(self._trace):
+            self._trace = self._trace()
+        return self._trace
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyTrace, (self(),)
+
+
 @dataclass
 class Point:
     labels: dict[str, Any]  # its place in the grid
@@ -32,7 +47,7 @@ class Point:
     device: str = ""
     samples: list[float] = field(default_factory=list)
     done: bool = False
-    trace: Trace | None = None  # of its median run
+    trace: LazyTrace | None = None  # of its median run
     order: int | None = None  # of its place among the grid's
     objective: str = "wall"  # what its samples are the seconds of
     problem: str = ""  # equal for points that can be ranked against each other
@@ -100,7 +115,7 @@ def append_points(path: Path, points: Iterable[Point]) -> None:
             if file.tell() == 0:
                 file.write(json.dumps({_MARK: STORE_VERSION}))
             for point in points:
-                trace = point.trace and document_of(point.trace)
+                trace = point.trace and document_of(point.trace())
                 file.write("\n" + json.dumps({**vars(point), "trace": trace}))
             file.flush()
             os.fsync(file.fileno())
@@ -126,7 +141,7 @@ def _point(record: dict[str, Any], path: Path) -> Point:
         labels=dict(record["labels"]),
         samples=[float(seconds) for seconds in record["samples"]],
         done=bool(record["done"]),
-        trace=record["trace"] and trace_of(record["trace"], path),
+        trace=record["trace"] and LazyTrace(trace_of(record["trace"], path)),
         order=None if record.get("order") is None else int(record["order"]),
         objective=str(record.get("objective", "wall")),
         problem=str(record.get("problem", "")),

@@ -124,7 +124,7 @@ class Sweep(Shown):
             )
         if not found[0].trace:
             raise LabError(f"That point has no timeline: {found[0].message or 'it has not ended'}")
-        return Timeline(found[0].trace)
+        return Timeline(found[0].trace())
 
     def against(
         self, baseline: "Sweep | str | PathLike[str]", tolerance: float = 0.05

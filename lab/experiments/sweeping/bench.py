@@ -1,27 +1,31 @@
 """Preparing and timing a sweep's points, in whichever process this is."""
 
+import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
 from lab.devices import selectors
 from lab.devices.guard import driver_calls
+from lab.devices.quirks import quiet_compiler
 from lab.devices.recorder import Recorder
 from lab.devices.timestamps import NANOSECOND
 from lab.engine.execute import execute, plan_for, prepare
 from lab.experiments.sweeping.checking import Rules, inputs_and_answer
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.sweeping.subjects import Subject, Subjects
+from lab.experiments.sweeping.subjects import Subject, Subjects, name_of_job
+from lab.experiments.sweeping.variants import edited
 from lab.experiments.verifying.verify import verify_under
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, at_step, jobs_of
 from lab.records.errors import RunError
 from lab.records.plan import Plan
-from lab.records.trace import Trace
+from lab.records.points import LazyTrace
 from lab.results.run import Run
 
 _USUAL = Rules()
@@ -58,12 +62,24 @@ class Bench:
             "objective": rules.objective,
         }
 
+    def build(self, indices: Sequence[int], known: Container[str]) -> None:
+        """Build and read at once the variants whose keys are not known. `check` reports errors."""
+        by_job: dict[str, list[int]] = {}
+        for index in indices:
+            if (setting := self._settings[index]).edits:
+                by_job.setdefault(name_of_job(setting, self._rules), []).append(index)
+        for own in by_job.values():
+            with quiet_compiler(), ThreadPoolExecutor(os.cpu_count()) as pool:
+                for index in own if len(own) > 1 else ():
+                    if self.identify(index)["key"] not in known:
+                        subject, plan = self._subject(index)
+                        variant = edited(subject.work, subject.tuning(self._settings[index].edits))
+                        pool.submit(_prepare, variant, plan)
+
     def check(self, index: int) -> dict[str, Any]:
         """Returns the fields of its `Point` that say what it computes."""
         (subject, plan), setting = self._subject(index), self._settings[index]
-        variant = subject.variant(setting.edits)
-        for job in jobs_of(variant):
-            prepare(at_step(job, 0), plan)
+        _prepare(variant := subject.variant(setting.edits), plan)
         self.begins("first run")  # before verify, which gives an endless kernel more time
         subject.restore()
         self._run(variant, plan)
@@ -97,12 +113,13 @@ class Bench:
         self._runs.setdefault(index, []).append((seconds, run))
         return seconds
 
-    def finish(self, index: int) -> Trace:
+    def finish(self, index: int) -> LazyTrace:
         if index not in self._runs:
             self.sample(index)
         runs = sorted(self._runs.pop(index), key=lambda pair: pair[0])
+        _, median_run = runs[len(runs) // 2]
         self.begins("make")
-        return runs[len(runs) // 2][1].trace
+        return LazyTrace(lambda: median_run.trace)
 
     def close(self) -> None:
         self._subjects.clear()
@@ -128,6 +145,11 @@ def plan_under(work: Work, setting: Setting, objective: str) -> Plan:
         is_split = not any(job.kernel.runs_whole for job in jobs_of(work))
         plan = replace(plan, policy="static") if is_split else plan
     return plan
+
+
+def _prepare(work: Work, plan: Plan) -> None:
+    for job in jobs_of(work):
+        prepare(at_step(job, 0), plan)
 
 
 def _kernel_seconds(recorder: Recorder) -> float:

@@ -35,8 +35,9 @@ class IsolatedBench:
         self._cargo, self._timeout = shipped((job, settings, None, rules)), timeout
         self._child: subprocess.Popen[bytes] | None = None
         self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self.identify, self.check, self.sample, self.finish = (
-            partial(self._call, method) for method in ("identify", "check", "sample", "finish")
+        self.build, self.identify, self.check, self.sample, self.finish = (
+            partial(self._call, method)
+            for method in ("build", "identify", "check", "sample", "finish")
         )
 
     def close(self) -> None:
@@ -48,9 +49,9 @@ class IsolatedBench:
                 assert child.stdin
                 child.stdin.close()
 
-    def _call(self, method: str, index: int) -> Any:
+    def _call(self, method: str, *arguments: object) -> Any:
         try:
-            what, value = self._ask(method, index)
+            what, value = self._ask(method, arguments)
         except BaseException:
             self.close()
             raise
@@ -58,14 +59,14 @@ class IsolatedBench:
             raise value
         return value
 
-    def _ask(self, method: str, index: int) -> tuple[str, Any]:
+    def _ask(self, method: str, arguments: object) -> tuple[str, Any]:
         is_new = self._child is None
         child = self._child = self._child or self._start()
         assert child.stdin
         with suppress(BrokenPipeError):  # its death is noticed below
             if is_new:
                 _send(child.stdin, self._cargo)
-            _send(child.stdin, (method, index))
+            _send(child.stdin, (method, arguments))
         what, value = "stage", "make"
         while what == "stage":
             times, extra = _ALLOWANCES[value]
@@ -104,9 +105,9 @@ def serve() -> None:
     bench = Bench(*pickle.loads(requests.get()))
     bench.begins = lambda stage: _send(answers, ("stage", stage))
     while True:
-        method, index = requests.get()
+        method, arguments = requests.get()
         try:
-            _send(answers, ("returned", getattr(bench, method)(index)))
+            _send(answers, ("returned", getattr(bench, method)(*arguments)))
         except Exception as error:
             plain = error if isinstance(error, LabError) else LabError(message_of(error))
             _send(answers, ("raised", plain))

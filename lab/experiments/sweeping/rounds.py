@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from lab.records.errors import RunTimeout, Stopped, WrongResult, message_of
 from lab.records.points import Point
 
 _FEWEST, _USUAL, _MOST = 6, 10, 200
+_BUILT_AT_ONCE = 16
 _TIGHT = 0.04  # the interval's width, as a fraction of the median
 _STATUSES = {WrongResult: "wrong", RunTimeout: "timeout", Crashed: "crashed"}
 
@@ -20,6 +21,7 @@ class Effort(NamedTuple):
     repeats: int | None
     budget: float  # seconds of timed runs for each point
     seed: int
+    interleaves: bool = True
     give_up: Mapping[str, float] = {}  # by problem, the seconds of a first run that is the last
 
     def is_enough(self, samples: list[float], problem: str = "") -> bool:
@@ -38,7 +40,11 @@ def measure(
 ) -> Iterator[Point]:
     """Fill in the points, yielding each whenever it has changed. `known` are stored, by key."""
     shuffle, waiting = random.Random(effort.seed).sample, []
-    for index in shuffle(list(points), len(points)):
+    order = shuffle(list(points), len(points))
+    for place, index in enumerate(order):
+        if place % _BUILT_AT_ONCE == 0:
+            with _failures_into(Point({})):  # they recur below, where it is clear whose they are
+                bench.build(order[place : place + _BUILT_AT_ONCE], set(known))
         with _failures_into(point := points[index]):
             identity = bench.identify(index)
             vars(point).update(identity)
@@ -48,10 +54,18 @@ def measure(
                 point.done &= effort.is_enough(point.samples, point.problem)
             else:
                 vars(point).update(bench.check(index))
-        if not point.done:
-            waiting.append(index)
         yield point
-    while waiting:
+        if effort.interleaves:
+            waiting.append(index)
+        else:
+            yield from _rounds(bench, {index: point}, effort, shuffle)
+    yield from _rounds(bench, {index: points[index] for index in waiting}, effort, shuffle)
+
+
+def _rounds(
+    bench: Any, points: Mapping[int, Point], effort: Effort, shuffle: Callable[..., list[int]]
+) -> Iterator[Point]:
+    while waiting := [index for index, point in points.items() if not point.done]:
         for index in shuffle(waiting, len(waiting)):
             with _failures_into(point := points[index]):
                 if not effort.is_enough(point.samples, point.problem):
@@ -59,7 +73,6 @@ def measure(
                 if effort.is_enough(point.samples, point.problem):
                     point.trace, point.done = bench.finish(index), True
             yield point
-        waiting = [index for index in waiting if not points[index].done]
 
 
 @contextmanager

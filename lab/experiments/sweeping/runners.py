@@ -30,8 +30,6 @@ class Task(NamedTuple):
 
 
 class Here:
-    width = 1  # how many points a search should ask for at once
-
     def __init__(self, task: Task) -> None:
         self._task, self._bench = task, _bench_for(task)
 
@@ -45,8 +43,6 @@ class Here:
 
 
 class Elsewhere:
-    width = 4
-
     def __init__(self, task: Task, executor: Any) -> None:
         self._task, self._job = task, shipped(task.job)
         self._executor = executor.get_executor() if hasattr(executor, "get_executor") else executor

@@ -1,7 +1,7 @@
 """Searching a grid that is too large to try whole.
 
-A forest of regression trees learns the times of the points tried so far. The next point is the one
-that it hopes most of, among all the legal ones. The same times give the same next point, so a
+A forest of regression trees learns the times of the points tried so far. The next points are those
+that it hopes most of, among all the legal ones. The same times give the same next points, so a
 search that resumes from a store retraces its steps.
 """
 
@@ -21,6 +21,7 @@ from lab.records.points import Point
 
 Measure = Callable[[Sequence[int], Effort, bool], Iterator[Point]]  # the last: all in one place
 
+_AT_ONCE = 4  # so that they can be built side by side, or go to several workers
 _SCREENING_RUNS = 3
 _CLEARLY_SLOW = 1.5  # times the best so far: such a point is timed only once
 _FINALISTS = 5
@@ -58,20 +59,16 @@ class Search:
 
 
 def searched(
-    search: Search,
-    measure: Measure,
-    points: Sequence[Point],
-    trials: int,
-    width: int,
-    final: Effort,
+    search: Search, measure: Measure, points: Sequence[Point], trials: int, final: Effort
 ) -> Iterator[Point]:
-    """Try `width` points at a time, briefly, and then time the best few properly."""
+    """Try a few points at a time, briefly, and then time the best few properly."""
     seconds, best = dict[int, float](), dict[str, float]()
     while len(seconds) < trials:
         scores = {i: each / best.get(points[i].problem, 1) for i, each in seconds.items()}
-        chosen = search.next(scores, min(width, trials - len(seconds)), trials)
+        chosen = search.next(scores, min(_AT_ONCE, trials - len(seconds)), trials)
         limits = {problem: _CLEARLY_SLOW * each for problem, each in best.items()}
-        yield from measure(chosen, final._replace(repeats=_SCREENING_RUNS, give_up=limits), False)
+        screening = final._replace(repeats=_SCREENING_RUNS, interleaves=False, give_up=limits)
+        yield from measure(chosen, screening, False)
         for index in chosen:
             samples, problem = points[index].samples, points[index].problem
             # A stored finalist has more samples, which the first search had not seen by now.

@@ -79,6 +79,12 @@ class Subject:
         return Scratch(self.work)
 
 
+def name_of_job(setting: Setting, rules: Rules) -> str:
+    """Equal for points that are variants of one job."""
+    meant = (name for name, _ in setting.edits if name in rules.changes_answer)
+    return repr([(name, setting.labels[name]) for name in (*setting.for_job, *meant)])
+
+
 class Subjects:
     """A job that has been dropped is made again when it is next wanted."""
 
@@ -87,12 +93,12 @@ class Subjects:
         self._held: dict[str, Subject] = {}  # the latest last
 
     def of(self, setting: Setting) -> Subject:
-        meant = tuple(each for each in setting.edits if each[0] in self._rules.changes_answer)
-        name = repr([(n, setting.labels[n]) for n in (*setting.for_job, *dict(meant))])
+        name = name_of_job(setting, self._rules)
         subject = self._held.pop(name, None)
         if subject is None:
             self._make_room(max((each.bytes for each in self._held.values()), default=0))
             refuse_idle_macros(work := setting.make(self._job), dict(setting.edits))
+            meant = tuple(each for each in setting.edits if each[0] in self._rules.changes_answer)
             subject = Subject(work, meant, self._rules)
             self._make_room(subject.bytes)
         self._held[name] = subject

@@ -95,7 +95,7 @@ def sweep(
     def changes() -> Generator[Point, None, None]:
         with closing(Elsewhere(task, executor) if executor else Here(task)) as runner:
             if search:
-                yield from searched(search, runner.measure, points, count, runner.width, effort)
+                yield from searched(search, runner.measure, points, count, effort)
             for block in () if search else _blocks(wanted, seed):
                 yield from runner.measure(block, effort, False)
 
