@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ NO_BINARY_CACHE = False
 # On macOS pyopencl is built for OpenCL 1.2, and lacks the names that came later.
 PIPE_QUALIFIER = getattr(cl.kernel_arg_type_qualifier, "PIPE", 0)
 SVM_TYPES = (cl.SVMPointer,) if hasattr(cl, "SVMPointer") else ()
+
+_WARNING_FILTERS = threading.Lock()  # they are the whole process's
 
 
 def keep_pocl_threads_on_their_cores() -> None:
@@ -76,6 +79,13 @@ def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
     """
     is_old_pocl = _is_pocl(device) and re.match(r"[0-6]\.", device.driver_version)
     return (f"-DLAB_WORKER={place}",) if place and is_old_pocl else ()
+
+
+def largest_group(kernel: cl.Kernel, device: cl.Device) -> int:
+    """NVIDIA says 256 of every kernel, but runs larger groups unless it lacks the registers."""
+    said = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    is_stock_answer = "NVIDIA" in device.platform.name and said == 256
+    return int(device.max_work_group_size if is_stock_answer else said)
 
 
 def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:
@@ -162,6 +172,6 @@ def honour_line_directives(message: str, built: str) -> str:
 @contextmanager
 def quiet_compiler() -> Iterator[None]:
     """NVIDIA and Intel write to the log of a clean build, and pyopencl warns of any log."""
-    with warnings.catch_warnings():
+    with _WARNING_FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         yield

@@ -1,6 +1,6 @@
 """Work on copies of its arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ class Scratch:
         if len(jobs) == 1:  # and so nothing reads what a lab.Out held
             changing &= {id(data_of(arg)) for arg in jobs[0].args if not isinstance(arg, Out)}
         self._twins: dict[int, Any] = {}
-        self._restorers: list[Callable[[], object]] = []
+        self._restorers: list[tuple[object, Callable[[], object]]] = []  # with what each sets
         for region in regions(data for data in every if isinstance(data, np.ndarray)):
             self._copy_region(region, changing)
         wholes: dict[object, Any] = {}
@@ -36,14 +36,18 @@ class Scratch:
                 start = buffer.snapshot()
                 wholes[store] = start.copy() if as_arrays else type(buffer)(start.copy())
                 put: Any = np.copyto if as_arrays else Resident.overwrite
-                self._restorers.append(partial(put, wholes[store], start))
+                self._restorers.append((wholes[store], partial(put, wholes[store], start)))
             self._twins[id(buffer)] = follow(buffer.path, wholes[store])
         self.work = with_stand_ins(work, self._twins)
 
-    def restore(self) -> None:
-        """Undo what a run did to its own inputs, so that the next does the same work."""
-        for restorer in self._restorers:
-            restorer()
+    def restore(self, except_for: Container[int] = ()) -> None:
+        """Undo what a run did to its own inputs, so that the next does the same work.
+
+        except_for: the ids of those of the copy's arrays that need no restoring.
+        """
+        for data, restorer in self._restorers:
+            if id(data) not in except_for:
+                restorer()
 
     def _copy_region(self, region: Region, changing: set[int]) -> None:
         memory = np.empty(region.high - region.low + _WIDEST_ALIGNMENT, np.uint8)
@@ -53,7 +57,7 @@ class Scratch:
                 array.shape, array.dtype, memory, origin + array.ctypes.data, array.strides
             )
             twin[...] = array
-            if id(array) in changing and array.flags.writeable:
-                self._restorers.append(partial(np.copyto, twin, array))
             self._twins[id(array)] = view = twin.view()
             view.flags.writeable = array.flags.writeable
+            if id(array) in changing and array.flags.writeable:
+                self._restorers.append((view, partial(np.copyto, twin, array)))

@@ -77,10 +77,13 @@ class Binding:
     def resources(self) -> Resources:
         """On its first device."""
         worker, kernel = next(iter(self.kernels.items()))
-        names = "LOCAL_MEM", "PRIVATE_MEM", "WORK_GROUP"
-        keys = [*(f"{name}_SIZE" for name in names), "PREFERRED_WORK_GROUP_SIZE_MULTIPLE"]
-        info, handle = cl.kernel_work_group_info, worker.device.handle
-        return Resources(*(kernel.get_work_group_info(getattr(info, k), handle) for k in keys))
+        info, device = cl.kernel_work_group_info, worker.device.handle
+        return Resources(
+            kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device),
+            kernel.get_work_group_info(info.PRIVATE_MEM_SIZE, device),
+            quirks.largest_group(kernel, device),
+            kernel.get_work_group_info(info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE, device),
+        )
 
     def give_device_queue(self, size: int | None) -> None:
         if not self.has_children:
@@ -246,7 +249,7 @@ def _limits(kernels: Mapping[Worker, cl.Kernel]) -> Limits:
     )
     return Limits(
         required=required if any(required) else None,
-        items=min(k.get_work_group_info(info.WORK_GROUP_SIZE, d) for d, k in handles.items()),
+        items=min(quirks.largest_group(kernel, device) for device, kernel in handles.items()),
         per_dimension=tuple(map(min, zip(*(d.max_work_item_sizes for d in handles), strict=False))),
         only_cpus=all(worker.device.kind == "cpu" for worker in kernels),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import gcd, lcm
+from threading import Lock
 
 from lab.compiler.clang import Unreadable
 from lab.compiler.evaluator import Launch
@@ -17,6 +18,7 @@ from lab.records.boxes import size_of
 
 _PIECES = 16  # of the range, for comparing axes
 _MERGE_COST, _ROW_COST = 3, 256  # as bytes moved, for each byte merged and each row of a rectangle
+_SOLVING = Lock()  # threads share a reading, whose solutions fill in as they are asked
 
 
 class Inference:
@@ -71,11 +73,11 @@ class Inference:
         """The first of the geometries that moves the fewest bytes, and each array's use in it."""
         options = []
         for geometry in geometries:
-            footprint_of = self._footprints(geometry, scalars)
+            with _SOLVING:
+                footprints = list(map(self._footprints(geometry, scalars), arguments))
             usages = []
-            for each in arguments:
+            for each, found in zip(arguments, footprints, strict=True):
                 atomics = [a for r in self._readings for i in each.positions for a in r.atomics[i]]
-                found = footprint_of(each)
                 usage = usage_of(each, found, atomics, geometry, trusts_declarations)
                 usages.append(replace(usage, may_have_atomics=bool(atomics) or self._hides_atomics))
             options.append((geometry, usages))

@@ -44,7 +44,7 @@ def _verdict(placed: Placed, who: str, has_findings: bool) -> str:
 
 
 def _findings(placed: Placed) -> Iterator[tuple[str, float, str]]:
-    """Each saving is at most the time above the roof, and less where the cause allows less."""
+    """Each saving is at most the time above the roof."""
     census, seconds = placed.census, placed.seconds
     if census.widened and census.doubles:
         floor = max(placed._replace(census=census._replace(doubles=0)).limits.values())
@@ -63,11 +63,10 @@ def _findings(placed: Placed) -> Iterator[tuple[str, float, str]]:
         "strided": _strided(placed, common),
         "atomics": _atomics(common),
         "reread": _rereads(placed),
+        "group-size": _group_size(placed),
     }.items():
         if text := next(texts, ""):
             yield cause, above, text
-    for used, text in _group_size(placed):
-        yield "group-size", min(above, seconds * (1 - used)), text
 
 
 def _strided(placed: Placed, accesses: list[Access]) -> Iterator[str]:
@@ -114,14 +113,13 @@ def _rereads(placed: Placed) -> Iterator[str]:
             )
 
 
-def _group_size(placed: Placed) -> Iterator[tuple[float, str]]:
-    """With the part of the device that is used."""
+def _group_size(placed: Placed) -> Iterator[str]:
     local, multiple = placed.census.local_size, placed.resources.group_multiple
     items, units = prod(local), placed.compute_units
     groups = prod(ceil(n / size) for n, size in zip(placed.census.global_size, local, strict=True))
     if groups <= _WASTEFUL * units:
         text = f"its {groups} work-group(s) leave {units - groups} of {units} compute units idle."
-        yield groups / units, f"{text} Use smaller groups, or more work-items."
+        yield f"{text} Use smaller groups, or more work-items."
     elif (used := items / (ceil(items / multiple) * multiple)) <= _WASTEFUL:
         text = f"a work-group of {items} uses {used:.0%} of the lanes that run it."
-        yield used, f"{text} Make local_size a multiple of {multiple}."
+        yield f"{text} Make local_size a multiple of {multiple}."

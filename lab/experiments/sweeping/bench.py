@@ -1,17 +1,15 @@
 """Preparing and timing a sweep's points, in whichever process this is."""
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
 from lab.devices import selectors
 from lab.devices.guard import driver_calls
-from lab.devices.quirks import quiet_compiler
 from lab.devices.recorder import Recorder
 from lab.devices.timestamps import NANOSECOND
 from lab.engine.execute import execute, plan_for, prepare
@@ -29,6 +27,7 @@ from lab.records.points import LazyTrace
 from lab.results.run import Run
 
 _USUAL = Rules()
+_BUILDERS = 2  # one can read while the other builds
 
 
 class Bench:
@@ -45,6 +44,7 @@ class Bench:
         self.begins: Callable[[str], object] = lambda stage: None
         self._subjects = Subjects(job, rules)
         self._runs: dict[int, list[tuple[float, Run]]] = {}
+        self._builders, self._builds = ThreadPoolExecutor(_BUILDERS), dict[int, Future[None]]()
 
     def identify(self, index: int) -> dict[str, Any]:
         """The fields of its `Point` that are known before it runs."""
@@ -63,25 +63,31 @@ class Bench:
         }
 
     def build(self, indices: Sequence[int], known: Container[str]) -> None:
-        """Build and read at once the variants whose keys are not known. `check` reports errors."""
-        by_job: dict[str, list[int]] = {}
+        """Start to build and read the variants whose keys are not known. `check` reports errors.
+
+        A driver builds one program at a time, but meanwhile the lab can read and check another.
+        """
+        if len({name_of_job(self._settings[index], self._rules) for index in indices}) > 1:
+            return  # several jobs may not all fit in memory
+        seen = {"[]"}
         for index in indices:
-            if (setting := self._settings[index]).edits:
-                by_job.setdefault(name_of_job(setting, self._rules), []).append(index)
-        for own in by_job.values():
-            with quiet_compiler(), ThreadPoolExecutor(os.cpu_count()) as pool:
-                for index in own if len(own) > 1 else ():
-                    if self.identify(index)["key"] not in known:
-                        subject, plan = self._subject(index)
-                        variant = edited(subject.work, subject.tuning(self._settings[index].edits))
-                        pool.submit(_prepare, variant, plan)
+            edits = self._settings[index].edits
+            macros = repr([each for each in edits if each[0].startswith("-D")])
+            if macros not in seen and self.identify(index)["key"] not in known:
+                seen.add(macros)
+                subject, plan = self._subject(index)
+                variant = edited(subject.work, subject.tuning(edits))
+                self._builds[index] = self._builders.submit(_prepare, variant, plan)
 
     def check(self, index: int) -> dict[str, Any]:
         """Returns the fields of its `Point` that say what it computes."""
         (subject, plan), setting = self._subject(index), self._settings[index]
+        # A build beside its first run would mislead `auto` about a CPU's speed.
+        needed = list(self._builds) if plan.policy == "auto" else self._builds.keys() & {index}
+        wait(list(map(self._builds.pop, needed)))
         _prepare(variant := subject.variant(setting.edits), plan)
         self.begins("first run")  # before verify, which gives an endless kernel more time
-        subject.restore()
+        subject.restore(variant, plan)
         self._run(variant, plan)
         self.begins("verify")
         if edits := subject.tuning(setting.edits):
@@ -91,7 +97,7 @@ class Bench:
         counts = subject.counts(setting.edits, plan) if self._rules.objective == "kernel" else {}
         if not setting.for_job or all(job.reference for job in jobs_of(variant)):
             return counts
-        subject.restore()
+        subject.restore(variant, plan)
         inputs, answer = inputs_and_answer(variant, plan, self._rules.tolerance)
         return {"inputs": inputs, "answer": answer, **counts}
 
@@ -101,12 +107,12 @@ class Bench:
 
         def restore() -> None:
             self.begins("run" if index in self._runs else "first run")
-            subject.restore()
+            subject.restore(variant, plan)
 
         if subject.last_timed != index:  # another point has had the arrays since
             warm_run(variant, plan, restore, self._stop)
         self.begins("run")
-        subject.restore()
+        subject.restore(variant, plan)
         recorder, subject.last_timed = self._run(variant, plan), index
         run = Run(recorder, plan)
         seconds = _kernel_seconds(recorder) if self._rules.objective == "kernel" else run.wall
@@ -122,6 +128,7 @@ class Bench:
         return LazyTrace(lambda: median_run.trace)
 
     def close(self) -> None:
+        self._builders.shutdown(cancel_futures=True)
         self._subjects.clear()
 
     def _run(self, work: Work, plan: Plan) -> Recorder:

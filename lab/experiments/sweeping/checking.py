@@ -47,7 +47,8 @@ class Standard:
         self._work, self._tolerance = work, rules.tolerance
         self._is_plain = is_plain_job(work)
         self._expected: Any = None
-        for edits in ((), *rules.first_edits):
+        has_reference = self._is_plain and jobs_of(work)[0].reference  # which any variant can ask
+        for edits in () if has_reference else ((), *rules.first_edits):
             given = edited(
                 work, tuple(each for each in edits if each[0] not in rules.changes_answer)
             )
@@ -61,7 +62,7 @@ class Standard:
 
     def check(self, edits: Edits, plan: Plan) -> None:
         variant = edited(self._work, edits)
-        if self._expected is None:  # none of those builds, so the first that does is the standard
+        if self._expected is None:  # then the first variant that builds gives the standard
             self._expected = self._expectation(variant, plan)
             self._name = "the first variant that ran"
         if not self._is_plain:

@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -35,10 +35,12 @@ class IsolatedBench:
         self._cargo, self._timeout = shipped((job, settings, None, rules)), timeout
         self._child: subprocess.Popen[bytes] | None = None
         self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self.build, self.identify, self.check, self.sample, self.finish = (
-            partial(self._call, method)
-            for method in ("build", "identify", "check", "sample", "finish")
+        self.identify, self.check, self.sample, self.finish = (
+            partial(self._call, method) for method in ("identify", "check", "sample", "finish")
         )
+
+    def build(self, indices: Sequence[int], known: Container[str]) -> None:
+        """Nothing is built ahead, so that a compiler's crash falls on the right point."""
 
     def close(self) -> None:
         if child := self._child:
@@ -49,9 +51,9 @@ class IsolatedBench:
                 assert child.stdin
                 child.stdin.close()
 
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _call(self, method: str, index: int) -> Any:
         try:
-            what, value = self._ask(method, arguments)
+            what, value = self._ask(method, index)
         except BaseException:
             self.close()
             raise
@@ -59,14 +61,14 @@ class IsolatedBench:
             raise value
         return value
 
-    def _ask(self, method: str, arguments: object) -> tuple[str, Any]:
+    def _ask(self, method: str, index: int) -> tuple[str, Any]:
         is_new = self._child is None
         child = self._child = self._child or self._start()
         assert child.stdin
         with suppress(BrokenPipeError):  # its death is noticed below
             if is_new:
                 _send(child.stdin, self._cargo)
-            _send(child.stdin, (method, arguments))
+            _send(child.stdin, (method, index))
         what, value = "stage", "make"
         while what == "stage":
             times, extra = _ALLOWANCES[value]
@@ -105,9 +107,9 @@ def serve() -> None:
     bench = Bench(*pickle.loads(requests.get()))
     bench.begins = lambda stage: _send(answers, ("stage", stage))
     while True:
-        method, arguments = requests.get()
+        method, index = requests.get()
         try:
-            _send(answers, ("returned", getattr(bench, method)(*arguments)))
+            _send(answers, ("returned", getattr(bench, method)(index)))
         except Exception as error:
             plain = error if isinstance(error, LabError) else LabError(message_of(error))
             _send(answers, ("raised", plain))

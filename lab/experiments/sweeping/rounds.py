@@ -12,7 +12,6 @@ from lab.records.errors import RunTimeout, Stopped, WrongResult, message_of
 from lab.records.points import Point
 
 _FEWEST, _USUAL, _MOST = 6, 10, 200
-_BUILT_AT_ONCE = 16
 _TIGHT = 0.04  # the interval's width, as a fraction of the median
 _STATUSES = {WrongResult: "wrong", RunTimeout: "timeout", Crashed: "crashed"}
 
@@ -39,12 +38,11 @@ def measure(
     bench: Any, points: Mapping[int, Point], known: Mapping[str, Point], effort: Effort
 ) -> Iterator[Point]:
     """Fill in the points, yielding each whenever it has changed. `known` are stored, by key."""
-    shuffle, waiting = random.Random(effort.seed).sample, []
+    shuffle = random.Random(effort.seed).sample
     order = shuffle(list(points), len(points))
-    for place, index in enumerate(order):
-        if place % _BUILT_AT_ONCE == 0:
-            with _failures_into(Point({})):  # they recur below, where it is clear whose they are
-                bench.build(order[place : place + _BUILT_AT_ONCE], set(known))
+    with _failures_into(Point({})):  # they recur below, where it is clear whose they are
+        bench.build(order, set(known))
+    for index in order:
         with _failures_into(point := points[index]):
             identity = bench.identify(index)
             vars(point).update(identity)
@@ -55,11 +53,8 @@ def measure(
             else:
                 vars(point).update(bench.check(index))
         yield point
-        if effort.interleaves:
-            waiting.append(index)
-        else:
-            yield from _rounds(bench, {index: point}, effort, shuffle)
-    yield from _rounds(bench, {index: points[index] for index in waiting}, effort, shuffle)
+    for together in [order] if effort.interleaves else [[index] for index in order]:
+        yield from _rounds(bench, {index: points[index] for index in together}, effort, shuffle)
 
 
 def _rounds(

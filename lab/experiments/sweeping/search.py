@@ -21,7 +21,7 @@ from lab.records.points import Point
 
 Measure = Callable[[Sequence[int], Effort, bool], Iterator[Point]]  # the last: all in one place
 
-_AT_ONCE = 4  # so that they can be built side by side, or go to several workers
+_AT_ONCE = 4  # so that their builds and checks can overlap, or go to several workers
 _SCREENING_RUNS = 3
 _CLEARLY_SLOW = 1.5  # times the best so far: such a point is timed only once
 _FINALISTS = 5

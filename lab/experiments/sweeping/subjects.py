@@ -18,8 +18,8 @@ from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.variants import Edits, edited, refuse_idle_macros
 from lab.jobs.census import census_of
-from lab.jobs.job import Job
-from lab.jobs.work import Work, data_in, jobs_of
+from lab.jobs.job import Job, data_of
+from lab.jobs.work import Work, data_in, is_plain_job, jobs_of
 from lab.records.plan import Plan
 
 MOST_BYTES = 128 * 2**20  # of jobs' arrays, each of which is held twice or more; or else one job
@@ -40,6 +40,7 @@ class Subject:
         self._standard: Standard | None = None
         self._counts: dict[str, Any] | None = None
         self._variants: dict[str, Work] = {}
+        self._written: set[int] = set()  # the ids of arrays
 
     @cached_property
     def digest(self) -> str:
@@ -70,9 +71,17 @@ class Subject:
             self._counts = {"flops": census.flops, "bytes": census.bytes}
         return self._counts or {}
 
-    def restore(self) -> None:
+    def restore(self, variant: Work, plan: Plan) -> None:
+        """Put back the arrays that it reads, if any variant may have written them."""
         self.last_timed = None
-        self._scratch.restore()
+        if not is_plain_job(variant):
+            return self._scratch.restore()
+        read = set()
+        for usage in prepare(variant, plan).usages:
+            arrays = {id(data_of(variant.args[i])) for i in usage.argument.positions}
+            self._written |= arrays if usage.writes else set()
+            read |= arrays if usage.reads else set()
+        return self._scratch.restore(set(map(id, data_in(variant))) - (read & self._written))
 
     @cached_property
     def _scratch(self) -> Scratch:

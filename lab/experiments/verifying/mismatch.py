@@ -11,7 +11,7 @@ from lab.records.errors import LabError
 
 # By a float's size in bytes: room for sums taken in another order, and for fused multiply-adds.
 RELATIVE_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}
-_BLOCK = 2**20
+_BLOCK = 2**17  # elements, so that the temporaries stay in a cache
 _SAMPLE = 2**16
 
 
