@@ -10,6 +10,7 @@ from jobs import add_job, spin_job
 
 import lab
 from lab.engine.auto.balancer import Balancer
+from lab.engine.auto.costs import Costs, Profile
 from lab.engine.auto.device_sets import DeviceSets
 from lab.engine.auto.tuner import Tuner
 from lab.engine.policies import State
@@ -221,3 +222,11 @@ def test_a_job_s_second_run_starts_from_what_the_first_learned():
     job = spin_job(2**16, 200)
     first, second = (lab.run(job, devices="cpu").chunks["size"] for _ in range(2))
     assert second[0] > 8 * first[0]
+
+
+def test_a_wait_for_the_host_does_not_pass_for_a_costly_part_of_the_range():
+    probe = Chunk(0, 0, 0, 256, seconds=1e-3, kernel_seconds=1e-6)
+    rest = Chunk(1, 0, 256, TOTAL - 256, seconds=3e-3, kernel_seconds=3e-3)
+    costs = Costs(Profile.even(TOTAL), {}).updated([probe, rest])
+    assert costs.profile.work_in(probe) < 1e-3
+    assert costs.devices[0].alone == pytest.approx(4e-3)

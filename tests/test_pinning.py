@@ -62,7 +62,6 @@ def test_a_partly_pinned_array_gives_the_right_answer(monkeypatch, chunks):
     assert sum(pins(run).bytes.sum() for run in runs) == 2 * 4 * (2**19 + 3)
 
 
-@pytest.mark.alone
 def test_a_job_on_arrays_that_another_has_pinned_does_not_keep_its_trial_chunks():
     first = add_job(2**21)[0]
     second, plan = replace(first), lab.Plan(devices="cpu")

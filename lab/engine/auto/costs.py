@@ -93,7 +93,14 @@ class Costs(NamedTuple):
         """After a run: speeds by the old profile, then the profile by the new speeds."""
         ordered = sorted(chunks, key=lambda chunk: chunk.offset)
         speeds = self._speeds_side_by_side(ordered)
-        upto = list(accumulate((_seconds(c) * speeds[c.device] for c in ordered), initial=0.0))
+        # A wait for the host says nothing of a chunk's items, so it is spread over all of them.
+        rates = {
+            device: speeds[device] * sum(map(_seconds, own)) / sum(map(_working_seconds, own))
+            for device, own in _by_device(ordered).items()
+        }
+        upto = list(
+            accumulate((_working_seconds(c) * rates[c.device] for c in ordered), initial=0.0)
+        )
         ends = [0.0, *(chunk.offset + chunk.size for chunk in ordered)]
         speeds = {device: speed / upto[-1] for device, speed in speeds.items()}
         return Costs(Profile(ends, [work / upto[-1] for work in upto]), self._with(speeds, chunks))
@@ -141,6 +148,10 @@ class Costs(NamedTuple):
 
 def _seconds(chunk: Chunk) -> float:
     return max(chunk.seconds, SHORTEST_SECONDS)
+
+
+def _working_seconds(chunk: Chunk) -> float:
+    return min(max(chunk.stages), chunk.seconds) or _seconds(chunk)
 
 
 def _by_device(chunks: Sequence[Chunk]) -> dict[int, list[Chunk]]:
