@@ -153,6 +153,13 @@ def test_a_required_group_size_is_used_and_enforced(pair):
         lab.run(job_of(source, 64, [x], local_size=16), devices=pair)
 
 
+def test_a_group_of_32_by_32_runs_on_every_device(pair):
+    source = "kernel void k(global int *x) { x[get_global_id(1) * 64 + get_global_id(0)] = 7; }"
+    x = np.zeros(64 * 64, np.int32)
+    lab.run(job_of(source, (64, 64), [x], local_size=(32, 32)), devices=pair, share=0.5)
+    assert (x == 7).all()
+
+
 @pytest.mark.parametrize(
     ("size", "keywords", "message"),
     [

@@ -312,3 +312,13 @@ def test_a_search_resumes_from_its_store_and_measures_nothing_again(
         assert sweep(ten(), grid, 6, **keywords).table.equals(first.table)
     assert not timed
     assert lab.load(tmp_path).table.equals(first.table)
+
+
+def test_each_timed_run_starts_from_the_given_arrays_whatever_another_variant_wrote(capfd):
+    source = """kernel void k(global int *x) {
+        if (ADDS) printf("%d,", x[0]);
+        x[0] = ADDS ? x[0] + 5 : 5;
+    }"""
+    job = lab.Job(lab.Kernel(source, options="-DADDS=0"), 1, [np.zeros(1, np.int32)])
+    lab.sweep(job, {"-DADDS": [0, 1]}, 4, devices="cpu", progress=False)
+    assert set(capfd.readouterr().out.split(",")) == {"0", ""}

@@ -8,6 +8,7 @@ only when an address or a condition needs them.
 import re
 from collections.abc import Iterator, Mapping
 from math import prod
+from numbers import Integral
 from typing import NamedTuple
 
 from lab.compiler.arithmetic import (
@@ -22,9 +23,10 @@ from lab.compiler.arithmetic import (
     truncated,
 )
 from lab.compiler.flow import Flow
-from lab.compiler.ir import BINARY, Function, Instruction, Operand, bits_of, lanes_of, split
+from lab.compiler.ir import BINARY, Function, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.linear import Form, Region, Symbol
 from lab.compiler.operations import Memory
+from lab.compiler.semantics import constant
 
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
@@ -98,20 +100,18 @@ class Evaluator:
             form = self._evaluate(instruction, arithmetic, lane)
             form = form if instruction.opcode in ("sext", "zext") else truncated(form, bits)
         else:
-            return self._constant(text, bits, lane)
+            return self._constant(operand, bits, lane)
         self._values[text, lane] = form
         return form
 
     def _unknown(self, bits: int, why: str) -> Form:
         return Form.of(Symbol(*limits(bits, True), unknown=why))
 
-    def _constant(self, text: str, bits: int, lane: int) -> Form:
-        if text.startswith(("<", "splat")):
-            parts = split(text[text.index("(" if text[0] == "s" else "<") + 1 : -1])
-            text = parts[lane % len(parts)].rpartition(" ")[2]
-        text = {"true": "1", "false": "0", "zeroinitializer": "0", "null": "0"}.get(text, text)
-        if text.lstrip("-").isdigit():
-            return Form(int(text))
+    def _constant(self, operand: Operand, bits: int, lane: int) -> Form:
+        known = constant(operand)
+        known = known[lane % len(known)] if isinstance(known, list) else known
+        if isinstance(known, Integral):
+            return Form(int(known))
         return self._unknown(bits, "a variable that may not have been set")
 
     def _parameter(self, position: int, type_: str, lane: int) -> Form:
@@ -152,7 +152,7 @@ class Evaluator:
             case "select" if operands[0].type == "i1":
                 return cases(operands[0].value, value(1), value(2))
             case "getelementptr" if all(each.type[0] != "<" for each in operands[1:]):
-                return self._address(instruction, arithmetic)
+                return self._address(instruction)
             case "extractelement" if operands[1].value.isdigit():
                 return self.value(operands[0], int(operands[1].value))
             case "insertelement" if operands[2].value.isdigit():
@@ -164,27 +164,18 @@ class Evaluator:
                 return self._load(operands[1], arithmetic, lane)
             case "call":
                 return self._call(instruction, arithmetic, lane)
-            case _ if opcode in BINARY and opcode != "icmp":
+            case _ if opcode in BINARY:
                 return arithmetic.binary(opcode, value(0), value(1))
         return arithmetic.unknown(_FROM_MEMORY if "ptr" in instruction.text else NONLINEAR)
 
-    def _address(self, instruction: Instruction, arithmetic: Arithmetic) -> Form:
-        (type_, _), base, *indices = instruction.operands
-        offset = self.value(base)
-        for depth, index in enumerate(indices):
-            if depth and type_[0] != "[" and not re.match(r"<\d", type_):
-                start, type_, _ = list(self._function.members(type_))[int(index.value)]
-                offset += start
-                continue
-            type_, bits, steps = (
-                lanes_of(type_)[1] if depth else type_,
-                bits_of(index.type),
-                self.value(index),
-            )
-            steps = (
-                self.arithmetic(instruction.block, bits).read(steps, True) if bits < 64 else steps
-            )
-            offset += steps * self._function.layout(type_)[0]
+    def _address(self, instruction: Instruction) -> Form:
+        base, fixed, strides = self._function.strides(instruction)
+        offset = self.value(base) + fixed
+        for index, stride in strides:
+            steps, bits = self.value(index), bits_of(index.type)
+            if bits < 64:
+                steps = self.arithmetic(instruction.block, bits).read(steps, True)
+            offset += steps * stride
         return offset
 
     def _load(self, pointer: Operand, arithmetic: Arithmetic, lane: int) -> Form:

@@ -16,7 +16,7 @@ from lab.compiler.evaluator import Launch
 from lab.compiler.ir import NAMES, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.operations import Operation
 from lab.compiler.reading import Reading
-from lab.compiler.semantics import FLOATS, constant, function_of, operands_of
+from lab.compiler.semantics import FLOATS, constant, function_of
 
 WARP = 32  # neighbouring work-items that are sampled together
 ROOT_SHIFT = 48  # a pointer is its parameter's position plus one, shifted so, plus an offset
@@ -173,11 +173,11 @@ class Sample:
         return lambda: value
 
     def _computation(self, instruction: Instruction) -> Getter:
-        opcode, operands = instruction.opcode, operands_of(instruction)
+        opcode, operands = instruction.opcode, instruction.operands
         if (accesses := self._accesses.get(instruction)) and not accesses[0].writes:
             return self._load(accesses[0])
         if opcode == "getelementptr":
-            return self._element(*operands)
+            return self._element(instruction)
         getters = [self._getter(each) for each in operands if each.value]
         if opcode in ("extractelement", "insertelement", "shufflevector"):
             return lambda: _rearranged(opcode, *(get() for get in getters))
@@ -201,17 +201,10 @@ class Sample:
             return None
         return lambda d: known[name][d] if not d.ndim and 0 <= d < 3 else None
 
-    def _element(self, pointee: Operand, base: Operand, *indices: Operand) -> Getter:
-        type_, fixed, sizes = pointee.type, 0, [1]
-        getters = [self._getter(base)]
-        for depth, index in enumerate(indices):
-            if depth and lanes_of(type_)[1] == type_:
-                start, type_, _ = list(self._function.members(type_))[int(index.value)]
-                fixed += start
-            else:
-                type_ = lanes_of(type_)[1] if depth else type_
-                getters.append(self._getter(index))
-                sizes.append(self._function.layout(type_)[0])
+    def _element(self, instruction: Instruction) -> Getter:
+        base, fixed, strides = self._function.strides(instruction)
+        getters = [self._getter(base), *(self._getter(index) for index, _ in strides)]
+        sizes = [1, *(stride for _, stride in strides)]
 
         def address(*parts: Any) -> Any:
             return sum(map(np.multiply, parts, sizes), fixed)

@@ -42,9 +42,9 @@ class Instruction(NamedTuple):
         if self.opcode == "call":
             call = _CALLEE.search(self.text)
             return [operand(part) for part in split(call[2])] if call else []
-        text = self.text.split(" ", 1)[1] if self.opcode in ("icmp", "atomicrmw") else self.text
-        first, *others = split(text)
-        if self.opcode in BINARY:
+        has_predicate = self.opcode in ("icmp", "fcmp", "atomicrmw")
+        first, *others = split(self.text.split(" ", 1)[1] if has_predicate else self.text)
+        if self.opcode in (*BINARY, *FLOAT_ARITHMETIC, "icmp", "fcmp"):
             return [operand(first), Operand(operand(first).type, others[0])]
         if self.opcode in CASTS:
             return [operand(first.rpartition(" to ")[0])]
@@ -80,8 +80,12 @@ class Instruction(NamedTuple):
         return [(value, block) for value, block in pairs]
 
 
-BINARY = frozenset("add sub mul shl lshr ashr sdiv udiv srem urem and or xor icmp".split())  # noqa: SIM905
-CASTS = frozenset("sext zext trunc bitcast addrspacecast ptrtoint inttoptr fptosi fptoui".split())  # noqa: SIM905
+BINARY = frozenset("add sub mul shl lshr ashr sdiv udiv srem urem and or xor".split())  # noqa: SIM905
+FLOAT_ARITHMETIC = ("fadd", "fsub", "fmul", "fdiv", "frem")
+CASTS = (
+    "sext", "zext", "trunc", "bitcast", "addrspacecast", "ptrtoint", "inttoptr", "fptosi", "fptoui",
+    "sitofp", "uitofp", "fpext", "fptrunc",
+)  # fmt: skip
 
 
 class Function:
@@ -158,6 +162,19 @@ class Function:
             yield offset, member, alignment
             offset += size
         yield offset + -offset % widest, "", widest
+
+    def strides(self, address: Instruction) -> tuple[Operand, int, list[tuple[Operand, int]]]:
+        """A `getelementptr` as its base, a fixed offset, and each index with its bytes a step."""
+        (type_, _), base, *indices = address.operands
+        fixed, strides = 0, []
+        for depth, index in enumerate(indices):
+            if depth and lanes_of(type_)[1] == type_:
+                start, type_, _ = list(self.members(type_))[int(index.value)]
+                fixed += start
+            else:
+                type_ = lanes_of(type_)[1] if depth else type_
+                strides.append((index, self.layout(type_)[0]))
+        return base, fixed, strides
 
     def scalars(self, type_: str) -> Iterator[str]:
         """The types of the numbers in a type. A union shows only its widest member."""

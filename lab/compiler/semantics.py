@@ -11,11 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from lab.compiler.ir import Instruction, Operand, bits_of, lanes_of, split, split_type
+from lab.compiler.ir import (
+    CASTS,
+    FLOAT_ARITHMETIC,
+    Instruction,
+    Operand,
+    bits_of,
+    lanes_of,
+    split,
+)
 
 FLOATS = {"half": np.float16, "float": np.float32, "double": np.float64}
-_ARITHMETIC = ("fadd", "fsub", "fmul", "fdiv", "frem")
-_CASTS = ("sitofp", "uitofp", "fpext", "fptrunc")
 _BINARY = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "and": np.bitwise_and,
     "or": np.bitwise_or, "xor": np.bitwise_xor, "shl": np.left_shift, "ashr": np.right_shift,
@@ -47,20 +53,11 @@ _OPERATIONS = {
 }  # fmt: skip
 
 
-def operands_of(instruction: Instruction) -> list[Operand]:
-    """Also for floats, of which `Instruction` knows only that they are not integers."""
-    opcode, text = instruction.opcode, instruction.text
-    if opcode in (*_ARITHMETIC, "fcmp"):
-        type_, rest = split_type(text.partition(" ")[2] if opcode == "fcmp" else text)
-        return [Operand(type_, value) for value in split(rest)]
-    return instruction._replace(opcode="trunc" if opcode in _CASTS else opcode).operands
-
-
 def operations_of(instruction: Instruction) -> tuple[int, str]:
     """How many floating-point operations it is, and on which type."""
-    if instruction.opcode not in (*_ARITHMETIC, "call"):
+    if instruction.opcode not in (*FLOAT_ARITHMETIC, "call"):
         return 0, ""
-    name, operands = _PREFIX.sub("", instruction.callee[0]), operands_of(instruction)
+    name, operands = _PREFIX.sub("", instruction.callee[0]), instruction.operands
     lanes, element = lanes_of(operands[0].type) if operands else (0, "")
     is_one = instruction.opcode != "call" or _ONE_OPERATION.fullmatch(name)
     each, more = (1, 0) if is_one else _OPERATIONS.get(name, (0, 0))
@@ -70,12 +67,10 @@ def operations_of(instruction: Instruction) -> tuple[int, str]:
 def function_of(instruction: Instruction) -> Callable[..., Any] | None:
     """What it does to each lane of its operands, if it works lane by lane and is known."""
     opcode, (name, letters) = instruction.opcode, instruction.callee
-    operands = operands_of(instruction)
+    operands = instruction.operands
     if not operands:
         return None
-    is_cast = " to " in instruction.text and opcode != "call"
-    result = instruction.text.rpartition(" to ")[2] if is_cast else instruction.type
-    given, result = lanes_of(operands[0].type)[1], lanes_of(result)[1]
+    given, result = lanes_of(operands[0].type)[1], lanes_of(instruction.type)[1]
     word, is_unsigned = instruction.text.partition(" ")[0], False
     function: Any
     if opcode in ("icmp", "fcmp"):
@@ -90,7 +85,7 @@ def function_of(instruction: Instruction) -> Callable[..., Any] | None:
         function = np.where
     elif opcode == "sext" and given == "i1":
         function = lambda value: -np.int64(value)  # noqa: E731
-    elif is_cast or opcode == "freeze":
+    elif opcode in CASTS or opcode == "freeze":
         is_reading_bits = opcode == "bitcast" and not result.startswith("ptr")
         function, is_unsigned = None if is_reading_bits else _same, opcode in ("zext", "uitofp")
     else:
