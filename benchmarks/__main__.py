@@ -32,7 +32,7 @@ def main(
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     device: Annotated[
         str | None,
-        typer.Option(help="For workloads, chains, findings, tuning, capture: only this."),
+        typer.Option(help="For workloads, chains, findings, tuning, capture, layer: only this."),
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the random plans of findings.")] = 2,
     cache: Annotated[
@@ -62,6 +62,7 @@ def main(
         "scaling": lambda: overhead.scaling(report),
         "findings": lambda: advice.random_plans(report, device or "pair", seed),
         "capture": lambda: tracing.tracing(report, device or "all"),
+        "layer": lambda: tracing.layer(report, device or "all"),
         "chains": lambda: chains.chains(report, device),
         "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),

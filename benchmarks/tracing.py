@@ -1,19 +1,27 @@
 """What capturing costs, and how reading a trace grows with its length."""
 
+import subprocess
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import pyopencl as cl
 
 import lab
 from benchmarks import memory
+from benchmarks.c_programs import built
 from benchmarks.race import Contestant, race
 from benchmarks.report import Report
 from lab.devices.discovery import Device
+from lab.devices.quirks import users_own_environment
+from lab.results.capture import capture_executable
 
 _MILLION = 10**6
+_LOOP = Path(__file__).with_name("empty_kernels.c")
+_C_LOOPS = ((100_000, 10_000), (20_000, 1))  # launches in all, and between two waits
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 
 
@@ -28,8 +36,30 @@ def tracing(report: Report, devices: str) -> None:
             }
             timings, what = race(runners, rounds=9, patience=2), f"{count:,} empty kernels"
             report.times(f"{what}, {device.kind}", timings)
-            ratio = timings["captured"].median / timings["plain"].median
-            report.target(f"{what}, {device.kind}: captured ÷ plain", ratio, "≤", 2)
+            ratio = timings["captured"].median / timings["plain, profiling on"].median
+            report.target(f"{what}, {device.kind}: captured ÷ profiling on", ratio, "≤", 1.4)
+
+
+def layer(report: Report, devices: str) -> None:
+    """The loop times itself, and its timeline must have every launch."""
+    with TemporaryDirectory() as folder:
+        program, result = built(_LOOP, Path(folder)), Path(folder, "seconds")
+        for device, (count, batch) in product(lab.devices(devices), _C_LOOPS):
+            command, seconds = [str(program), device.name, str(count), str(batch), str(result)], {}
+            for is_captured in (False, True) * 7:
+                if is_captured:
+                    captured, _ = capture_executable(command, False, 1)
+                    assert (
+                        captured.timeline.spans.query("kind == 'kernel'").valid.sum() == count + 1
+                    )
+                else:
+                    with users_own_environment():
+                        subprocess.run(command, check=True)
+                seconds.setdefault(is_captured, []).append(float(result.read_text()) / count)
+            plain, watched = map(median, seconds.values())
+            what = f"C, waiting after each {batch:,}, {device.kind}"
+            report.say(f"{what}: {1e6 * watched:.2f} µs a launch, against {1e6 * plain:.2f}.")
+            report.target(f"{what}: captured ÷ profiling on", watched / plain, "≤", 1.2)
 
 
 def million(report: Report) -> None:

@@ -25,7 +25,7 @@ from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Chunk
 from lab.records.units import format_seconds, format_size, parse_size
 from lab.results.buffer import Buffer
-from lab.results.capture import capture, span
+from lab.results.capture import Capture, capture, span
 from lab.results.diff import diff
 from lab.results.loading import load
 from lab.results.run import Run, run
@@ -40,6 +40,7 @@ __all__ = [
     "STEP",
     "Buffer",
     "BuildError",
+    "Capture",
     "Chain",
     "Chunk",
     "Comparison",

@@ -14,16 +14,20 @@ from typing import Annotated, Any
 import typer
 
 import lab
+from lab.capture.journal import SNAPSHOT_LIMIT
 from lab.devices.discovery import NO_DEVICE
 from lab.engine.execute import plan_for
 from lab.experiments import health
+from lab.experiments.programs import capture_program
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
 from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.jobs.work import Work
+from lab.records.capturefolder import is_capture, make_folder
 from lab.records.errors import trying_to
 from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
+from lab.results.capture import load_capture
 from lab.results.timeline import load_timeline
 
 app = typer.Typer(
@@ -116,32 +120,64 @@ def run_job(
         print(lab.verify(job, **plan))
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 def capture(
-    script: Annotated[Path, typer.Argument(help="A Python program that uses pyopencl.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="For the program.")] = None,
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PROGRAM [ARGUMENTS]", help="An executable, a Python script, or -m MODULE."
+        ),
+    ],
+    jobs: Annotated[
+        Path | None, typer.Option(help="Keep the launches as jobs in this folder, for lab.load.")
+    ] = None,
+    snapshot_limit: Annotated[
+        str, typer.Option(help="The most bytes of data to keep for --jobs.")
+    ] = lab.format_size(SNAPSHOT_LIMIT),
     trace: TraceFile = None,
     plot: PlotFile = None,
 ) -> None:
-    """Run a pyopencl program as it is, and show its timeline and findings."""
+    """Run an OpenCL program as it is, show its timeline and findings, and exit as it did."""
+    command, later = _without_own_options(command)
+    trace, plot = later.get("--trace", trace), later.get("--plot", plot)
     _check_folders(trace, plot)
-    _make_importable(script)
-    sys.argv = [str(script), *(arguments or [])]
-    try:
-        with lab.capture(script.name) as captured:
-            runpy.run_path(str(script), run_name="__main__")
-    finally:  # what led up to a failure is worth seeing too
-        _report(captured.timeline, trace, plot)
+    if jobs:
+        make_folder(jobs := jobs.expanduser().absolute())
+    trace, plot = (path and path.absolute() for path in (trace, plot))  # the program may chdir
+    captured, status = capture_program(command, bool(jobs), snapshot_limit)
+    if jobs:
+        captured.save(jobs)
+    _report(captured.timeline, trace, plot)
+    if jobs:
+        reasons = captured.launches.reason
+        print(f"{(reasons == '').sum()} of {len(reasons)} launch(es) are jobs in {jobs}.")
+    raise typer.Exit(status)
+
+
+def _without_own_options(command: list[str]) -> tuple[list[str], dict[str, Path]]:
+    """--trace and --plot may also follow the program, unless -- comes before them."""
+    words, rest, own = iter(command), list[str](), {}
+    for word in words:
+        option, equals, value = word.partition("=")
+        if word == "--":
+            rest += words
+        elif option not in ("--trace", "--plot"):
+            rest.append(word)
+        elif value := value if equals else next(words, ""):
+            own[option] = Path(value)
+        else:
+            raise lab.LabError(f"{option} needs a file's name.")
+    return rest, own
 
 
 @app.command()
 def explain(
-    file: Annotated[Path, typer.Argument(help="A trace: the lab's, or the Intercept Layer's.")],
+    file: Annotated[Path, typer.Argument(help="A trace, or a capture's folder.")],
     plot: PlotFile = None,
 ) -> None:
     """Show a saved trace's timeline and findings."""
     _check_folders(plot)
-    _report(load_timeline(file), None, plot)
+    _report(load_capture(file).timeline if is_capture(file) else load_timeline(file), None, plot)
 
 
 @app.command()
@@ -231,18 +267,13 @@ def _report(timeline: lab.Timeline, trace: Path | None, plot: Path | None) -> No
             raise lab.LabError(f"Cannot write {plot}: {error}") from error
 
 
-def _make_importable(script: Path) -> None:
-    """Its neighbours, as `python script.py` would."""
-    if not script.is_file():
-        raise lab.LabError(f"There is no file {script}.")
-    sys.path.insert(0, str(script.parent))
-
-
 def _job(workload: str, n: str | None) -> Work:
     if not workload.lower().endswith(".py"):
         return lab.workload(workload, n)
     path = Path(workload)
-    _make_importable(path)
+    if not path.is_file():
+        raise lab.LabError(f"There is no file {path}.")
+    sys.path.insert(0, str(path.parent))  # its neighbours, as for `python job.py`
     job = runpy.run_path(workload).get("job")
     if callable(job):
         job = job(lab.parse_size(n)) if n else job()

@@ -1,13 +1,16 @@
 """The `%%lab` cell magic. `import lab` in IPython registers it, as does `%load_ext lab`."""
 
+import ast
+from contextlib import suppress
 from typing import Any
 
+from lab.capture.session import profile_new_queues
 from lab.records.errors import LabError
 from lab.results.capture import capture
 
 
 def register(shell: Any) -> None:
-    def lab(line: str, cell: str) -> None:
+    def lab(line: str, cell: str) -> object:
         """Capture the cell's pyopencl calls, and show the timeline and its findings.
 
         `%%lab name` also keeps the timeline in that variable.
@@ -17,12 +20,37 @@ def register(shell: Any) -> None:
         name = line.strip()
         if name and not name.isidentifier():
             raise LabError(f"%%lab takes a variable's name for the timeline, not {name!r}.")
-        code = shell.transform_cell(cell)
-        compiled = shell.compile(code, shell.compile.cache(code), "exec")
+        statements, last = _compiled(shell, cell)
         with capture("The cell") as captured:
-            exec(compiled, shell.user_global_ns, shell.user_ns)
+            exec(statements, shell.user_global_ns, shell.user_ns)
+            value = eval(last, shell.user_global_ns, shell.user_ns)
         if name:
             shell.user_ns[name] = captured.timeline
         display(captured.timeline, captured.timeline.explain())
+        return value
+
+    def lab_profiling(line: str) -> None:
+        """`%lab_profiling off` leaves new queues as they are asked for. It starts as `on`."""
+        if line.strip() not in ("on", "off"):
+            raise LabError(f"%lab_profiling takes on or off, not {line.strip()!r}.")
+        profile_new_queues(line.strip() == "on")
 
     shell.register_magic_function(lab, "cell", "lab")
+    shell.register_magic_function(lab_profiling, "line", "lab_profiling")
+    with suppress(LabError):  # inside a capture, which profiles them itself
+        profile_new_queues(True)
+
+
+def _compiled(shell: Any, cell: str) -> tuple[Any, Any]:
+    """Its statements, and apart from them the expression that it ends with."""
+    blank_lines = len(cell) - len(cell.lstrip("\n"))  # which IPython drops
+    code = "\n" * (1 + blank_lines) + shell.transform_cell(cell)  # and one for the magic's own
+    file = shell.compile.cache(code, _cell_number(shell))
+    tree = shell.compile.ast_parse(code, file)
+    has_value = tree.body and isinstance(tree.body[-1], ast.Expr)
+    last = ast.Expression(tree.body.pop().value) if has_value else "None"
+    return shell.compile(tree, file, "exec"), shell.compile(last, file, "eval")
+
+
+def _cell_number(shell: Any) -> int:
+    return len(shell.history_manager.input_hist_raw) - 1

@@ -35,3 +35,10 @@ def pair(request):
 def able():
     device = next((device for device in lab.devices() if device.max_device_events), None)
     return device or pytest.skip("no device here has device-side enqueue")
+
+
+@pytest.fixture(params=["pocl", "intel", "gpu"])
+def device(request):
+    """One device of each driver."""
+    wanted = (d for d in lab.devices() if request.param in (d.driver.lower(), d.kind))
+    return next(wanted, None) or pytest.skip(f"this machine has no {request.param} device")

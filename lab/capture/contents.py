@@ -5,18 +5,38 @@ summed as well: the 2nd, 3rd, 5th, 9th time and so on. The data counts as unchan
 two such sums were taken and all agree.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 
+from lab.capture.programs import Unit
 from lab.records.trace import OTHER_ARRAY
 
 _FEWEST_BYTES = 2**12  # a smaller upload costs no more than any other command
 _SAMPLED_WORDS = 256
 _MOST_CONTENTS, _RECENT_DOWNLOADS = 10_000, 16
 
-Sample = tuple[int, int]
+
+class HostData(NamedTuple):
+    """`sample` is false if the bytes are not known. `sum` may give None for the same reason."""
+
+    address: object
+    size: int
+    sample: object
+    sum: Callable[[], int | None]
+
+    @classmethod
+    def of(cls, memory: Any, has_arrived: bool = True) -> "HostData":
+        host = memory if isinstance(memory, np.ndarray) else np.asarray(memoryview(memory))
+        if not (has_arrived and host.flags.forc) or host.dtype.hasobject:
+            return cls(host.ctypes.data, host.nbytes, None, lambda: None)
+        raw = np.asarray(host).ravel("K").view(np.uint8)
+        words = raw[: raw.size // 8 * 8].view(np.uint64)
+        sampled = words[:: words.size // _SAMPLED_WORDS | 1].tobytes() + raw[-8:].tobytes()
+        return cls(host.ctypes.data, raw.size, (raw.size, crc32(sampled)), lambda: int(words.sum()))
 
 
 @dataclass(eq=False)
@@ -35,56 +55,47 @@ class Contents:
 
     def __init__(self) -> None:
         self._seen: dict[object, Content] = {}
-        self._numbers: dict[int, int] = {}  # of the arrays, by address
+        self._numbers: dict[object, int] = {}  # of the arrays, by address
         self._count = 0
-        self._came_down: dict[int, Sample] = {}  # by address, what the latest downloads left there
+        self._came_down: dict[object, object] = {}  # by address, the latest downloads' samples
 
-    def downloaded(self, host: np.ndarray, has_arrived: bool) -> str:
-        address = host.ctypes.data
-        self._came_down.pop(address, None)
-        if has_arrived and host.flags.forc:
-            self._came_down[address] = _sample(host)
+    def downloaded(self, host: HostData) -> str:
+        self._came_down.pop(host.address, None)
+        if host.sample:
+            self._came_down[host.address] = host.sample
             if len(self._came_down) > _RECENT_DOWNLOADS:
                 self._came_down.pop(next(iter(self._came_down)), None)
-        return self._name(address)
+        return self._name(host.address)
 
-    def uploaded(self, host: np.ndarray) -> tuple[str, Content | None]:
-        address = host.ctypes.data
-        if not host.flags.forc:
+    def uploaded(self, host: HostData) -> tuple[str, Content | None]:
+        address, size, sample, total = host
+        if not sample:
             return self._name(address), None
-        sample = _sample(host)
         source = next((at for at, own in list(self._came_down.items()) if own == sample), None)
         if source is None and address in self._came_down:
             self._came_down.pop(address, None)
             self._numbers.pop(address, None)  # the host has put other data there
         name = self._name(source or address)
-        if host.nbytes < _FEWEST_BYTES or not (content := self._content(sample)):
+        if size < _FEWEST_BYTES or not (content := self._content(sample)):
             return name, None
-        if content.uploads.bit_count() == 1 and len(set(content.sums)) < 2:
-            content.sums.append(int(_words(host).sum()))
+        is_due = content.uploads.bit_count() == 1 and len(set(content.sums)) < 2
+        if is_due and (found := total()) is not None:
+            content.sums.append(found)
         content.uploads += 1
         return name, content
 
-    def built(self, text: str, options: str) -> Content | None:
-        if content := self._content(hash((text, options))):
+    def built(self, what: str, units: Sequence[Unit]) -> Content | None:
+        key = hash((what, *((unit.text, unit.options) for unit in units)))
+        if content := units and all(unit.text for unit in units) and self._content(key):
             content.sums = [0, 0]  # the whole of it is known
-        return content
+        return content or None
 
     def _content(self, key: object) -> Content | None:
         if len(self._seen) < _MOST_CONTENTS:
             self._seen.setdefault(key, Content(len(self._seen) + 1))
         return self._seen.get(key)
 
-    def _name(self, address: int) -> str:
+    def _name(self, address: object) -> str:
         if address not in self._numbers and self._count < _MOST_CONTENTS:
             self._count = self._numbers[address] = self._count + 1
         return f"array {self._numbers[address]}" if address in self._numbers else OTHER_ARRAY
-
-
-def _words(host: np.ndarray) -> np.ndarray:
-    return host.ravel("K").view(np.uint8)[: host.nbytes // 8 * 8].view(np.uint64)
-
-
-def _sample(host: np.ndarray) -> Sample:
-    words, tail = _words(host), host.ravel("K").view(np.uint8)[-8:]
-    return host.nbytes, crc32(words[:: words.size // _SAMPLED_WORDS | 1].tobytes() + tail.tobytes())

@@ -1,240 +1,280 @@
 """Stand-ins for pyopencl's calls that note each on a log, and otherwise change nothing."""
 
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import lru_cache, wraps
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import starmap, zip_longest
 from operator import mul
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 from pyopencl import _cl
 
-from lab.capture.event_log import EventLog, Label
-from lab.capture.patching import ClassStandIn, patched
+from lab.capture.contents import Content, HostData
+from lab.capture.log import BLOCKED_SECONDS, Label, Log
+from lab.capture.patching import Function, Wrappers
+from lab.capture.places import Places
+from lab.capture.programs import Built, Unit, title_of
+from lab.capture.queues import QueueLane
+from lab.capture.transfers import COMMANDS, arguments_of, transfer_of
 from lab.devices.discovery import describe
-from lab.records.trace import NEW_BUFFERS
+from lab.records.trace import NEW_BUFFERS, Sizes
 
-Function = Callable[..., Any]
-
-_UNSIZED = (sys.maxsize, "")
-# A command's kind, and the place and keyword of the argument that tells its size.
-_TRANSFERS = {
-    "_enqueue_write_buffer": ("upload", 1, "hostbuf"),
-    "_enqueue_write_buffer_rect": ("upload", 4, "region"),
-    "_enqueue_write_image": ("upload", 3, "hostbuf"),
-    "_enqueue_read_buffer": ("download", 1, "hostbuf"),
-    "_enqueue_read_buffer_rect": ("download", 4, "region"),
-    "_enqueue_read_image": ("download", 3, "hostbuf"),
-    "_enqueue_copy_buffer": ("copy", 2, "byte_count"),
-    "_enqueue_copy_buffer_rect": ("copy", 4, "region"),
-    "_enqueue_copy_image": ("copy", *_UNSIZED),
-    "_enqueue_copy_image_to_buffer": ("copy", *_UNSIZED),
-    "_enqueue_copy_buffer_to_image": ("copy", *_UNSIZED),
-    "_enqueue_svm_memcpy": ("copy", *_UNSIZED),
-    "enqueue_migrate_mem_objects": ("copy", *_UNSIZED),
-    "_enqueue_fill_buffer": ("fill", 3, "size"),
-    "_enqueue_svm_memfill": ("fill", 2, "byte_count"),
-    "enqueue_fill_image": ("fill", *_UNSIZED),
-    "enqueue_map_buffer": ("map", *_UNSIZED),
-    "enqueue_map_image": ("map", *_UNSIZED),
-    "_enqueue_svm_map": ("map", *_UNSIZED),
-    "_enqueue_svm_unmap": ("map", *_UNSIZED),
-}
-_BLOCKED_SECONDS = 50e-6  # a call that took longer did more than enqueue
+_UNPROFILED = (
+    "A queue made before the capture has no profiling, so its commands are missing. Make it inside "
+    "`with lab.capture():`, or with properties=cl.command_queue_properties.PROFILING_ENABLE."
+)
 
 
-def intercepting(log: EventLog) -> AbstractContextManager[None]:
-    names = {
-        name: _transfer(log, name, *how) for name, how in _TRANSFERS.items() if hasattr(_cl, name)
-    }
-    names["enqueue_nd_range_kernel"] = _kernel(log, _cl.enqueue_nd_range_kernel)
-    names["wait_for_events"] = _timed(log, _cl.wait_for_events, "wait", "wait_for_events")
-    makers = {
-        "CommandQueue": _timed(log, _profiled(log, cl.CommandQueue), "setup", "queue"),
-        "Context": _timed(log, cl.Context, "setup", "context"),
-        "Buffer": _buffer(log, cl.Buffer),
-    }
-    names |= {name: ClassStandIn(getattr(_cl, name), make) for name, make in makers.items()}
-    methods = {
-        (cl.Event, "wait"): _timed(log, cl.Event.wait, "wait", "event.wait"),
-        (cl.CommandQueue, "finish"): _timed(log, cl.CommandQueue.finish, "wait", "queue.finish"),
-        (cl.Program, "build"): _build(log, cl.Program.build),
-        (cl.MemoryMap, "release"): _unmap(log, cl.MemoryMap.release),
-    }
-    return patched({name: (getattr(_cl, name), each) for name, each in names.items()}, methods)
+def with_profiling(original: Function) -> Function:
+    """For `CommandQueue.__init__`."""
+
+    def make(queue: Any, context: Any, device: Any = None, properties: Any = 0) -> Any:
+        flag = cl.command_queue_properties.PROFILING_ENABLE
+        if not isinstance(properties, Iterable):
+            return original(queue, context, device, int(properties or 0) | flag)
+        listed, key = list(map(int, properties)), cl.queue_properties.PROPERTIES
+        given = dict(zip(listed[::2], listed[1::2], strict=False))
+        given[key] = given.get(key, 0) | flag
+        return original(queue, context, device, [part for pair in given.items() for part in pair])
+
+    return make
 
 
-def _kernel(log: EventLog, original: Function) -> Function:
-    """Written out in full, since it may be called every few microseconds."""
-
-    @lru_cache(maxsize=256)
-    def label_of(kernel: cl.Kernel, global_size: Any, local_size: Any, in_groups: bool) -> int:
-        name, local = kernel.function_name, local_size and tuple(map(int, local_size))
-        sizes = tuple(map(int, global_size))
-        if in_groups and local:
-            sizes = tuple(starmap(mul, zip_longest(sizes, local, fillvalue=1)))
-        if name not in log.sources:
-            log.note_source(kernel.get_info(cl.kernel_info.PROGRAM), [name])
-        return log.labels[Label("kernel", name, "", sizes, local or None)]
-
-    latest: tuple[Any, ...] = (None,) * 6  # a loop mostly repeats its last launch
-
-    def enqueue(
-        queue: cl.CommandQueue,
-        kernel: cl.Kernel,
-        global_work_size: Any,
-        local_work_size: Any,
-        *args: Any,
-        **keywords: Any,
-    ) -> Any:
-        nonlocal latest
-        before = perf_counter()
-        event = original(queue, kernel, global_work_size, local_work_size, *args, **keywords)
-        after = perf_counter()
-        if log.is_on:
-            last_queue, last_kernel, last_size, last_local, lane, label = latest
-            if not (
-                queue is last_queue
-                and kernel is last_kernel
-                and global_work_size is last_size
-                and local_work_size is last_local
-            ):
-                size = tuple(global_work_size)
-                local = None if local_work_size is None else tuple(local_work_size)
-                in_groups = bool(args[2] if len(args) > 2 else keywords.get("g_times_l"))
-                lane = log.lanes.get(queue.int_ptr) or log.lane(queue)
-                label = label_of(kernel, size, local, in_groups)
-                latest = queue, kernel, size, local, lane, label
-            if lane.is_profiled:
-                lane.pending.append((event, before, after, label, 0))
-                if len(lane.pending) > lane.harvest_at:
-                    lane.harvest()
-        return event
-
-    return enqueue
+def sizes_of(global_size: Any, local_size: Any, in_groups: bool) -> tuple[tuple[int, ...], Sizes]:
+    sizes, local = tuple(map(int, global_size)), local_size and tuple(map(int, local_size))
+    if in_groups and local:
+        sizes, local = zip(*zip_longest(sizes, local, fillvalue=1), strict=True)
+        sizes = tuple(starmap(mul, zip(sizes, local, strict=True)))
+    return sizes, local or None
 
 
-def _note(
-    log: EventLog, queue: Any, event: Any, label: Label, size: int, before: float, after: float
-) -> None:
-    if after - before > _BLOCKED_SECONDS:
-        log.phase("wait", " ".join(dict.fromkeys(label[:2])), before)
-    lane = log.lane(queue)
-    if lane.is_profiled:
-        # A reference of our own: dropping a copy's event waits for it, and the user's code may
-        # count on that.
-        own = cl.Event.from_int_ptr(event.int_ptr, retain=True)
-        lane.pending.append((own, before, after, log.labels[label], size))
-        if len(lane.pending) > lane.harvest_at:
-            lane.harvest()
+class Interception:
+    """Each method that takes an `original` makes its stand-in."""
 
+    def __init__(self, log: Log) -> None:
+        self.log, self._here, self._lock = log, Places().here, threading.Lock()
+        self._lanes: dict[int, QueueLane] = {}  # by address, which the lane keeps in use
+        self._kept_programs: list[cl.Program] = []  # so that `program_of` can find them
 
-def _transfer(log: EventLog, function: str, kind: str, place: int, keyword: str) -> Function:
-    original = getattr(_cl, function)
-    title = function.strip("_").removeprefix("enqueue_").replace("_", " ")
+    def wrappers(self) -> Wrappers:
+        queue = partial(self._timed, "setup", "queue")
+        wrappers: dict[tuple[Any, str], Callable[[Function], Function]] = {
+            (_cl, "enqueue_nd_range_kernel"): self._kernel,
+            (_cl, "wait_for_events"): partial(self._timed, "wait", "wait_for_events"),
+            (cl.Event, "wait"): partial(self._timed, "wait", "event.wait"),
+            (cl.CommandQueue, "finish"): partial(self._timed, "wait", "queue.finish"),
+            (cl.CommandQueue, "__init__"): lambda original: queue(with_profiling(original)),
+            (cl.Context, "__init__"): partial(self._timed, "setup", "context"),
+            (cl.Buffer, "__init__"): partial(self._memory, "buffer", 3),
+            (cl.Image, "__init__"): partial(self._memory, "image", 5),
+            (cl.Program, "build"): partial(self._build, "build"),
+            (cl.Program, "compile"): partial(self._build, "compile"),
+            (cl, "link_program"): partial(self._build, "link"),
+            (cl.MemoryMap, "release"): self._unmap,
+        }
+        if hasattr(cl, "SVMAllocation"):
+            wrappers[cl.SVMAllocation, "__init__"] = partial(self._memory, "SVM", 0)
+        return wrappers | {(_cl, name): partial(self._transfer, name) for name in COMMANDS}
 
-    def enqueue(queue: cl.CommandQueue, *args: Any, **keywords: Any) -> Any:
-        before = perf_counter()
-        result = original(queue, *args, **keywords)
-        after = perf_counter()
-        if log.is_on:
-            told: Any = args[place] if place < len(args) else keywords.get(keyword)
-            name, size, event, content = title, 0, result, None
-            if isinstance(result, tuple):
-                size, event = result[0].nbytes, result[1]
-            elif keyword == "hostbuf":
-                host = _as_array(told)
-                size = host.nbytes
-                if kind == "upload":
-                    name, content = log.contents.uploaded(host)
+    def phase(
+        self, kind: str, name: str, start: float, size: int = 0, content: Content | None = None
+    ) -> None:
+        """Host work that ends now."""
+        end, thread = perf_counter(), threading.current_thread()
+        lane = "host" if thread is threading.main_thread() else thread.name
+        if self.log.is_on:
+            label = Label(kind, name, lane, content=content, place=self._here())
+            self.log.phase(label, start, end, size)
+
+    def program_of(self, kernel: cl.Kernel) -> Built:
+        """One that was built before the capture began is as its driver remembers it."""
+        programs = self.log.programs
+        try:
+            program = kernel.get_info(cl.kernel_info.PROGRAM)
+        except cl.Error:  # Intel forgets a program that only its kernels refer to
+            return Built([])
+        built = programs.by_address.get(program.int_ptr) or Built([_unit_of(program)])
+        programs.by_address[program.int_ptr] = programs.by_kernel[kernel.function_name] = built
+        return built
+
+    def _lane(self, queue: cl.CommandQueue) -> QueueLane:
+        with self._lock:
+            if queue.int_ptr not in self._lanes:
+                lane = self._lanes[queue.int_ptr] = QueueLane(queue, len(self._lanes))
+                if lane.is_profiled:
+                    self.log.lanes.append(lane)
                 else:
-                    name = log.contents.downloaded(host, event.command_execution_status == 0)
-            elif told is not None and np.min(told) >= 0:
-                size = int(np.prod(told))
-            elif function == "_enqueue_copy_buffer":
-                size = min(memory.size for memory in args[:2])
-            _note(log, queue, event, Label(kind, name, content=content), size, before, after)
-        return result
+                    self.log.notes.append(_UNPROFILED)
+                    warnings.warn(_UNPROFILED, stacklevel=4)
+            return self._lanes[queue.int_ptr]
 
-    return enqueue
+    def _kernel(self, original: Function) -> Function:
+        """Written out in full, since it may be called every few microseconds."""
+        log, here = self.log, self._here
 
+        @lru_cache(maxsize=256)
+        def label_of(kernel: cl.Kernel, size: Any, local: Any, in_groups: bool, place: str) -> int:
+            self.program_of(kernel)
+            sizes = sizes_of(size, local, in_groups)
+            return log.labels[Label("kernel", kernel.function_name, "", *sizes, place=place)]
 
-def _as_array(memory: Any) -> np.ndarray:
-    return memory if isinstance(memory, np.ndarray) else np.asarray(memoryview(memory))
+        latest: tuple[Any, ...] = (None,) * 7  # a loop mostly repeats its last launch
 
-
-def _unmap(log: EventLog, original: Function) -> Function:
-    def release(mapped: Any, queue: Any = None, wait_for: Any = None) -> Any:
-        before = perf_counter()
-        event = original(mapped, queue, wait_for)
-        _note(log, event.command_queue, event, Label("map", "unmap"), 0, before, perf_counter())
-        return event
-
-    return release
-
-
-def _timed(log: EventLog, original: Function, kind: str, name: str) -> Function:
-    def call(*args: Any, **keywords: Any) -> Any:
-        start = perf_counter()
-        try:
-            return original(*args, **keywords)
-        finally:
+        def enqueue(
+            queue: cl.CommandQueue,
+            kernel: cl.Kernel,
+            global_work_size: Any,
+            local_work_size: Any,
+            *args: Any,
+            **keywords: Any,
+        ) -> Any:
+            nonlocal latest
+            before = perf_counter()
+            event = original(queue, kernel, global_work_size, local_work_size, *args, **keywords)
+            after = perf_counter()
             if log.is_on:
-                log.phase(kind, name, start)
+                last_queue, last_kernel, last_size, last_local, last_place, lane, label = latest
+                if not (
+                    (place := here()) is last_place
+                    and queue is last_queue
+                    and kernel is last_kernel
+                    and global_work_size is last_size
+                    and local_work_size is last_local
+                ):
+                    size = tuple(map(int, global_work_size))
+                    local = None if local_work_size is None else tuple(map(int, local_work_size))
+                    in_groups = bool(args[2] if len(args) > 2 else keywords.get("g_times_l"))
+                    lane = self._lanes.get(queue.int_ptr) or self._lane(queue)
+                    label = label_of(kernel, size, local, in_groups, place)
+                    size = global_work_size if type(global_work_size) is tuple else size
+                    local = local_work_size if type(local_work_size) is tuple else local
+                    latest = queue, kernel, size, local, place, lane, label
+                if lane.is_profiled:
+                    lane.pending.append((event, before, after, label, 0))
+                    if len(lane.pending) > lane.harvest_at:
+                        lane.harvest()
+            return event
 
-    return call
+        return enqueue
+
+    def _note(self, event: Any, label: Label, size: int, before: float, after: float) -> None:
+        if after - before > BLOCKED_SECONDS:
+            self.phase("wait", label.as_wait, before)
+        if (lane := self._lane(event.command_queue)).is_profiled:
+            # A reference of our own: dropping a copy's event waits for it, and the user's code may
+            # count on that.
+            own = cl.Event.from_int_ptr(event.int_ptr, retain=True)
+            number = self.log.labels[label._replace(place=self._here())]
+            lane.pending.append((own, before, after, number, size))
+            if len(lane.pending) > lane.harvest_at:
+                lane.harvest()
+
+    def _transfer(self, function: str, original: Function) -> Function:
+        title, log = function.strip("_").removeprefix("enqueue_").replace("_", " "), self.log
+
+        def enqueue(queue: cl.CommandQueue, *args: Any, **keywords: Any) -> Any:
+            before = perf_counter()
+            result = original(queue, *args, **keywords)
+            after = perf_counter()
+            if log.is_on:
+                event = result[1] if isinstance(result, tuple) else result
+                kind, size, host = transfer_of(
+                    function, arguments_of(function, args, keywords), result
+                )
+                name, content = title, None
+                if host is not None and kind == "upload":
+                    name, content = log.contents.uploaded(HostData.of(host))
+                elif host is not None:
+                    has_arrived = event.command_execution_status == 0
+                    name = log.contents.downloaded(HostData.of(host, has_arrived))
+                self._note(event, Label(kind, name, content=content), size, before, after)
+            return result
+
+        return enqueue
+
+    def _unmap(self, original: Function) -> Function:
+        def release(mapped: Any, queue: Any = None, wait_for: Any = None) -> Any:
+            before = perf_counter()
+            event = original(mapped, queue, wait_for)
+            self._note(event, Label("map", "unmap"), 0, before, perf_counter())
+            return event
+
+        return release
+
+    def _timed(self, kind: str, name: str, original: Function) -> Function:
+        def call(*args: Any, **keywords: Any) -> Any:
+            start = perf_counter()
+            try:
+                return original(*args, **keywords)
+            finally:
+                self.phase(kind, name, start)
+
+        return call
+
+    def _memory(self, name: str, place: int, original: Function) -> Function:
+        """`place` is that of `hostbuf` among the parameters, or 0 if there is none."""
+
+        def make(memory: Any, *args: Any, **keywords: Any) -> None:
+            start = perf_counter()
+            original(memory, *args, **keywords)
+            end, log = perf_counter(), self.log
+            copies = bool(place and memory.flags & cl.mem_flags.COPY_HOST_PTR)
+            self.phase("alloc", name + " with COPY_HOST_PTR" * copies, start, memory.size)
+            if copies and log.is_on:  # an upload with no event, to the context's first device
+                host = args[place] if place < len(args) else keywords["hostbuf"]
+                array, content = log.contents.uploaded(HostData.of(host))
+                device = describe(memory.context.devices[0])
+                label = Label(
+                    "upload", array, NEW_BUFFERS, None, None, content, device, self._here()
+                )
+                log.phase(label, start, end, memory.size)
+
+        return make
+
+    def _build(self, what: str, original: Function) -> Function:
+        def build(first: Any, *args: Any, **keywords: Any) -> Any:
+            start, log = perf_counter(), self.log
+            title, content = title_of(what, "", has_failed=True), None
+            try:
+                program = original(first, *args, **keywords)
+                if what == "link":
+                    units = log.programs.units_of([each.int_ptr for each in args[0]])
+                else:
+                    headers = args[2] if what == "compile" and args[2:] else keywords.get("headers")
+                    units = [_unit_of(program, headers or ())]
+                names = ""
+                with suppress(cl.Error):  # it is not an executable
+                    names = "" if what == "compile" else program.kernel_names
+                log.programs.add(program.int_ptr, units, names)
+                self._kept_programs += [program] if log.journal else []
+                title, content = title_of(what, names, False), log.contents.built(what, units)
+                return program
+            finally:
+                self.phase("build", title, start, content=content)
+
+        def link(context: Any, programs: Any, *args: Any, **keywords: Any) -> Any:
+            return build(context, list(programs), *args, **keywords)
+
+        return link if what == "link" else build
 
 
-def _profiled(log: EventLog, real: Function) -> Function:
-    def make(context: Any, device: Any = None, properties: Any = 0) -> Any:
-        flag = cl.command_queue_properties.PROFILING_ENABLE if log.is_on else 0
-        if isinstance(properties, int | None):
-            return real(context, device, (properties or 0) | flag)
-        given = dict(zip(properties[::2], properties[1::2], strict=False))
-        given[cl.queue_properties.PROPERTIES] = given.get(cl.queue_properties.PROPERTIES, 0) | flag
-        return real(context, device, [part for pair in given.items() for part in pair])
-
-    return make
+def _unit_of(program: Any, headers: Iterable[tuple[str, cl.Program]] = ()) -> Unit:
+    options = ""
+    for device in program.get_info(cl.program_info.DEVICES):  # it may be built for only one
+        with suppress(cl.Error, UnicodeError):
+            options = options or program.get_build_info(device, cl.program_build_info.OPTIONS)
+    return Unit(_text_of(program), options, os.getcwd(), {n: _text_of(p) for n, p in headers})
 
 
-def _buffer(log: EventLog, real: Function) -> Function:
-    def make(context: Any, flags: int, size: int = 0, hostbuf: Any = None) -> Any:
-        start = perf_counter()
-        memory = real(context, flags, size, hostbuf)
-        end = perf_counter()
-        if log.is_on:
-            copies = flags & cl.mem_flags.COPY_HOST_PTR
-            log.phase(
-                "alloc", "buffer with COPY_HOST_PTR" if copies else "buffer", start, memory.size
-            )
-            if copies:  # an upload with no event, to the context's first device
-                name, content = log.contents.uploaded(_as_array(hostbuf))
-                device = describe(context.devices[0])
-                label = Label("upload", name, NEW_BUFFERS, content=content, device=device)
-                log.phases.extend((log.labels[label], start, end, memory.size))
-        return memory
-
-    return make
-
-
-def _build(log: EventLog, original: Function) -> Function:
-    @wraps(original)
-    def build(program: Any, *args: Any, **keywords: Any) -> Any:
-        start, name = perf_counter(), "a program that failed"
-        text, content = getattr(program, "_source", None), None
-        try:
-            built = original(program, *args, **keywords)
-            names = list(filter(None, built.kernel_names.split(";")))
-            name = ", ".join(names) or "a program"
-            log.note_source(built, names, text)
-            if names and names[0] in log.sources:
-                content = log.contents.built(*log.sources[names[0]])
-            return built
-        finally:
-            log.phase("build", name, start, content=content)
-
-    return build
+def _text_of(program: Any) -> str:
+    """A program from pyopencl's cache has a source only on the Python side."""
+    with suppress(cl.Error, UnicodeError):
+        text = vars(program).get("_source") if isinstance(program, cl.Program) else None
+        text = text or program.get_info(cl.program_info.SOURCE)
+        return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    return ""

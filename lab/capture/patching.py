@@ -1,61 +1,61 @@
-"""Putting stand-ins for pyopencl's functions and classes in place, and taking them out again."""
+"""Putting stand-ins for pyopencl's functions and methods in place, and taking them out again."""
 
+import ctypes
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
 from typing import Any
 
+Function = Callable[..., Any]
+# For a class or a module, and a name in it: what makes the stand-in from the original.
+Wrappers = Mapping[tuple[Any, str], Callable[[Function], Function]]
 
-class ClassStandIn:
-    """Passes for a class, but makes its instances through a function.
 
-    pyopencl's classes are compiled, and calling one ignores a patched `__init__`.
+class Patches:
+    """`undo` may be interrupted, and then called again."""
+
+    def __init__(self) -> None:
+        self._undoers: list[Callable[[], object]] = []
+
+    def apply(self, wrappers: Wrappers) -> None:
+        """A module's function is replaced in every module that has imported it, by any name."""
+        functions = []
+        for (owner, name), wrap in wrappers.items():
+            if (original := vars(owner).get(name)) is None:  # as in a pyopencl built for 1.2
+                continue
+            stand_in = update_wrapper(wrap(original), original)
+            if not isinstance(owner, type):
+                functions.append((original, stand_in))
+                continue
+            self._undoers.append(partial(setattr, owner, name, original))
+            setattr(owner, name, stand_in)
+            if name == "__init__":
+                shortcut = _constructor_shortcut(owner)
+                self._undoers.append(partial(setattr, shortcut, "value", shortcut.value))
+                shortcut.value = None
+        if functions:
+            self._undoers.append(partial(_swap, {id(new): (new, old) for old, new in functions}))
+            _swap({id(old): (old, new) for old, new in functions})
+
+    def undo(self) -> None:
+        while self._undoers:
+            self._undoers[-1]()
+            self._undoers.pop()
+
+
+def _constructor_shortcut(kind: type) -> ctypes.c_void_p:
+    """A compiled class's vectorcall pointer. Unless it is null, a call skips a patched `__init__`.
+
+    The metaclass says where it is, in the sixth field after the header of its `PyTypeObject`.
     """
-
-    def __init__(self, real: type, make: Callable[..., Any]) -> None:
-        self._real, self._make = real, make
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self._make(*args, **keywords)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, self._real)
-
-    def __subclasscheck__(self, kind: type) -> bool:
-        return issubclass(kind, self._real)
-
-    def __mro_entries__(self, _bases: object) -> tuple[type]:
-        return (self._real,)
-
-    def __or__(self, other: Any) -> Any:
-        return self._real | other
-
-    __ror__ = __or__
+    place = id(type(kind)) + object.__basicsize__ + 5 * ctypes.sizeof(ctypes.c_void_p)
+    offset = ctypes.c_ssize_t.from_address(place).value
+    return ctypes.c_void_p.from_address(id(kind) + offset) if offset > 0 else ctypes.c_void_p()
 
 
-@contextmanager
-def patched(
-    names: Mapping[str, tuple[Any, Any]], methods: Mapping[tuple[type, str], Any]
-) -> Iterator[None]:
-    """`names` gives (original, stand-in) for each name that any module may have imported."""
-    originals = {place: vars(place[0])[place[1]] for place in methods}
-    try:
-        _swap(names)
-        for (owner, name), method in methods.items():
-            setattr(owner, name, method)
-        yield
-    finally:
-        for (owner, name), method in originals.items():
-            setattr(owner, name, method)
-        _swap({name: pair[::-1] for name, pair in names.items()})
-
-
-def _swap(names: Mapping[str, tuple[Any, ...]]) -> None:
+def _swap(pairs: Mapping[int, tuple[Any, Any]]) -> None:
+    """`pairs` holds each value and its replacement, by the value's id."""
     for module in list(sys.modules.values()):
-        space = getattr(module, "__dict__", {})
-        for name in names.keys() & space.keys():
-            if space[name] is names[name][0]:
-                space[name] = names[name][1]
+        space = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}
+        if not pairs.keys().isdisjoint(map(id, list(space.values()))):
+            space.update({k: pairs[id(v)][1] for k, v in list(space.items()) if id(v) in pairs})

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 from time import perf_counter
@@ -10,38 +9,38 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyopencl as cl
 
 from lab.analysis.clocks import on_host_clock
 from lab.analysis.loops import back_to_back, repeated_allocations
 from lab.analysis.pauses import compile_pauses, first_of_their_shape
-from lab.capture.allocation import new_buffer_seconds
-from lab.capture.event_log import UNPROFILED, EventLog, Label, Lane
+from lab.capture.allocation import new_buffer_limit
+from lab.capture.log import Label, Lane, Log
 from lab.compiler.elementwise import is_elementwise
 from lab.devices.discovery import Devices
 from lab.devices.tables import machine
-from lab.records.trace import HOST, NEW_BUFFER_LIMIT, NO_CHUNK, Span, Trace, tidy_spans
+from lab.records.trace import DISTURBED, HOST, NO_CHUNK, Span, Trace, tidy_spans
 
 _MOST_KERNELS_READ = 24  # each takes a few hundredths of a second
 _MOST_SPANS_RANKED = 100_000
 
 
-def trace_of(log: EventLog) -> Trace:
-    lanes, labels = [lane for lane in log.lanes.values() if lane.is_profiled], list(log.labels)
-    for lane in lanes:
+def trace_of(log: Log) -> Trace:
+    for lane in log.lanes:
         lane.finish()
-    used = [*(lane.device for lane in lanes), *(each.device for each in labels if each.device)]
+    labels = list(log.labels)
+    used = [*(lane.device for lane in log.lanes), *(each.device for each in labels if each.device)]
     devices = Devices(dict.fromkeys(used))
     tables, records = [_host_timed(log, labels, devices)], []
     for index, (label, device) in enumerate(zip(devices.labels, devices, strict=True)):
-        error = None
-        if its_lanes := [each for each in lanes if each.device is device]:
-            own, error = _commands(log, labels, index, its_lanes)
+        errors, lanes = [], [each for each in log.lanes if each.device is device]
+        for process in dict.fromkeys(each.process for each in lanes):
+            own, error = _commands(log, labels, index, [x for x in lanes if x.process == process])
             tables.append(own)
+            errors += [] if error is None else [error]
             if device.driver == "PoCL":  # other drivers' pauses before a kernel have other causes
                 tables.append(compile_pauses(own, own.valid & first_of_their_shape(own), label))
             del own
-        records.append(device.record(label, error, {}))
+        records.append(device.record(label, max(errors, default=None), {}))
     spans = pd.DataFrame(  # a column at a time, so as never to hold all the spans twice
         {key: pd.concat([t.pop(key) for t in tables], ignore_index=True) for key in Span._fields},
         copy=False,
@@ -49,27 +48,32 @@ def trace_of(log: EventLog) -> Trace:
     tables.clear()
     wall = max(log.ended - log.origin, float(spans.end.max()) if len(spans) else 0)
     spans = tidy_spans(spans)
-    if lanes and len(repeated := repeated_allocations(spans)):
-        with suppress(cl.Error):
-            seconds = new_buffer_seconds(lanes[0].queue, int(repeated.bytes.mean()))
-            records[0] = replace(records[0], limits=records[0].limits | {NEW_BUFFER_LIMIT: seconds})
-    notes = (UNPROFILED,) if len(lanes) < len(log.lanes) else ()
-    trace = Trace(wall, spans, tuple(records), (), log.title, machine(), {}, notes)
+    if log.lanes and len(repeated := repeated_allocations(spans)):
+        limits = new_buffer_limit(devices[0], int(repeated.bytes.mean()))
+        records[0] = replace(records[0], limits=records[0].limits | limits)
+    notes = list(dict.fromkeys(log.notes))
+    if log.journal:
+        notes += [DISTURBED, *(f"Some launches have no snapshot: {x}." for x in log.journal.lacks)]
+    trace = Trace(wall, spans, tuple(records), (), log.title, machine(), {}, tuple(notes))
     return replace(trace, elementwise=_elementwise(log, spans))
 
 
-def _elementwise(log: EventLog, spans: pd.DataFrame) -> tuple[str, ...]:
+def _elementwise(log: Log, spans: pd.DataFrame) -> tuple[str, ...]:
     """Only kernels that ran next to another are read, and of those the costliest."""
     spans = spans.head(_MOST_SPANS_RANKED)
     kernels = spans[["name", "start", "end"]][back_to_back(spans)]
     seconds = (kernels.end - kernels.start).groupby(kernels.name).sum()
     if len(seconds) < 2 and not (spans.kind == "alloc").any():
         return ()  # one kernel's loop has nothing to fuse, so LLVM need not be loaded
-    names = seconds.nlargest(_MOST_KERNELS_READ).index.intersection(list(log.sources))
-    return tuple(name for name in names if is_elementwise(*log.sources[name], name))
+    programs = log.programs.by_kernel
+    names = seconds.nlargest(_MOST_KERNELS_READ).index.intersection(list(programs))
+    sources = {name: programs[name].source for name in names}
+    return tuple(
+        n for n, own in sources.items() if not isinstance(own, str) and is_elementwise(own, n)
+    )
 
 
-def _host_timed(log: EventLog, labels: Sequence[Label], devices: Devices) -> pd.DataFrame:
+def _host_timed(log: Log, labels: Sequence[Label], devices: Devices) -> pd.DataFrame:
     numbers, start, end, size = np.array(log.phases).reshape(-1, 4).T
     times = np.stack([start, start, start, end], axis=1) - log.origin
     numbers = numbers.astype(np.intp)
@@ -79,7 +83,7 @@ def _host_timed(log: EventLog, labels: Sequence[Label], devices: Devices) -> pd.
 
 
 def _commands(
-    log: EventLog, labels: Sequence[Label], index: int, lanes: list[Lane]
+    log: Log, labels: Sequence[Label], index: int, lanes: list[Lane]
 ) -> tuple[pd.DataFrame, float | None]:
     rows = np.concatenate([np.frombuffer(lane.rows, np.uint64) for lane in lanes])
     brackets = np.concatenate([np.frombuffer(lane.brackets) for lane in lanes])
@@ -107,7 +111,7 @@ def _table(
     columns = {
         "device": device,
         "lane": lane,
-        **{key: column(attrgetter(key), "str") for key in ("kind", "name")},
+        **{key: column(attrgetter(key), "str") for key in ("kind", "name", "place")},
         **dict(zip(("queued", "submit", "start", "end"), times.T, strict=True)),
         "bytes": size.astype(np.int64),
         "chunk": NO_CHUNK,

@@ -95,6 +95,8 @@ def _bars(lane: Lane, bars: Bars, top: int, left: float, right: float) -> Iterat
 
 def _details(span: dict[str, Any]) -> Iterator[str]:
     yield span["name"]
+    if span["place"]:
+        yield f"at {span['place']}"
     if span["chunk"] != NO_CHUNK:
         yield f"chunk {span['chunk']}"
     size, seconds = span["bytes"], span["end"] - span["start"]

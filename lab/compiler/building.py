@@ -1,6 +1,7 @@
 """Building a source so that it can be launched in chunks."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
 import pyopencl as cl
@@ -15,12 +16,22 @@ from lab.records.paths import KERNELS
 
 # Clang's "file:3:5: error: ...", which PoCL writes as "error: file:3:5: ...".
 _DIAGNOSTIC = re.compile(r"^(?:(?:error|warning): )?(.+?):(\d+):\d+:")
+_STANDARD_OPTION = re.compile(
+    r"-I\S+|-cl-(std=CL[\w.+]+|single-precision-constant|denorms-are-zero|opt-disable|mad-enable"
+    r"|no-signed-zeros|unsafe-math-optimizations|finite-math-only|fast-relaxed-math"
+    r"|uniform-work-group-size)"
+)
 _NOISE = ("clBuildProgram", "Build on <", "(options:", "(source", "Compilation ")
 
 
 @cache
 def internal_source(name: str) -> str:
     return (KERNELS / "internal" / f"{name}.cl").read_text(encoding="utf-8")
+
+
+def portable_options(options: Iterable[str]) -> tuple[str, ...]:
+    """Those that every driver accepts, and that bear on what the kernel computes."""
+    return tuple(filter(_STANDARD_OPTION.fullmatch, options))
 
 
 def splittable(text: str, global_size: tuple[int, ...]) -> str:

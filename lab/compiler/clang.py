@@ -58,14 +58,19 @@ def compile_kernel(text: str, name: str, options: Sequence[str]) -> str:
     return _inlined(done.stdout, name)
 
 
-def _command() -> list[str]:
+def c_compiler() -> list[str]:
+    """The same clang, with a linker and the C library's headers."""
+    return _command("cc")
+
+
+def _command(tool: str = "clang") -> list[str]:
     if chosen := os.environ.get(VARIABLE):
         return [chosen]
     if not (package := find_spec("ziglang")) or not package.origin:
         raise LabError(
             f"The lab reads kernels with clang. Run `pip install ziglang`, or set {VARIABLE}."
         )
-    return [str(Path(package.origin).with_name("zig")), "clang"]
+    return [str(Path(package.origin).with_name("zig")), tool]
 
 
 def _inlined(ir: str, name: str) -> str:

@@ -13,13 +13,12 @@ _ID_CALLS = ("get_global_id", "get_local_id", "get_group_id", "get_global_linear
 
 
 @lru_cache(maxsize=256)
-def is_elementwise(text: str, options: str, name: str) -> bool:
+def is_elementwise(source: Source, name: str) -> bool:
     """Each work-item uses one index for every array, and loops only to stride over the range.
 
     A kernel that cannot be read is not.
     """
     try:
-        source = Source.assemble(text, options, None)
         function = Function(compile_kernel(source.text, name, ["-target", "spir64"]), name)
         return _keeps_to_one_index(function)
     except (LabError, LookupError, Unreadable, ValueError):

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lab.compiler.clang import Unreadable
 
@@ -175,6 +177,22 @@ class Function:
                 type_ = lanes_of(type_)[1] if depth else type_
                 strides.append((index, self.layout(type_)[0]))
         return base, fixed, strides
+
+    def dtype(self, type_: str) -> np.dtype[Any]:
+        """For numpy. A union is its widest member."""
+        inner, (size, _) = self.structs.get(type_, type_), self.layout(type_)
+        if "{" in inner[:2]:
+            members = [(offset, member) for offset, member, _ in self.members(inner) if member]
+            fields = {f"f{i}": (self.dtype(each), at) for i, (at, each) in enumerate(members)}
+        elif inner[0] in "[<":
+            count, element = lanes_of(inner)
+            fields = {"f0": (np.dtype((self.dtype(element), (count,))), 0)}
+        else:
+            return np.dtype(f"{'f' if inner in _FLOATS else 'i'}{size}")
+        formats, offsets = zip(*fields.values(), strict=True) if fields else ((), ())
+        return np.dtype(
+            {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": size}
+        )
 
     def scalars(self, type_: str) -> Iterator[str]:
         """The types of the numbers in a type. A union shows only its widest member."""

@@ -57,8 +57,17 @@ class Kernel:
             binary = Path(path).expanduser().read_bytes()
         if not binary:
             raise LabError(f"{path} is empty, and so no built program.")
+        return cls.of(Source("", (), ((str(path), ""),), binary), name)
+
+    @classmethod
+    def of(cls, assembled: Source, name: str | None) -> "Kernel":
+        """Of a source whose headers and macros have been written into it already."""
         kernel = cls("", name)
-        kernel.assembled = Source("", (), ((str(path), ""),), binary)
+        kernel.source, kernel.options, kernel.assembled = (
+            assembled.text,
+            assembled.options,
+            assembled,
+        )
         return kernel
 
     @property

@@ -133,7 +133,8 @@ class Reading:
         type_ = declaration.partition(" constant ")[2].rpartition(", align")[0]
         scalars = set(self.function.scalars(type_))
         kinds = frozenset((each[0] not in "ip", self.function.layout(each)[0]) for each in scalars)
-        return Struct(kinds, "%union" in type_ + self.function.structs.get(type_, ""))
+        is_union = "%union" in type_ + self.function.structs.get(type_, "")
+        return Struct(kinds, is_union, self.function.dtype(type_))
 
 
 def read_kernel(

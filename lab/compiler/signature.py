@@ -28,6 +28,7 @@ class Struct(NamedTuple):
 
     scalars: frozenset[tuple[bool, int]]  # for each kind of number: is it a float, and its size
     is_union: bool
+    dtype: np.dtype[Any]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ trip over spaces in paths and byte-order marks in headers, and cache a build by 
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from lab.records.errors import LabError, trying_to
 
@@ -35,19 +36,31 @@ class Source:
         return "enqueue_kernel" in self.text and bool(_ENQUEUE.search(without_comments(self.text)))
 
     @classmethod
-    def assemble(cls, text: str, options: str | Sequence[str], path: Path | None) -> "Source":
+    def assemble(
+        cls,
+        text: str,
+        options: str | Sequence[str],
+        path: Path | None,
+        folder: Path = Path(),
+        headers: Mapping[str, str] = {},
+        name: str = "<source>",
+    ) -> "Source":
+        """`folder` is the working directory. `headers` are texts by name, which need no file."""
         defines, folders, others = _sort_options(options)
-        files: dict[str, str] = {}
-        lines = _expand(text, path, folders, files, ())
-        text = "\n".join([*defines, *lines]) + "\n"
-        return cls(text, others, tuple(files.items()))
+        search = _Search(folder, [folder / each for each in folders], headers, {})
+        text = "\n".join([*defines, *_expand(text, path or name, search, ())]) + "\n"
+        return cls(text, others, tuple(search.files.items()))
+
+    def preceded_by(self, code: str) -> "Source":
+        """The same with code between its macros and its first line."""
+        defines, start, rest = self.text.partition('#line 1 "')
+        return replace(self, text="".join([defines, code, start, rest]))
 
     def defining(self, options: Sequence[str]) -> "Source":
         """The same with more -D and -U options, which replace any of its own."""
-        defines, start, rest = self.text.partition('#line 1 "')
         later = [f"#undef {each[2:].partition('=')[0]}\n" for each in options]
         later += [f"{line}\n" for line in _sort_options(options)[0]]
-        return replace(self, text="".join([defines, *later, start, rest]))
+        return self.preceded_by("".join(later))
 
     def line(self, file: str, number: int) -> str | None:
         lines = dict(self.files).get(file, "").split("\n")
@@ -77,14 +90,30 @@ def without_comments(text: str, line_end: str = "\n") -> str:
     return _COMMENT_OR_LITERAL.sub(blank, text)
 
 
+class _Search(NamedTuple):
+    """Where headers are looked for, and the files that have been read."""
+
+    working: Path
+    folders: list[Path]
+    headers: Mapping[str, str]
+    files: dict[str, str]
+
+    def find(self, header: str, beside: Path | str) -> Path | str | None:
+        """A file, or the name of one of the headers."""
+        if header in self.headers:
+            return header
+        first = beside.parent if isinstance(beside, Path) else self.working
+        paths = (folder / header for folder in (first, *self.folders))
+        return next((path.resolve() for path in paths if path.is_file()), None)
+
+
 def _expand(
-    text: str,
-    path: Path | None,
-    folders: list[Path],
-    files: dict[str, str],
-    parents: tuple[Path, ...],
+    text: str, path: Path | str, search: _Search, parents: tuple[Path | str, ...]
 ) -> Iterator[str]:
-    name = path.as_posix().replace('"', "'") if path else "<source>"
+    name, files = (
+        (path.as_posix() if isinstance(path, Path) else path).replace('"', "'"),
+        search.files,
+    )
     text = files[name] = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     code = without_comments(text)
     guard = f"LAB_INCLUDED_{list(files).index(name)}" if _PRAGMA_ONCE.search(code) else None
@@ -92,15 +121,15 @@ def _expand(
         yield from (f"#ifndef {guard}", f"#define {guard}")
     yield f'#line 1 "{name}"'
 
-    parents = (*parents, path.resolve()) if path else parents
-    search = [path.parent if path else Path(), *folders]
+    parents = (*parents, path.resolve() if isinstance(path, Path) else path)
     for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
         include = _INCLUDE.match(bare)
-        header = _find(include[1], search) if include else None
+        header = search.find(include[1], path) if include else None
         # The rest of a replaced line stays, since a comment may open there.
         if include and header:
-            if header.resolve() not in parents:
-                yield from _expand(read_source(header), header.resolve(), folders, files, parents)
+            if header not in parents:
+                own = read_source(header) if isinstance(header, Path) else search.headers[header]
+                yield from _expand(own, header, search, parents)
             yield f'#line {number} "{name}"'
             yield line.replace(include[0].strip(), "", 1)
         else:
@@ -109,10 +138,6 @@ def _expand(
                 yield f'#line {number + 1} "{name}"'  # a skipped branch skips its #line too
     if guard:
         yield "#endif"
-
-
-def _find(header: str, folders: list[Path]) -> Path | None:
-    return next((folder / header for folder in folders if (folder / header).is_file()), None)
 
 
 def _continues(line: str) -> bool:

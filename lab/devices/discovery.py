@@ -14,8 +14,7 @@ from lab.devices.guard import driver_calls
 from lab.records.trace import DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 
-quirks.keep_pocl_threads_on_their_cores()
-quirks.let_nvidia_queues_overlap()
+quirks.help_devices_overlap()  # now, in case the program loads a driver before the lab does
 
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}
 
@@ -30,16 +29,17 @@ class Device:
     driver_version: str
     compute_units: int
     platform: str = field(repr=False)
-    memory: int = field(repr=False)
-    max_allocation: int = field(repr=False)
-    local_memory: int = field(repr=False)
-    max_group_size: int = field(repr=False)
-    max_parts: int = field(repr=False)  # how many sub-devices it can be cut into
-    shares_host_memory: bool = field(repr=False)
-    has_double: bool = field(repr=False)
-    max_device_events: int = field(repr=False)  # 0: it has no device-side enqueue
-    max_device_queue: int = field(repr=False)
-    handle: cl.Device = field(repr=False)
+    # A device that only another process has used is known by the fields above alone.
+    memory: int = field(repr=False, default=0)
+    max_allocation: int = field(repr=False, default=0)
+    local_memory: int = field(repr=False, default=0)
+    max_group_size: int = field(repr=False, default=0)
+    max_parts: int = field(repr=False, default=1)  # how many sub-devices it can be cut into
+    shares_host_memory: bool = field(repr=False, default=False)
+    has_double: bool = field(repr=False, default=False)
+    max_device_events: int = field(repr=False, default=0)  # 0: it has no device-side enqueue
+    max_device_queue: int = field(repr=False, default=0)
+    handle: cl.Device = field(repr=False, default=None)
     whole: "Device | None" = field(repr=False, default=None)  # for a replica, what it runs on
     replica: int = field(repr=False, default=0)
     replicas: int = field(repr=False, default=0)
@@ -116,6 +116,7 @@ NO_DEVICE = (
 @driver_calls()
 def discover() -> Devices:
     """Each device of each platform once: CPUs first, and of those PoCL's."""
+    quirks.help_devices_overlap()
     try:
         with loader.wheel_driver_registered():
             platforms = cl.get_platforms()
@@ -138,12 +139,11 @@ def discover() -> Devices:
 @driver_calls()
 def describe(handle: cl.Device) -> Device:
     platform = handle.platform.name
-    driver = next((name for key, name in _DRIVERS.items() if key in platform.lower()), platform)
     enqueues = quirks.has_device_enqueue(handle)
     return Device(
         name=handle.name.strip(),
-        kind=_kind(handle),
-        driver=driver,
+        kind=kind_of(platform, handle.type),
+        driver=driver_of(platform),
         driver_version=handle.driver_version.strip(),
         compute_units=handle.max_compute_units,
         platform=platform,
@@ -165,12 +165,16 @@ def _driver_rank(device: Device) -> bool:
     return (device.driver == "PoCL") != (device.kind == "cpu")
 
 
-def _kind(handle: cl.Device) -> str:
-    if "oclgrind" in handle.platform.name.lower():  # it claims to be of every kind
+def driver_of(platform: str) -> str:
+    return next((name for key, name in _DRIVERS.items() if key in platform.lower()), platform)
+
+
+def kind_of(platform: str, device_type: int) -> str:
+    if "oclgrind" in platform.lower():  # it claims to be of every kind
         return "simulator"
-    if handle.type & cl.device_type.GPU:
+    if device_type & cl.device_type.GPU:
         return "gpu"
-    return "cpu" if handle.type & cl.device_type.CPU else "accelerator"
+    return "cpu" if device_type & cl.device_type.CPU else "accelerator"
 
 
 def _max_parts(handle: cl.Device) -> int:

@@ -21,17 +21,36 @@ NO_BINARY_CACHE = False
 PIPE_QUALIFIER = getattr(cl.kernel_arg_type_qualifier, "PIPE", 0)
 SVM_TYPES = (cl.SVMPointer,) if hasattr(cl, "SVMPointer") else ()
 
+_set_by_lab: dict[str, str] = {}
 _WARNING_FILTERS = threading.Lock()  # they are the whole process's
 
 
-def keep_pocl_threads_on_their_cores() -> None:
-    """Left to the OS, two sub-devices' threads often share a core and take turns.
+def help_devices_overlap() -> None:
+    """Set two variables, unless the user has. A driver reads them once, when it is first loaded.
 
-    PoCL reads this once, when first loaded. It pins thread i to core i whatever the process is
-    allowed, so a process confined to some of the cores goes without.
+    By default NVIDIA's queues share 8 channels, and ten replicas overlap only five times. Left to
+    the OS, two of PoCL's sub-devices often share a core and take turns. PoCL pins thread i to core
+    i whatever the process is allowed, so a process confined to some of the cores goes without.
     """
+    wanted = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
     if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
-        os.environ.setdefault("POCL_AFFINITY", "1")
+        wanted["POCL_AFFINITY"] = "1"
+    _set_by_lab.update({name: value for name, value in wanted.items() if name not in os.environ})
+    for name, value in wanted.items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def users_own_environment() -> Iterator[None]:
+    """Without those variables, which could hide from a capture what it was meant to find."""
+    try:
+        while _set_by_lab:
+            name, value = _set_by_lab.popitem()
+            if os.environ.get(name) == value:
+                del os.environ[name]
+        yield
+    finally:
+        help_devices_overlap()
 
 
 def make_pocl_barriers_safe(device: cl.Device) -> None:
@@ -45,11 +64,6 @@ def make_pocl_barriers_safe(device: cl.Device) -> None:
 
 def _is_pocl(device: cl.Device) -> bool:
     return "Portable Computing" in device.platform.name
-
-
-def let_nvidia_queues_overlap() -> None:
-    """By default its queues share 8 channels, and ten replicas overlap only five times."""
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def has_device_enqueue(device: cl.Device) -> bool:

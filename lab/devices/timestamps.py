@@ -15,11 +15,17 @@ _GLANCE_SECONDS, _CLOSE_LOOK_SECONDS = 200e-6, 0.1
 _ticks: dict[cl.Device, float] = {}
 
 
-def read_timestamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
-    """When it was queued, submitted, started and ended. All are 0 if it failed or is not done."""
+def read_timestamps(
+    event: cl.Event, with_children: bool = False, briefly: bool = False
+) -> tuple[int, int, int, int]:
+    """When it was queued, submitted, started and ended. All are 0 if it failed or is not done.
+
+    briefly: leave the first two at 0, which halves the cost.
+    """
     read, last = event.get_profiling_info, cl.profiling_info.COMPLETE if with_children else _END
     try:
-        queued, submit, start, end = read(_QUEUED), read(_SUBMIT), read(_START), read(last)
+        queued, submit = (0, 0) if briefly else (read(_QUEUED), read(_SUBMIT))
+        start, end = read(_START), read(last)
     except cl.Error:
         return 0, 0, 0, 0
     if _ticks and (tick := _ticks.get(event.command_queue.device)):

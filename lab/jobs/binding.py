@@ -17,8 +17,9 @@ from lab.compiler.reading import Reading
 from lab.compiler.signature import Parameter, cannot_be_split
 from lab.compiler.source import Source
 from lab.devices import quirks
-from lab.devices.discovery import Device, discover
-from lab.devices.pool import Worker
+from lab.devices.discovery import Device, Devices, discover
+from lab.devices.guard import driver_calls
+from lab.devices.pool import PROCESS_POOL, Worker
 from lab.devices.recorder import Recorder
 from lab.jobs.arguments import ArrayArgument, match_arguments, view_of
 from lab.jobs.geometry import Geometry, Limits, plan_geometries
@@ -199,6 +200,19 @@ def bind(
         shift_of=shift_of,
         kernels=kernels,
     )
+
+
+@driver_calls()
+def parameters_of(job: Job, device: Device) -> list[Parameter]:
+    """Of its kernel, whatever its arguments are."""
+    recorder, source = Recorder(), job.kernel.assembled
+    recorder.devices = Devices([device])
+    worker = PROCESS_POOL.worker(device, (device,), recorder)
+    program, name, entry = _built(job, source, worker, (), 0, recorder)
+    signature = program.signature(cl.Kernel(program.handle, entry), worker.kernels, recorder)
+    return Inference(
+        [program.reading(name, source, signature, recorder)], signature, source
+    ).parameters
 
 
 def _built(

@@ -18,6 +18,10 @@ NEW_BUFFERS = "new buffers"  # the lane of the uploads that COPY_HOST_PTR makes
 NEW_BUFFER_LIMIT = "new buffer"  # seconds, for the buffers that a captured loop makes
 OTHER_ARRAY = "another array"  # stands for all that a long capture has stopped numbering
 UNNAMED = "unnamed device"  # stands for all devices, in a file that does not tell them apart
+DISTURBED = (  # a note
+    "The snapshots for jobs made the host wait before each launch, so this timeline has more gaps "
+    "and less overlap than the program does. The kernels' own times hold."
+)
 
 Sizes = tuple[int, ...] | None
 
@@ -39,6 +43,7 @@ class Span(NamedTuple):
     global_size: Sizes = None  # of a kernel, where it is known
     local_size: Sizes = None
     content: int = 0  # captured uploads or builds with one number, other than 0, had the same input
+    place: str = ""  # the file and line of the user's code, for captured Python
 
 
 _TYPES = Span.__annotations__ | {"global_size": object, "local_size": object, "content": np.int32}

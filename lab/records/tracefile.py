@@ -29,11 +29,11 @@ from lab.records.trace import (
     wait_table,
 )
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MICROSECONDS = 1e6
 _LONGEST_SECONDS = 1e10
 _SIZES = ("global_size", "local_size")
-_OPTIONAL = (*_SIZES, "content")  # a span's fields that are written only if it has them
+_OPTIONAL = (*_SIZES, "content", "place")  # a span's fields that are written only if it has them
 _ALWAYS = [key for key in Span._fields if key not in ("kind", "name", *_OPTIONAL)]
 
 
@@ -143,7 +143,7 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         raise ValueError("a span is on a device that it does not list")
     if not (spans.end.between(spans.start, _LONGEST_SECONDS) & spans.queued.notna()).all():
         raise ValueError("a span ends before it starts, or has no time")
-    if spans[["lane", "kind", "name"]].isna().any(axis=None):
+    if spans[["lane", "kind", "name", "place"]].isna().any(axis=None):
         raise ValueError("a span has no lane, kind or name")
     if unknown := set(spans.kind.unique()) - {*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS}:
         raise ValueError(f"a span is of the unknown kind {min(unknown)!r}")

@@ -1,52 +1,130 @@
-"""Recording pyopencl code that knows nothing of the lab."""
+"""Recording code that knows nothing of the lab, and making jobs of its launches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
 from time import perf_counter
 
-from lab.capture.event_log import EventLog
-from lab.capture.interception import intercepting
-from lab.capture.tables import trace_of
-from lab.records.errors import LabError
-from lab.results.timeline import Timeline
+import pandas as pd
 
-_running: list[EventLog] = []
+from lab.capture.journal import SNAPSHOT_LIMIT
+from lab.capture.layer.running import run_under_layer
+from lab.capture.log import Log
+from lab.capture.replay import Replay
+from lab.capture.session import mark, recording
+from lab.capture.tables import trace_of
+from lab.jobs.job import Job
+from lab.jobs.work import Chain
+from lab.records.capturefolder import read_capture, write_capture
+from lab.records.errors import LabError, listed
+from lab.records.launches import Steps
+from lab.records.trace import Trace
+from lab.records.units import parse_size
+from lab.results.timeline import Timeline
 
 
 class Capture:
-    def __init__(self, log: EventLog) -> None:
-        self._log = log
+    """What a program did. If it was captured with `jobs=True`, its launches can be run again."""
+
+    def __init__(
+        self, trace: Callable[[], Trace], steps: Steps | None, log: Log | None = None
+    ) -> None:
+        self._trace, self._kept_steps, self._log = trace, steps, log
 
     @cached_property
     def timeline(self) -> Timeline:
         """The first use waits for any command that is still running."""
-        if self._log.is_on:
-            raise LabError("The capture is still running. Ask for its timeline after the `with`.")
-        return Timeline(trace_of(self._log))
+        self._refuse_if_running()
+        return Timeline(self._trace())
+
+    @property
+    def launches(self) -> pd.DataFrame:
+        """A row for each launch, in order. `reason` says why it cannot be a job, if it cannot."""
+        rows = [
+            (each.name, each.global_size, each.local_size, each.refusal or each.lack)
+            for each in self._steps.launches
+        ]
+        table = pd.DataFrame(rows, columns=["name", "global_size", "local_size", "reason"])
+        table.insert(1, "call", table.groupby("name").cumcount())
+        return table
+
+    def job(self, name: str, call: int = 0) -> Job:
+        """One launch of a kernel, on copies of its data as it was then. -1 is the last call."""
+        launches = self._steps.launches
+        if not (own := [each for each in launches if each.name == name]):
+            names = listed(dict.fromkeys(each.name for each in launches)) or "none"
+            raise LabError(f"No kernel {name!r} was launched. The capture has {names}.")
+        if not isinstance(call, Integral) or not -len(own) <= call < len(own):
+            raise LabError(f"call={call!r}, but the calls of {name} are 0 to {len(own) - 1}.")
+        if reason := own[call].refusal or own[call].lack:
+            raise LabError(f"Call {call} of {name} cannot be a job, because {reason}.")
+        return self._replay.job(own[call])
+
+    def chain(self) -> Chain:
+        """All the launches in order on shared arrays, with the uploads, fills and copies."""
+        if not (launches := self._steps.launches):
+            raise LabError("No kernel was launched, so there is no chain.")
+        if refused := next((each for each in launches if each.refusal), None):
+            raise LabError(f"{refused.name} cannot be in a chain, because {refused.refusal}.")
+        if self._steps.gap:
+            raise LabError(f"Some of the chain's data is missing, because {self._steps.gap}.")
+        return self._replay.chain()
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the timeline, sources and snapshots, for `lab.load`."""
+        write_capture(self.timeline.trace, self._kept_steps, Path(folder).expanduser())
+
+    @property
+    def _steps(self) -> Steps:
+        self._refuse_if_running()
+        if self._kept_steps is None:
+            raise LabError("This capture kept no launches. Make it with jobs=True, or --jobs.")
+        return self._kept_steps
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._steps)
+
+    def _refuse_if_running(self) -> None:
+        if self._log and self._log.is_on:
+            raise LabError("The capture is still running. Use it after the `with`.")
+
+    def __repr__(self) -> str:
+        if self._kept_steps is None:
+            return "<Capture of a timeline, with no jobs>"
+        launches = self._kept_steps.launches
+        names = ", ".join(dict.fromkeys(each.name for each in launches)) or "any kernel"
+        return f"<Capture of {len(launches)} launch(es) of {names}>"
 
 
 @contextmanager
-def capture(title: str = "The captured code") -> Iterator[Capture]:
+def capture(
+    title: str = "The captured code", jobs: bool = False, snapshot_limit: int | str = SNAPSHOT_LIMIT
+) -> Iterator[Capture]:
     """Record the kernels, copies, fills, maps, builds and waits of every thread.
 
     Queues made inside it have profiling turned on; older ones need it already.
+    jobs: also keep each launch's source, arguments and data. That disturbs the timeline.
+    snapshot_limit: the most bytes of such data, as a number or like "4Gi".
     """
-    if _running:
-        raise LabError(
-            "A capture is already running. Mark parts of it with `with lab.span(name):`."
-        )
-    log = EventLog(title)
-    _running.append(log)
-    try:
-        with intercepting(log):
-            log.is_on, log.origin = True, perf_counter()
-            try:
-                yield Capture(log)
-            finally:
-                log.is_on, log.ended = False, perf_counter()
-    finally:
-        _running.clear()
+    with recording(log := _new_log(title, jobs, snapshot_limit)):
+        yield _capture_of(log)
+
+
+def capture_executable(
+    command: Sequence[str], jobs: bool, snapshot_limit: int | str
+) -> tuple[Capture, int]:
+    """With its exit status."""
+    log = _new_log(Path(command[0]).name, jobs, snapshot_limit)
+    return _capture_of(log), run_under_layer(command, log)
+
+
+def load_capture(folder: Path) -> Capture:
+    trace, steps = read_capture(folder)
+    return Capture(lambda: trace, steps)
 
 
 @contextmanager
@@ -56,5 +134,13 @@ def span(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for log in _running:
-            log.phase("work", str(name), max(start, log.origin))
+        mark(str(name), start)
+
+
+def _new_log(title: str, jobs: bool, snapshot_limit: int | str) -> Log:
+    limit = parse_size(snapshot_limit)
+    return Log(title, limit if jobs else None)
+
+
+def _capture_of(log: Log) -> Capture:
+    return Capture(lambda: trace_of(log), log.journal.steps if log.journal else None, log)

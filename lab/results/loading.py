@@ -3,15 +3,20 @@
 from os import PathLike
 from pathlib import Path
 
+from lab.records.capturefolder import is_capture
 from lab.records.points import is_store
+from lab.results.capture import Capture, load_capture
 from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, load_timeline
 
 
-def load(path: str | PathLike[str]) -> Timeline | Sweep:
-    """A `Timeline` from the lab's or the Intercept Layer's trace, or a `Sweep` from a store.
+def load(path: str | PathLike[str]) -> Timeline | Sweep | Capture:
+    """A `Timeline` from the lab's or the Intercept Layer's trace, a `Sweep` from a store, or a
+    `Capture` from its folder.
 
     It needs no OpenCL device, and runs no code.
     """
     file = Path(path).expanduser()
+    if is_capture(file):
+        return load_capture(file)
     return Sweep.from_store(file) if is_store(file) else load_timeline(file)

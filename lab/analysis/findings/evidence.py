@@ -13,6 +13,7 @@ from lab.records.trace import HOST, Trace
 from lab.records.units import format_seconds
 
 LEAST_FRACTION = 0.1  # of a run: a smaller saving is no finding
+_MOST_PLACES = 3
 LONG_GAP_SECONDS = 1e-3  # more than any launch costs, so the host was doing something else
 
 
@@ -20,12 +21,14 @@ class Proposal(NamedTuple):
     """A change to a program or a job, which no keyword of a plan can make.
 
     yields_to: more specific causes. If they account for half of its saving, it is not reported.
+    about: the spans whose places in the code to give, if not those that the edit scales.
     """
 
     cause: str
     text: str
     edit: Edit
     yields_to: tuple[str, ...] = ()
+    about: pd.DataFrame | None = None
 
 
 class Evidence:
@@ -78,6 +81,13 @@ class Evidence:
 def seconds_of(spans: pd.DataFrame) -> float:
     """How long at least one of them lasted."""
     return Periods.of(spans).seconds
+
+
+def where(spans: pd.DataFrame) -> str:
+    """A sentence with the lines of the user's code that took the most time, if they are known."""
+    seconds = (spans.end - spans.start).groupby(spans.place).sum().drop("", errors="ignore")
+    places = seconds[seconds >= seconds.max() / 10].nlargest(_MOST_PLACES).index
+    return f" See {', '.join(places)}." if len(places) else ""
 
 
 def longest(spans: pd.DataFrame) -> str:

@@ -4,20 +4,24 @@ from collections.abc import Iterator
 
 from lab.analysis.doubts import doubts
 from lab.analysis.findings import host, kernels, teamwork, transfers
-from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence, Proposal
+from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence, Proposal, where
 from lab.analysis.findings.fixes import plan_findings
 from lab.analysis.findings.startup import Startup, repeated
 from lab.analysis.model.model import Model
 from lab.records.finding import NOTHING_TO_NAME, Finding, Findings
-from lab.records.trace import Trace
+from lab.records.trace import DISTURBED, Trace
 
 _LEAST_SECONDS = 100e-6  # less is the noise of a thread waking
 _NOTHING_ELSE = "Apart from start-up, nothing that the lab can name would save a tenth of the rest."
+_ABOUT_GAPS = ("host", "launch", "serialized", "no-overlap", "imbalance")
+_NO_GAPS = "Unknown: whether gaps or overlap matter. To see that, capture it without jobs."
 
 
 def explain(trace: Trace) -> Findings:
     doubted, evidence = doubts(trace), Evidence(trace)
     caveats, is_blind = [each.text for each in doubted], any(each.is_fatal for each in doubted)
+    is_disturbed = DISTURBED in trace.notes
+    caveats += [_NO_GAPS] * is_disturbed
     startup = Startup(evidence, trusts_devices=not is_blind)
     if is_blind:  # the host's own clock still shows what its start-up took
         is_long = _matters(startup.periods.seconds, trace.wall)
@@ -30,11 +34,15 @@ def explain(trace: Trace) -> Findings:
     # What a program does after its last command is no part of its work with the devices.
     steady = model.warm - (trace.wall - evidence.commands.end.max()) * evidence.is_program
     found = [each for each in found if each.seconds >= _LEAST_SECONDS]
-    for cause, text, edit, yields_to in _proposals(evidence, startup, has_plan, bool(found)):
+    for cause, text, edit, yields_to, about in _proposals(evidence, startup, has_plan, bool(found)):
+        if is_disturbed and cause in _ABOUT_GAPS:
+            continue
         explained = sum(each.seconds for each in found if each.cause in yields_to)
         seconds = model.saved_by_edit(edit) if explained < steady / 2 else 0.0
         if _matters(seconds, steady) and explained < seconds / 2:
-            found.append(Finding(cause, seconds, text, basis="at most"))
+            if about is None:
+                about = trace.spans.loc[[] if edit.scaled is None else edit.scaled.index]
+            found.append(Finding(cause, seconds, text + where(about), basis="at most"))
     hot = "" if found else kernels.hottest(evidence, steady)
     if _matters(trace.wall - model.warm, trace.wall):
         once = startup.finding(trace.wall - model.warm)

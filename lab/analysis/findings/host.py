@@ -29,10 +29,11 @@ def starved(evidence: Evidence, startup: Periods) -> Iterator[Proposal]:
     if len(marked):
         text += f" The longest marked work in them was {longest(marked)}."
     advice = "Unless that work needs the device's results, do it while the device is still busy."
+    after = gaps.assign(place=evidence.commands.place)  # the commands that ended them
     never_waiting = Edit(unblocked=Periods.between(gaps.start, gaps.fed))
-    yield Proposal("host", f"{text} {advice}", never_waiting, _SPECIFIC)
+    yield Proposal("host", f"{text} {advice}", never_waiting, _SPECIFIC, after)
     advice = "The devices have too little work to hide it, so profile and shorten the host's code."
-    yield Proposal("host", f"{text} {advice}", Edit(idle), ("host", *_SPECIFIC))
+    yield Proposal("host", f"{text} {advice}", Edit(idle), ("host", *_SPECIFIC), after)
 
 
 def launch(evidence: Evidence) -> Iterator[Proposal]:
@@ -50,4 +51,4 @@ def launch(evidence: Evidence) -> Iterator[Proposal]:
         f"larger kernels{', and do not wait after each' * waits}."
     )
     edit = Edit(Periods.between(gaps.end - idle, gaps.end))
-    yield Proposal("launch", text, edit, _SPECIFIC)
+    yield Proposal("launch", text, edit, _SPECIFIC, kernels)

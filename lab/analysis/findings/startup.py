@@ -93,7 +93,7 @@ def repeated(evidence: Evidence, startup: Startup) -> Iterator[Proposal]:
         periods = Periods.of(spans)
         own = gaps[periods.shared_with(gaps.start, gaps.end) > (gaps.end - gaps.start) / 4]
         text = advice[kind].format(len(spans), longest(spans))
-        yield Proposal(kind, text, Edit(periods | Periods.of(own)))
+        yield Proposal(kind, text, Edit(periods | Periods.of(own)), about=spans)
     if len(startup.reallocated):
         yield _reallocated(evidence, startup.reallocated)
 
@@ -119,4 +119,4 @@ def _reallocated(evidence: Evidence, spans: pd.DataFrame) -> Proposal:
         f"The loop allocated {len(spans)} buffers{size}. Allocate them once and use them again, or "
         "take them from a memory pool."
     )
-    return Proposal("alloc", text, Edit(skipped, scaled), ("roundtrip", "reupload"))
+    return Proposal("alloc", text, Edit(skipped, scaled), ("roundtrip", "reupload"), spans)

@@ -39,7 +39,7 @@ def serialized(evidence: Evidence) -> Iterator[Proposal]:
         text += "Both had work queued, so they share a core, or their driver runs one at a time."
     text += " One device overlaps kernels only while it has room for both." * (by == "lane")
     eras = Periods.between([own.start.min() for own in turns], [own.end.max() for own in turns])
-    yield Proposal("serialized", text, Edit(unblocked=eras))
+    yield Proposal("serialized", text, Edit(unblocked=eras), about=both)
 
 
 def _eras(evidence: Evidence, commands: pd.DataFrame, by: str) -> Iterator[pd.DataFrame]:

@@ -1,0 +1,50 @@
+// empty_kernels DEVICE LAUNCHES BATCH FILE: waits after each batch, and writes the seconds to FILE.
+#include <CL/cl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static cl_device_id device_named(const char *wanted)
+{
+    cl_platform_id platforms[16];
+    cl_uint count = 0;
+    clGetPlatformIDs(16, platforms, &count);
+    for (cl_uint i = 0; i < count; i++) {
+        cl_device_id device;
+        char name[256] = "";
+        if (!clGetDeviceIDs(platforms[i], CL_DEVICE_TYPE_ALL, 1, &device, NULL))
+            clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
+        if (!strncmp(name, wanted, strlen(wanted)))
+            return device;
+    }
+    exit(1);
+}
+
+static double seconds_for(cl_command_queue queue, cl_kernel kernel, int launches, int batch)
+{
+    struct timespec start, end;
+    size_t one = 1;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int launched = 1; launched <= launches; launched++)
+        if (clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL) ||
+            (launched % batch == 0 && clFinish(queue)))
+            exit(1);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    return end.tv_sec - start.tv_sec + 1e-9 * (end.tv_nsec - start.tv_nsec);
+}
+
+int main(int count, char **words)
+{
+    const char *source = "kernel void nothing() {}";
+    cl_device_id device = device_named(words[1]);
+    cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
+    cl_command_queue queue = clCreateCommandQueue(context, device, CL_QUEUE_PROFILING_ENABLE, NULL);
+    cl_program program = clCreateProgramWithSource(context, 1, &source, NULL, NULL);
+    clBuildProgram(program, 0, NULL, "", NULL, NULL);
+    cl_kernel kernel = clCreateKernel(program, "nothing", NULL);
+    int batch = atoi(words[3]);
+    seconds_for(queue, kernel, 1, 1);  // a driver may compile at the first
+    double seconds = seconds_for(queue, kernel, atoi(words[2]), batch);
+    return fprintf(fopen(words[4], "w"), "%f", seconds) < 0;
+}

@@ -1,0 +1,73 @@
+"""What a capture takes down, from pyopencl or from the layer.
+
+Commands are flat arrays of numbers, since there may be millions.
+"""
+
+import threading
+from array import array
+from time import perf_counter
+from typing import NamedTuple
+
+from lab.capture.contents import Content, Contents
+from lab.capture.journal import Journal
+from lab.capture.programs import Programs
+from lab.devices.discovery import Device
+from lab.records.trace import Sizes
+
+BLOCKED_SECONDS = 50e-6  # an enqueue that took longer also waited
+
+
+class Lane:
+    """One queue's commands. The lanes of one device and one process share a clock."""
+
+    def __init__(self, name: str, device: Device, process: int = 0) -> None:
+        self.name, self.device, self.process = name, device, process
+        self.rows, self.brackets = array("Q"), array("d")  # 4 stamps, label, bytes; before, after
+
+    def finish(self) -> None:
+        """Complete its rows."""
+
+
+class Label(NamedTuple):
+    """What many spans have in common."""
+
+    kind: str
+    name: str
+    lane: str = ""  # only of the spans that the host times
+    global_size: Sizes = None
+    local_size: Sizes = None
+    content: Content | None = None
+    device: Device | None = None  # of an upload that the host times
+    place: str = ""
+
+    @property
+    def as_wait(self) -> str:
+        """The name for the host's wait in such a command."""
+        return " ".join(dict.fromkeys(self[:2]))
+
+
+class Labels(dict[Label, int]):
+    """Numbers each label at its first use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __missing__(self, label: Label) -> int:
+        with self._lock:
+            return self.setdefault(label, len(self))
+
+
+class Log:
+    """Its times are those of `perf_counter`. It has a journal only if it is to give jobs."""
+
+    def __init__(self, title: str, snapshot_limit: int | None) -> None:
+        self.title, self.is_on = title, False
+        self.origin = self.ended = perf_counter()
+        self.lanes: list[Lane] = []
+        self.labels, self.contents, self.programs = Labels(), Contents(), Programs()
+        self.journal = None if snapshot_limit is None else Journal(snapshot_limit)
+        self.phases = array("d")  # label, start, end, bytes
+        self.notes: list[str] = []
+
+    def phase(self, label: Label, start: float, end: float, size: int = 0) -> None:
+        self.phases.extend((self.labels[label], start, end, size))

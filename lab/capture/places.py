@@ -1,0 +1,53 @@
+"""Finding the line of the user's own code that led to a call."""
+
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FrameType
+
+_STANDARD_LIBRARY, _LAB = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
+
+
+class Places:
+    """It keeps each piece of code that it has seen, so that its id stays its own."""
+
+    def __init__(self) -> None:
+        self._code: list[CodeType] = []
+        self._known: dict[int, dict[int, str] | None] = {}  # by instruction; None for a library
+
+    def here(self) -> str:
+        """Such as "solver.py:12", or nothing on a thread that runs only libraries' code."""
+        frame: FrameType | None = sys._getframe(2)
+        while frame:
+            try:
+                lines = self._known[id(frame.f_code)]
+            except KeyError:
+                self._code.append(frame.f_code)
+                lines = self._known[id(frame.f_code)] = {} if _is_users(frame) else None
+            if lines is not None:
+                return lines.get(frame.f_lasti) or lines.setdefault(frame.f_lasti, _spelled(frame))
+            frame = frame.f_back
+        return ""
+
+
+def _is_users(frame: FrameType) -> bool:
+    name = frame.f_code.co_filename
+    if Path(name).is_relative_to(_LAB):
+        return False
+    if frame.f_globals.get("__name__") == "__main__":
+        return True
+    is_installed = {"site-packages", "dist-packages"}.intersection(Path(name).parts)
+    return not (
+        is_installed or name.startswith("<") or Path(name).is_relative_to(_STANDARD_LIBRARY)
+    )
+
+
+def _spelled(frame: FrameType) -> str:
+    path = Path(frame.f_code.co_filename)
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if cell := shell and shell.compile.format_code_name(frame.f_code.co_filename):
+        return f"{cell[1]}:{frame.f_lineno}"
+    with suppress(OSError, ValueError):
+        path = path.relative_to(Path.cwd())
+    return f"{path}:{frame.f_lineno}"

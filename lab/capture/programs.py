@@ -1,0 +1,77 @@
+"""The source of each program that a capture has seen built."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from lab.compiler.source import Source
+from lab.records.errors import LabError
+
+_NO_SOURCE = (
+    "it has no source: its program is a binary, or was built before the capture began and the "
+    "driver has not kept the text"
+)
+
+
+class Unit(NamedTuple):
+    """One text that was compiled. It is empty for a binary."""
+
+    text: str
+    options: str
+    folder: str  # the working directory, from which headers were looked for
+    headers: Mapping[str, str] = {}  # those that were given as programs
+
+
+class Built:
+    """A program: one unit, or several that were linked."""
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.units = units
+
+    @cached_property
+    def source(self) -> Source | str:
+        """Or why there is none. Its headers are read when this is first asked for."""
+        if not self.units or not all(unit.text for unit in self.units):
+            return _NO_SOURCE
+        several = len(self.units) > 1
+        try:
+            parts = [
+                Source.assemble(
+                    text, options, None, Path(folder), headers, f"<source{f' {n}' * several}>"
+                )
+                for n, (text, options, folder, headers) in enumerate(self.units, 1)
+            ]
+        except LabError as error:
+            return f"its source cannot be read ({error})"
+        files = dict(file for part in parts for file in part.files)
+        return Source("".join(part.text for part in parts), parts[0].options, tuple(files.items()))
+
+
+class Programs:
+    """By each program's address, which a later one may take over."""
+
+    def __init__(self) -> None:
+        self.by_address: dict[object, Built] = {}
+        self.by_kernel: dict[str, Built] = {}
+
+    def add(self, address: object, units: Sequence[Unit], names: str) -> None:
+        """`names` are its kernels', as a driver gives them."""
+        built = self.by_address[address] = Built(units)
+        self.by_kernel |= dict.fromkeys(kernels_in(names), built)
+
+    def units_of(self, addresses: Sequence[object]) -> list[Unit]:
+        unknown = Built([Unit("", "", os.curdir)])
+        return [unit for each in addresses for unit in self.by_address.get(each, unknown).units]
+
+
+def kernels_in(names: str) -> list[str]:
+    return re.findall(r"[^;]+", names)
+
+
+def title_of(what: str, names: str, has_failed: bool) -> str:
+    """For the span of a build, a compile or a link."""
+    title = "a program that failed" if has_failed else ", ".join(kernels_in(names)) or "a program"
+    return title if what == "build" else f"{what} {title}"

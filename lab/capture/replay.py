@@ -1,0 +1,210 @@
+"""Making jobs of a capture's steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from lab.compiler.building import internal_source, portable_options
+from lab.compiler.kernel import Kernel
+from lab.compiler.signature import Parameter
+from lab.compiler.source import Source
+from lab.devices.discovery import NO_DEVICE, discover
+from lab.jobs.binding import parameters_of
+from lab.jobs.job import Job
+from lab.jobs.work import Chain
+from lab.memory.buffer import Resident
+from lab.memory.elements import fields_of
+from lab.memory.regions import regions
+from lab.records.errors import BuildError, LabError
+from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View, views_of
+from lab.records.units import Bytes
+
+_ALIGNMENT = 4096  # as a driver's own buffers have, so that a CPU can use the arrays where they lie
+_C_TYPES = {
+    "i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint",
+    "i8": "long", "u8": "ulong", "f4": "float", "f8": "double",
+}  # fmt: skip
+
+
+class Replay:
+    """Each job or chain that it makes has arrays of its own."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._kernels: dict[object, tuple[Kernel, list[Parameter]]] = {}
+
+    def job(self, launch: Launch) -> Job:
+        job = self._job(launch, _Memory([launch], self._steps.snapshots))
+        return replace(job, args=_with_overlaps_shared(job.args))
+
+    def chain(self) -> Chain:
+        """Uploads, fills and copies become small kernels, so that they too can be split."""
+        steps = _those_that_matter(self._steps.steps)
+        memory = _Memory(steps, self._steps.snapshots)
+        launches = {id(s): self._job(s, memory) for s in steps if isinstance(s, Launch)}
+        jobs: list[Job] = []
+        for step in steps:
+            for view in views_of(step):
+                jobs += memory.uploads(view)
+            if isinstance(step, Fill):
+                jobs.append(memory.fill(step))
+            else:
+                jobs.append(memory.copy(step) if isinstance(step, Copy) else launches[id(step)])
+        return Chain(jobs)
+
+    def _job(self, launch: Launch, memory: "_Memory") -> Job:
+        kernel, parameters = self._kernel(launch)
+        if len(parameters) != len(launch.args):
+            raise LabError(f"{launch.name} has other parameters here than it had when captured.")
+        args = [_value(*pair, memory) for pair in zip(parameters, launch.args, strict=True)]
+        return Job(kernel, launch.global_size, args, launch.local_size)
+
+    def _kernel(self, launch: Launch) -> tuple[Kernel, list[Parameter]]:
+        """Only a build shows the types of the arguments. Its own device is tried first."""
+        offset = (*(launch.offset or ()), 0, 0, 0)[:3]
+        if (key := (launch.program, launch.name, offset)) in self._kernels:
+            return self._kernels[key]
+        text, options, files = self._steps.programs[launch.program or 0]
+        source = Source(text, portable_options(options), files)
+        if any(offset):
+            defines = "".join(f"#define LAB_START_{d} {n}UL\n" for d, n in enumerate(offset))
+            source = source.preceded_by(defines + internal_source("offset"))
+        kernel, errors = Kernel.of(source, launch.name), []
+        for device in sorted(discover(), key=lambda each: each.name != launch.device):
+            try:
+                parameters = parameters_of(Job(kernel, launch.global_size, []), device)
+            except BuildError as error:
+                errors.append(error)
+            else:
+                return self._kernels.setdefault(key, (kernel, parameters))
+        raise errors[0] if errors else LabError(NO_DEVICE)
+
+
+class _Memory:
+    """An array for each buffer, with each byte as the first of the steps to read it found it."""
+
+    def __init__(self, steps: Sequence[Step], snapshots: Sequence[Bytes]) -> None:
+        self._snapshots, views = snapshots, [view for step in steps for view in views_of(step)]
+        self._typed: dict[object, NDArray[Any]] = {}
+        self._dtypes: dict[int, np.dtype[Any]] = {}  # as a kernel first saw each buffer
+        extents: dict[int, tuple[int, int]] = {}
+        for buffer, start, end, *_ in views:
+            low, high = extents.get(buffer, (start, end))
+            extents[buffer] = min(low, start // _ALIGNMENT * _ALIGNMENT), max(high, end)
+        self._arrays = {
+            buffer: (low, _aligned(high - low)) for buffer, (low, high) in extents.items()
+        }
+        earliest: dict[object, View] = {}
+        for view in (view for view in views if view.snapshot is not None):
+            earliest.setdefault(view[:3], view)
+        for view in reversed(earliest.values()):
+            self._bytes(view)[:] = snapshots[view.snapshot or 0]
+
+    def array(self, view: View, dtype: np.dtype[Any], unit: int) -> NDArray[Any]:
+        """A pool's buffer may be longer than a whole number of elements."""
+        self._dtypes.setdefault(view.buffer, dtype)
+        raw = self._bytes(view)
+        array = raw[: raw.size // unit * unit].view(dtype)
+        return self._typed.setdefault((view[:2], dtype, array.size), array)
+
+    def uploads(self, view: View) -> Iterator[Job]:
+        for start, end in view.uploads:
+            data = _aligned(end - start)
+            data[:] = self._snapshots[view.snapshot or 0][start - view.start : end - view.start]
+            dtype = self._dtype_for(target := View(view.buffer, start, end))
+            yield _moving("upload", self.array(target, dtype, 1), data.view(dtype))
+
+    def fill(self, step: Fill) -> Job:
+        dtype = self._dtype_for(step.target)
+        pattern = np.frombuffer(
+            step.pattern * -(-dtype.itemsize // len(step.pattern)), dtype
+        ).copy()
+        return _moving("fill", self.array(step.target, dtype, 1), pattern, np.uint32(pattern.size))
+
+    def copy(self, step: Copy) -> Job:
+        dtype = self._dtype_for(step.target, step.source)
+        return _moving("copy", self.array(step.target, dtype, 1), self.array(step.source, dtype, 1))
+
+    def _dtype_for(self, *views: View) -> np.dtype[Any]:
+        """Floats are moved as floats, since `verify` holds anything else to every bit."""
+        seen = next(
+            (self._dtypes[v.buffer] for v in views if v.buffer in self._dtypes), np.dtype("u4")
+        )
+        numbers = [each.dtype for each in fields_of(seen) if not each.is_padding]
+        floats = [each for each in numbers if each.kind == "f"]
+        for dtype in (*floats, *numbers, np.dtype("u2")):
+            fits = not any(edge % dtype.itemsize for v in views for edge in (v.start, v.end))
+            if fits and dtype.str[1:] in _C_TYPES:
+                return dtype
+        return np.dtype("u1")
+
+    def _bytes(self, view: View) -> Bytes:
+        low, array = self._arrays[view.buffer]
+        return array[view.start - low : view.end - low]
+
+
+def _aligned(size: int) -> Bytes:
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _moving(name: str, target: NDArray[Any], *others: Any) -> Job:
+    return Job(_mover(name, _C_TYPES[target.dtype.str[1:]]), target.size, [target, *others])
+
+
+@lru_cache
+def _mover(name: str, element: str) -> Kernel:
+    return Kernel(internal_source("replay"), f"captured_{name}", f"-DELEMENT={element}")
+
+
+def _those_that_matter(steps: Sequence[Step]) -> list[Step]:
+    """A fill or a copy is left out unless it is to a buffer whose bytes can reach a launch."""
+    used = {view.buffer for step in steps if isinstance(step, Launch) for view in views_of(step)}
+    for step in reversed(steps):
+        if isinstance(step, Copy) and step.target.buffer in used:
+            used.add(step.source.buffer)
+    return [
+        step
+        for step in steps
+        if isinstance(step, Launch)
+        or (step.target.buffer in used and step.target.start < step.target.end)
+    ]
+
+
+def _value(parameter: Parameter, arg: Argument, memory: _Memory) -> Any:
+    """The layer knows an argument only by its size and bytes, so the parameter says what it is."""
+    scalar = parameter.scalar
+    if isinstance(arg, View) and parameter.space in ("global", "constant"):
+        dtype = scalar or (parameter.struct.dtype if parameter.struct else np.dtype("u1"))
+        return memory.array(arg, dtype, parameter.size or dtype.itemsize)
+    if parameter.space == "local" and isinstance(arg, int):
+        return cl.LocalMemory(arg)
+    if parameter.type_name == "queue_t":
+        return None
+    if parameter.space == "private" and isinstance(arg, bytes):
+        if scalar is None or len(arg) != parameter.size:
+            return arg
+        numbers = np.frombuffer(arg, scalar)
+        return numbers[0] if len(numbers) == 1 else tuple(numbers)
+    if parameter.space != "private" and not (isinstance(arg, bytes) and any(arg)):
+        return None
+    raise LabError(f"The capture did not see what was passed for `{parameter}`.")
+
+
+def _with_overlaps_shared(args: Sequence[Any]) -> tuple[Any, ...]:
+    """A job takes sub-buffers that overlap only as views of one `lab.Buffer`."""
+    shared = {}
+    for region in regions(each for each in args if isinstance(each, np.ndarray)):
+        if len(region.arrays) > 1 and len({each.dtype for each in region.arrays}) == 1:
+            first, size = region.arrays[0], region.arrays[0].itemsize
+            whole = Resident(as_strided(first, ((region.high - region.low) // size,)))
+            for each in region.arrays:
+                start = (each.ctypes.data - region.low) // size
+                shared[id(each)] = whole[start : start + each.size]
+    return tuple(shared.get(id(arg), arg) for arg in args)
