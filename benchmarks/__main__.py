@@ -12,6 +12,7 @@ from benchmarks import (
     chains,
     dashboard,
     first_runs,
+    libraries,
     main_job,
     overhead,
     plain,
@@ -23,6 +24,8 @@ from benchmarks import (
 )
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
+
+_ONLY_BY_NAME = ("soak-short", "tuning", "libraries")
 
 
 def main(
@@ -63,6 +66,7 @@ def main(
         "findings": lambda: advice.random_plans(report, device or "pair", seed),
         "capture": lambda: tracing.tracing(report, device or "all"),
         "layer": lambda: tracing.layer(report, device or "all"),
+        "libraries": lambda: libraries.captured_kernels(report, device or "pair", workload),
         "chains": lambda: chains.chains(report, device),
         "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),
@@ -79,7 +83,7 @@ def main(
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")
     try:
-        for section in sections or [name for name in known if name not in ("soak-short", "tuning")]:
+        for section in sections or [name for name in known if name not in _ONLY_BY_NAME]:
             start = perf_counter()
             known[section]()
             report.say(f"{section} took {perf_counter() - start:.0f} s.")

@@ -1,3 +1,5 @@
+import functools
+import os
 import subprocess
 import sys
 import threading
@@ -8,8 +10,12 @@ import pyopencl as cl
 import pyopencl.array
 import pytest
 from pyopencl import CommandQueue, enqueue_nd_range_kernel
+from pyopencl import CommandQueue as Queue
+from pyopencl import enqueue_nd_range_kernel as launch
 
 import lab
+from lab.capture import patching
+from lab.charts.svg import gantt_svg
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
 CONTEXTS = []  # Intel forgets a context that only its queues refer to
@@ -159,16 +165,63 @@ def test_the_command_keeps_the_timeline_of_a_script_that_fails(tmp_path):
     assert commands(lab.load(tmp_path / "t.json")).name.tolist() == ["twice"]
 
 
-def test_the_cell_magic():
+def splitlab_capture(folder, *words, **variables):
+    hidden = ("POCL_AFFINITY", "CUDA_DEVICE_MAX_CONNECTIONS")
+    own = {name: value for name, value in os.environ.items() if name not in hidden} | variables
+    command = [sys.executable, "-m", "lab", "capture", *words]
+    return subprocess.run(command, cwd=folder, env=own, capture_output=True, encoding="utf-8")
+
+
+def test_a_module_runs_in_its_own_environment_and_fails_with_its_own_traceback(tmp_path):
+    ending = """
+import os, threading, time
+print(sys.argv[1:], os.environ.get("POCL_AFFINITY"), os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS"))
+threading.Timer(0.2, cl.enqueue_fill_buffer, [queue, memory, np.int32(1), 0, 64]).start()
+os.chdir("/")
+cl.Buffer(queue.context, 0, 0)
+"""
+    (tmp_path / "solver.py").write_text(SCRIPT + ending)
+    words = "--jobs", "out", "-m", "solver", "-m", "3", "--", "--plot"
+    child = splitlab_capture(tmp_path, *words, CUDA_DEVICE_MAX_CONNECTIONS="4")
+    assert child.returncode == 1
+    assert child.stdout.startswith("['-m', '3', '--plot'] None 4\n")
+    frames = [line for line in child.stderr.splitlines() if line.startswith("  File")]
+    assert len(frames) == 1
+    assert 'solver.py", line 11' in frames[0]
+    captured = lab.load(tmp_path / "out")
+    assert commands(captured.timeline).kind.tolist() == ["kernel", "fill"]
+    assert captured.job("twice").global_size == (4,)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["nothing.py"], "no file"), (["-m", "nothing"], "-m needs"), (["true", "--plot"], "needs a")],
+)
+def test_the_command_refuses_what_it_cannot_run(tmp_path, words, message):
+    assert message in splitlab_capture(tmp_path, *words).stderr
+
+
+def test_the_cell_magic_sees_earlier_queues_and_keeps_the_cells_value():
     pytest.importorskip("IPython")
+    cell = "%%lab kept\n\ncl.enqueue_fill_buffer(queue, memory, np.int32(1), 0, 64)\n6 * 7"
     script = f"""
 from IPython import InteractiveShell
 shell = InteractiveShell.instance()
-shell.run_cell("import lab")
-shell.run_cell({"%%lab kept" + SCRIPT!r}).raise_error()
-assert "twice" in set(shell.user_ns["kept"].spans.name) and "queue" in shell.user_ns
+def run(cell):
+    outcome = shell.run_cell(cell, store_history=True)
+    outcome.raise_error()
+    return outcome.result
+run("import lab")
+run({SCRIPT!r})
+assert run({cell!r}) == 42
+assert shell.user_ns["kept"].spans.query("kind == 'fill'").place.tolist() == ["In[3]:3"]
+assert run("%%lab\\nx = 1") is None
+assert run("cl.CommandQueue(queue.context).properties")
+run("%lab_profiling off")
+assert not run("cl.CommandQueue(queue.context).properties")
 """
-    child = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert child.returncode == 0, child.stderr.decode()
     assert b"The cell took" in child.stdout
 
 
@@ -194,3 +247,94 @@ def test_launches_that_alternate_keep_their_queues_and_names():
         ["queue 2", "idle"],
         ["queue 2", "idle"],
     ]
+
+
+def test_valid_code_means_the_same_under_a_capture():
+    @functools.singledispatch
+    def kind_of(value):
+        return "other"
+
+    real, x = cl.Buffer, np.asfortranarray(np.arange(1024, dtype=np.int32).reshape(16, 64))
+    with lab.capture() as captured:
+
+        class Named(cl.Buffer):
+            def __init__(self, context, name):
+                cl.Buffer.__init__(self, context, 0, size=4096)
+                self.name = name
+
+        kind_of.register(cl.Buffer, lambda _: "buffer")
+        context = kit()[0].context
+        queue, named = Queue(context, properties=np.uint64(2)), Named(context, "x")
+        match named:
+            case cl.Buffer(name=name):
+                assert (name, kind_of(named), cl.Buffer) == ("x", "buffer", real)
+        cl.enqueue_copy(queue, named, memoryview(x))
+        kernel = cl.Program(context, TWICE).build().twice
+        kernel.set_args(named)
+        launch(Queue(context), kernel, np.array([8]), [np.int32(2)]).wait()
+        cl.enqueue_copy(queue, back := bytearray(4096), named)
+    assert np.frombuffer(back, np.int32)[:10].tolist() == [*range(0, 1024, 128), 512, 576]
+    assert commands(captured.timeline).bytes.tolist() == [4096, 0, 4096]
+    assert (captured.timeline.spans.kind == "alloc").sum() == 2
+
+
+@pytest.mark.parametrize("interrupts", [1, 2])
+def test_ctrl_c_while_a_capture_ends_harms_no_later_one(monkeypatch, interrupts):
+    before, swap, left = (cl.enqueue_nd_range_kernel, cl.Event.wait), patching._swap, [interrupts]
+
+    def interrupted(pairs):
+        left[0] -= 1
+        if left[0] >= 0:
+            raise KeyboardInterrupt
+        swap(pairs)
+
+    monkeypatch.setattr(patching, "_swap", lambda pairs: (interrupted if ending else swap)(pairs))
+    ending = False
+    with pytest.raises(KeyboardInterrupt), lab.capture():
+        ending = True
+    assert interrupts == 2 or (cl.enqueue_nd_range_kernel, cl.Event.wait) == before
+    with lab.capture() as captured:
+        queue, kernel, memory = kit()
+        kernel(queue, (1,), None, memory)
+    assert len(commands(captured.timeline)) == 1
+    assert (cl.enqueue_nd_range_kernel, cl.Event.wait) == before
+
+
+def test_each_command_has_the_users_line_in_findings_and_in_its_bar():
+    x = np.ones(2**22, np.float32)
+    with lab.capture() as captured:
+        queue = kit()[0]
+        for _ in range(12):
+            line = sys._getframe().f_lineno + 1
+            array = cl.array.to_device(queue, x)
+            array.fill(2)
+    here, timeline = f"tests/test_capture.py:{line}", captured.timeline
+    places = commands(timeline).groupby("kind").place.unique()
+    assert places.map(list).to_dict()["upload"] == [here]
+    assert here in next(each for each in timeline.explain() if each.cause == "reupload").text
+    assert f"at {here}" in gantt_svg(timeline.trace, 0, timeline.wall, "")
+
+
+@pytest.mark.filterwarnings("ignore:Pre-build attribute")
+def test_images_svm_compiles_and_links_are_recorded(device):
+    x, flags = np.zeros((8, 8, 4), np.float32), cl.mem_flags
+    with lab.capture() as captured:
+        queue = kit([device])[0]
+        context, form = queue.context, cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+        image = cl.create_image(context, flags.COPY_HOST_PTR, form, (8, 8), hostbuf=x)
+        cl.enqueue_copy(queue, image, x, origin=(0, 0), region=(8, 2))
+        cl.enqueue_copy(
+            queue, cl.Buffer(context, 0, 1024), image, offset=0, origin=(0, 0), region=(4, 2)
+        )
+        cl.enqueue_copy(queue, x, image, origin=(0, 0), region=(8, 4))
+        one, other = (cl.SVM(cl.csvm_empty(context, 256, np.float32)) for _ in range(2))
+        for target, source in [(one, x), (other, one), (x, other)]:
+            cl.enqueue_copy(queue, target, source)
+        cl.link_program(context, [cl.Program(context, TWICE).compile()])
+    own, spans = commands(captured.timeline), captured.timeline.spans
+    assert list(zip(own.kind, own.bytes, strict=True))[1:] == [
+        ("upload", 256), ("copy", 128), ("download", 512),
+        ("upload", 1024), ("copy", 1024), ("download", 1024),
+    ]  # fmt: skip
+    assert spans.query("name == 'SVM'").bytes.tolist() == [1024, 1024]
+    assert {"image with COPY_HOST_PTR", "compile a program", "link twice"} <= set(spans.name)

@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -148,3 +149,65 @@ def test_the_command(tmp_path):
     command = [sys.executable, "-m", "lab", "explain", "t.json", "--plot", "g.png"]
     assert b"Paid once: build" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
     assert (tmp_path / "g.png").read_bytes().startswith(b"\x89PNG")
+
+
+TRACES = Path(__file__).parent / "traces"
+
+
+def real_text(name):
+    return gzip.decompress((TRACES / f"{name}.json.gz").read_bytes()).decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "uploads", "kernels", "downloads", "waits"),
+    [
+        ("batches_bytes", 1, 50, 50, 50, 100),
+        ("batches_default", 1, 50, 50, 50, 100),
+        ("crash_default", 1, 0, 200, 0, 200),
+        ("roundtrip_bytes", 1, 100, 100, 100, 201),
+        ("roundtrip_default", 1, 100, 100, 100, 201),
+        ("roundtrip_deviceonly", 1, 100, 100, 100, 0),
+        ("serial_default", 2, 2, 10, 2, 14),
+        ("serial_perkernel", 1, 2, 10, 2, 14),
+        ("serial_stages", 2, 2, 10, 2, 14),
+        ("zoo_default", 1, 2, 2, 1, 7),
+    ],
+)
+def test_real_traces_hold_what_their_programs_did(
+    name, devices, uploads, kernels, downloads, waits
+):
+    timeline = lab.load(TRACES / f"{name}.json.gz")
+    counts = timeline.spans.kind.value_counts().reindex(["upload", "kernel", "download", "wait"])
+    assert len(timeline.devices) == devices
+    assert counts.fillna(0).tolist() == [uploads, kernels, downloads, waits]
+
+
+def test_only_a_blocking_call_is_a_wait():
+    zoo, maps = (lab.load(TRACES / f"{name}_default.json.gz").spans for name in ("zoo", "maps"))
+    waits = set(zoo.name[zoo.kind == "wait"])
+    assert "clEnqueueWriteBuffer" not in waits
+    assert {"clEnqueueSVMMemcpy( blocking )", "clEnqueueMapBuffer( RW; blocking )"} <= waits
+    assert (maps.kind == "kernel").sum() == 3
+
+
+def test_a_program_that_only_polls_is_told_to_wait_and_not_to_set_a_variable():
+    with pytest.raises(lab.LabError, match="only at a blocking call") as refusal:
+        lab.load(TRACES / "nowait_default.json.gz")
+    assert "CLI_" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("other_device", "devices"), [("Some GPU", 2), ("cpu-skylake-avx512-AMD EPYC", 1)]
+)
+def test_two_processes_keep_their_own_queues_devices_and_clocks(load, other_device, devices):
+    first = real_text("zoo_default")
+    second = first.replace("19619", "20000").replace("cpu-skylake-avx512-AMD EPYC", other_device)
+    second = second.replace('"start_time":612379512', '"start_time":613379512')
+    timeline = load(json.dumps(json.loads(first) + json.loads(second)))
+    one, other = (own for _, own in timeline.spans.query("device >= 0").groupby("lane"))
+    assert len(timeline.devices) == devices
+    assert (one.lane.iloc[0], other.lane.iloc[0]) == (
+        "process 19619 queue 1",
+        "process 20000 queue 1",
+    )
+    assert other.queued.tolist() == pytest.approx((one.queued + 1).tolist())

@@ -37,7 +37,8 @@ def test_every_kind_of_command_with_its_direction_and_bytes(program, device):
     assert list(zip(own.kind, own.bytes, strict=True)) == [
         ("upload", 4096), ("fill", 64), ("upload", 128), ("kernel", 0), ("copy", 256), ("map", 16),
         ("map", 0), ("upload", 32), ("copy", 32), ("download", 32),
-        ("upload", 512), ("kernel", 0), ("copy", 512), ("copy", 512), ("fill", 512), ("download", 512),
+        ("upload", 512), ("kernel", 0), ("copy", 512), ("copy", 512), ("fill", 512),
+        ("download", 512),
         ("fill", 4096), ("upload", 64), ("kernel", 0), ("copy", 96), ("download", 32), ("map", 48),
         ("map", 0),
     ]  # fmt: skip

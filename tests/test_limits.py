@@ -191,3 +191,8 @@ def test_what_format_version_2_stored_still_opens():
     assert steps.to_dict() == {(0, 0): 16, (0, 1): 16}
     kinds, waits = timeline.spans.kind, timeline.waits.query("via == 'event'")
     assert ("copy", "kernel") in zip(kinds[waits.span], kinds[waits.after], strict=True)
+
+
+def test_version_4_keeps_each_commands_place():
+    spans = lab.load(FIXTURES / "timeline-v4.json").spans
+    assert spans.place[spans.kind == "fill"].tolist() == ["mixing.py:14"]

@@ -134,7 +134,9 @@ class Snapshots:
             )
             self._launched.add(name)
             local = None if local_work_size is None else tuple(local_work_size)
-            offset = None if global_work_offset is None else tuple(map(int, global_work_offset))
+            offset = None
+            if global_work_offset is not None:  # pyopencl counts it in groups too
+                offset, _ = sizes_of(global_work_offset, local, g_times_l)
             sizes = sizes_of(global_work_size, local, g_times_l)
             launch = Launch(name, queue.device.name.strip(), None, *sizes, offset, ())
             self._journal.launched(launch, self._interception.program_of(kernel).source, args)

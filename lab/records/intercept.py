@@ -1,6 +1,7 @@
 """The Chrome traces of the OpenCL Intercept Layer, which watches C, C++ and SYCL programs."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import pandas as pd
 from lab.records.trace import HOST, UNNAMED, DeviceRecord, Trace, distinct_labels, tidy_spans
 
 _SECONDS = 1e-6
+_TIMES = ["queued", "submit", "start", "end"]
+_COLUMNS = ["device", "lane", "kind", "name", *_TIMES, "bytes"]
 _QUEUE = re.compile(r"[IO]OQ\W*(?:0x)?[0-9a-fA-F]{4,}((?:\.\d+)*)\W*|[IO]OQ\W*")
 _DEVICE_TYPE = re.compile(r"\(?\s*CL_DEVICE_TYPE_(\w+).*")
 _STAGE = re.compile(r"(.*) \((Queued|Submitted|Execution)\)")
@@ -29,7 +32,7 @@ _CALLS = {
     "build": r"cl(Build|Compile|Link)Program",
     "setup": r"cl(GetPlatformIDs|GetDeviceIDs|CreateContext|CreateCommandQueue|CreateSubDevices)",
     "alloc": r"cl(CreateBuffer|CreateImage|SVMAlloc|\w+MemAlloc)",
-    "wait": r"cl(Finish|WaitForEvents|Enqueue(Read|Write|Map))",
+    "wait": r"cl(Finish|WaitForEvents|Enqueue.*[(;] ?blocking)",
 }
 
 
@@ -41,37 +44,76 @@ class _Event(NamedTuple):
     id: object  # joins a host call to its command
 
 
+class _Process:
+    """Its threads' and queues' numbers, its ids and its clock's origin are its own."""
+
+    def __init__(self) -> None:
+        self.name, self.origin = "", 0.0
+        self.threads, self.timed = dict[str, str](), list[_Event]()
+
+    def rows(self, identities: dict[tuple[str, ...], int]) -> list[tuple[Any, ...]]:
+        queues = {thread: name for thread, name in self.threads.items() if _QUEUE.match(name)}
+        on_host = {t for t in {e.thread for e in self.timed} if t.isdecimal() and t not in queues}
+        calls = [event for event in self.timed if event.thread in on_host]
+        commands = [event for event in self.timed if event.thread not in on_host]
+        if not (queues or any(event.name.startswith("cl") for event in self.timed)):
+            return []
+        return _command_rows(commands, calls, queues, identities) + [
+            (HOST, f"thread {e.thread}", kind, e.name, e.start, e.start, e.start, e.end, 0)
+            for e in calls
+            if (kind := _call_kind(e.name))
+        ]
+
+    @property
+    def has_enqueued(self) -> bool:
+        """The layer names queues only if it has been asked for their commands."""
+        has_queue = any(map(_QUEUE.match, self.threads.values()))
+        return has_queue and any(event.name.startswith("clEnqueue") for event in self.timed)
+
+
+class NeverWaited(ValueError):
+    """The file is the layer's, and its settings were right, but it has no commands."""
+
+
 def read_intercept(events: Iterable[Any]) -> Trace:
     """Raises KeyError, TypeError or ValueError if the events are something else."""
-    program, threads, timed = "", {}, []
+    by_pid = defaultdict[str, _Process](_Process)
     for event in events:
         phase, name, args = event["ph"], str(event.get("name")), event.get("args") or {}
+        process = by_pid[str(event.get("pid"))]
         if phase == "X":
             start = float(event["ts"]) * _SECONDS
             end = start + float(event["dur"]) * _SECONDS
-            timed.append(_Event(_thread(event), name, start, end, args.get("id")))
+            process.timed.append(_Event(_thread(event), name, start, end, args.get("id")))
         elif phase == "M" and name == "thread_name":
-            threads[_thread(event)] = str(args["name"])
+            process.threads[_thread(event)] = str(args["name"])
         elif phase == "M" and name == "process_name":
-            program = str(args["name"])
+            process.name = str(args["name"])
+        elif phase == "M" and name == "clintercept_start_time":
+            process.origin = float(args["start_time"]) * _SECONDS
 
-    queues = {thread: name for thread, name in threads.items() if _QUEUE.match(name)}
-    devices = dict.fromkeys(map(_device_of, queues.values()))
-    on_host = {t for t in {e.thread for e in timed} if t.isdecimal() and t not in queues}
-    calls = [event for event in timed if event.thread in on_host]
-    commands = [event for event in timed if event.thread not in on_host]
-    if not commands or not (queues or any(event.name.startswith("cl") for event in timed)):
+    processes = {pid: each for pid, each in by_pid.items() if each.timed}
+    first = min((each.origin for each in processes.values()), default=0)
+    tables, identities = [], dict[tuple[str, ...], int]()
+    for pid, process in processes.items():
+        table = pd.DataFrame(process.rows(identities), columns=_COLUMNS)
+        table[_TIMES] += process.origin - first
+        if len(processes) > 1:
+            table["lane"] = f"process {pid} " + table.lane
+        tables += [table] if len(table) else []
+    if not identities and any(each.has_enqueued for each in processes.values()):
+        raise NeverWaited(
+            "the Intercept Layer collects them only at a blocking call, and the program made none. "
+            "End it with clFinish, or use `splitlab capture PROGRAM`"
+        )
+    if not identities:
         raise ValueError(
             "it has no OpenCL device commands. The Intercept Layer writes them with "
             "CLI_ChromePerformanceTiming=1"
         )
-    rows, identities = _command_rows(commands, calls, queues, list(devices))
-    rows += [
-        (HOST, f"thread {e.thread}", kind, e.name, e.start, e.start, e.start, e.end, 0)
-        for e in calls
-        if (kind := _call_kind(e.name))
-    ]
-    return _trace(rows, identities, program, min(event.start for event in timed))
+    origin = min(e.start + each.origin - first for each in processes.values() for e in each.timed)
+    program = ", ".join(dict.fromkeys(each.name for each in processes.values()))
+    return _trace(pd.concat(tables, ignore_index=True), list(identities), program, origin)
 
 
 def _thread(event: Any) -> str:
@@ -82,13 +124,14 @@ def _command_rows(
     commands: list[_Event],
     calls: list[_Event],
     queues: dict[str, str],
-    known: list[tuple[str, ...]],
-) -> tuple[list[tuple[Any, ...]], list[tuple[str, ...]]]:
+    identities: dict[tuple[str, ...], int],
+) -> list[tuple[Any, ...]]:
+    """It numbers in `identities` each device that it meets."""
+    known = list(dict.fromkeys(map(_device_of, queues.values())))
     queued = {call.id: call.start for call in calls if call.id is not None}
     submitted: dict[object, float] = {}
     only_device = known[0] if len(known) == 1 else ("", UNNAMED, "")
     places: dict[str, tuple[int, str]] = {}
-    identities: dict[tuple[str, ...], int] = {}
     rows = []
     for thread, full_name, start, end, joined in commands:
         name, stage, kind, size = _command(full_name)
@@ -108,20 +151,18 @@ def _command_rows(
         first = min(queued.get(joined, start), start)
         submit = min(max(submitted.get(joined, first), first), start)
         rows.append((*places[thread], kind, name, first, submit, start, end, size))
-    return rows, list(identities)
+    return rows
 
 
 def _trace(
-    rows: list[tuple[Any, ...]], identities: list[tuple[str, ...]], program: str, origin: float
+    spans: pd.DataFrame, identities: list[tuple[str, ...]], program: str, origin: float
 ) -> Trace:
-    times = ["queued", "submit", "start", "end"]
-    spans = pd.DataFrame(rows, columns=["device", "lane", "kind", "name", *times, "bytes"])
     # Stamps that wrapped round leave a duration of centuries.
     valid = (spans.end - spans.start).between(0, 1e7)
     spans["end"] = spans.end.where(valid, spans.start)
-    spans[times] -= origin
+    spans[_TIMES] -= origin
     wall = float(spans.end.max())
-    if not (identities and 0 < wall < 1e9 and spans[times].notna().all(axis=None)):
+    if not (0 < wall < 1e9 and spans[_TIMES].notna().all(axis=None)):
         raise ValueError("its commands have no usable times")
     labels = distinct_labels([kind or "device" for _, _, kind in identities])
     devices = tuple(

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from lab.records.errors import LabError, trying_to
-from lab.records.intercept import read_intercept
+from lab.records.intercept import NeverWaited, read_intercept
 from lab.records.jsonfile import OpenArray, read_text, refuse_if_newer
 from lab.records.trace import (
     DEVICE_KINDS,
@@ -79,6 +79,8 @@ def read_trace(path: Path) -> Trace:
         return trace_of(document, path)
     except json.JSONDecodeError as error:
         raise LabError(f"{path} is not a timeline: it is not complete JSON ({error}).") from error
+    except NeverWaited as error:
+        raise LabError(f"{path} has no device times: {error}.") from error
     except KeyError as error:
         raise LabError(f"{path} {what}: {error} is missing.") from error
     except (AttributeError, TypeError) as error:
