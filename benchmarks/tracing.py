@@ -34,7 +34,7 @@ def tracing(report: Report, devices: str) -> None:
                 "plain, profiling on": Contestant(partial(plain, count, _PROFILING), None),
                 "captured": Contestant(partial(_captured, watched, count), None),
             }
-            timings, what = race(runners, rounds=9, patience=2), f"{count:,} empty kernels"
+            timings, what = race(runners, rounds=9, patience=15), f"{count:,} empty kernels"
             report.times(f"{what}, {device.kind}", timings)
             ratio = timings["captured"].median / timings["plain, profiling on"].median
             report.target(f"{what}, {device.kind}: captured ÷ profiling on", ratio, "≤", 1.4)

@@ -130,12 +130,17 @@ class Interception:
             kernel: cl.Kernel,
             global_work_size: Any,
             local_work_size: Any,
-            *args: Any,
-            **keywords: Any,
+            global_work_offset: Any = None,
+            wait_for: Any = None,
+            g_times_l: bool = False,
+            allow_empty_ndrange: bool = False,
         ) -> Any:
             nonlocal latest
             before = perf_counter()
-            event = original(queue, kernel, global_work_size, local_work_size, *args, **keywords)
+            event = original(
+                queue, kernel, global_work_size, local_work_size, global_work_offset, wait_for,
+                g_times_l, allow_empty_ndrange,
+            )  # fmt: skip
             after = perf_counter()
             if log.is_on:
                 last_queue, last_kernel, last_size, last_local, last_place, lane, label = latest
@@ -145,17 +150,18 @@ class Interception:
                     and kernel is last_kernel
                     and global_work_size is last_size
                     and local_work_size is last_local
+                    and not g_times_l
                 ):
                     size = tuple(map(int, global_work_size))
                     local = None if local_work_size is None else tuple(map(int, local_work_size))
-                    in_groups = bool(args[2] if len(args) > 2 else keywords.get("g_times_l"))
                     lane = self._lanes.get(queue.int_ptr) or self._lane(queue)
-                    label = label_of(kernel, size, local, in_groups, place)
+                    label = label_of(kernel, size, local, g_times_l, place)
+                    # A list may be changed in place, so only a tuple can be known again.
                     size = global_work_size if type(global_work_size) is tuple else size
                     local = local_work_size if type(local_work_size) is tuple else local
-                    latest = queue, kernel, size, local, place, lane, label
+                    latest = queue, kernel, not g_times_l and size, local, place, lane, label
                 if lane.is_profiled:
-                    lane.pending.append((event, before, after, label, 0))
+                    lane.pending.extend((event, before, after, label, 0))
                     if len(lane.pending) > lane.harvest_at:
                         lane.harvest()
             return event
@@ -170,7 +176,7 @@ class Interception:
             # count on that.
             own = cl.Event.from_int_ptr(event.int_ptr, retain=True)
             number = self.log.labels[label._replace(place=self._here())]
-            lane.pending.append((own, before, after, number, size))
+            lane.pending.extend((own, before, after, number, size))
             if len(lane.pending) > lane.harvest_at:
                 lane.harvest()
 

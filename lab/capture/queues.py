@@ -1,19 +1,22 @@
 """A pyopencl queue's commands, which are held as events until their timestamps are read."""
 
 import threading
-from collections import deque
+from bisect import bisect_left
 from time import perf_counter, sleep
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from lab.capture.log import Lane
 from lab.devices.discovery import describe
-from lab.devices.timestamps import read_timestamps
+from lab.devices.timestamps import read_many, read_timestamps
 
 # Reading stamps costs as much as enqueueing, so it is put off until after the capture if it can be.
 # But an event takes up to a kilobyte. Each further queue holds half as many as the one before.
 _MOST_EVENTS, _FEWEST_EVENTS = 2**16, 2**8
-_FULLY_READ = 16  # while the program runs, the others give only their start and end
+_IN_FULL = 16  # while the program runs, only one in so many gives more than its start and end
+_AT_ONCE, _FIELDS = 1024, 5
 _PATIENCE_SECONDS = 5.0  # for a command that has not even started, as behind a user event
 
 
@@ -23,35 +26,44 @@ class QueueLane(Lane):
         # A reference of our own: pyopencl retires the user's at the end of a `with`.
         self.queue = cl.CommandQueue.from_int_ptr(queue.int_ptr, retain=True)
         self.is_profiled = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
-        self.pending: deque[tuple[cl.Event, float, float, int, int]] = deque()
-        self.harvest_at = self._batch = max(_MOST_EVENTS >> number, _FEWEST_EVENTS)
+        # Each command's event, before, after, label and bytes. Tuples would wake the collector.
+        self.pending: list[Any] = []
+        self.harvest_at = self._batch = _FIELDS * max(_MOST_EVENTS >> number, _FEWEST_EVENTS)
         self._lock = threading.Lock()
 
-    def harvest(self, fully_read: int = _FULLY_READ, regardless: bool = False) -> None:
+    def harvest(self, in_full: int = _IN_FULL, regardless: bool = False) -> None:
+        """Take the stamps of the commands that have ended, up to the first that has not."""
         with self._lock:
-            pending, rows, brackets = self.pending, list[int](), list[float]()
-            for count in range(len(pending)):
-                event, before, after, label, size = pending[0]
-                timestamps = read_timestamps(event, briefly=count % fully_read > 0)
-                if not timestamps[3]:  # only then is it worth asking whether it has ended
-                    if not regardless and event.command_execution_status > 0:
+            while batch := self.pending[: _AT_ONCE * _FIELDS]:
+                events, *others = (batch[field::_FIELDS] for field in range(_FIELDS))
+                count = len(events) if regardless else bisect_left(events, True, key=_is_unfinished)
+                stamps = read_many(events[:count], in_full)
+                # On a queue that runs out of order, an earlier one may not have ended.
+                for place in () if regardless else np.flatnonzero(stamps[:, 3] == 0):
+                    if _is_unfinished(events[place]):
+                        count = int(place)
                         break
-                    timestamps = read_timestamps(event)
-                pending.popleft()
-                rows += timestamps
-                rows += label, size
-                brackets += before, after
-            self.rows.fromlist(rows)
-            self.brackets.fromlist(brackets)
-            self.harvest_at = len(pending) + self._batch
+                    stamps[place] = read_timestamps(events[place])
+                before, after, labels, sizes = (each[:count] for each in others)
+                details = np.array([labels, sizes], np.uint64).T
+                self.rows.frombytes(np.hstack([stamps[:count], details]).tobytes())
+                self.brackets.frombytes(np.array([before, after], float).T.tobytes())
+                del self.pending[: count * _FIELDS]
+                if count < len(events):
+                    break
+            self.harvest_at = len(self.pending) + self._batch
 
     def finish(self) -> None:
         self.queue.flush()
         give_up, running = perf_counter() + _PATIENCE_SECONDS, cl.command_execution_status.RUNNING
         while self.pending and perf_counter() < give_up:
             count = len(self.pending)
-            self.harvest(fully_read=1)
-            if len(self.pending) < count or self.pending[0][0].command_execution_status == running:
+            self.harvest(in_full=1)
+            if len(self.pending) < count or self.pending[0].command_execution_status == running:
                 give_up = perf_counter() + _PATIENCE_SECONDS
             sleep(0.001 if self.pending else 0)
-        self.harvest(fully_read=1, regardless=True)
+        self.harvest(in_full=1, regardless=True)
+
+
+def _is_unfinished(event: cl.Event) -> bool:
+    return bool(event.command_execution_status > 0)

@@ -129,9 +129,9 @@ class Snapshots:
                     is_first = name not in self._launched
                     args[position] = self._take(queue, buffer, 0, buffer.size, wait_for, is_first)
             event = original(
-                *(queue, kernel, global_work_size, local_work_size, global_work_offset, wait_for),
-                *(g_times_l, allow_empty_ndrange),
-            )
+                queue, kernel, global_work_size, local_work_size, global_work_offset, wait_for,
+                g_times_l, allow_empty_ndrange,
+            )  # fmt: skip
             self._launched.add(name)
             local = None if local_work_size is None else tuple(local_work_size)
             offset = None

@@ -1,9 +1,13 @@
 """Reading an event's timestamps in true nanoseconds, whatever its device's clock counts."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import repeat
 from time import perf_counter, sleep
 
 import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 NANOSECOND = 1e-9
 _QUEUED, _SUBMIT, _START, _END = (
@@ -15,22 +19,30 @@ _GLANCE_SECONDS, _CLOSE_LOOK_SECONDS = 200e-6, 0.1
 _ticks: dict[cl.Device, float] = {}
 
 
-def read_timestamps(
-    event: cl.Event, with_children: bool = False, briefly: bool = False
-) -> tuple[int, int, int, int]:
-    """When it was queued, submitted, started and ended. All are 0 if it failed or is not done.
-
-    briefly: leave the first two at 0, which halves the cost.
-    """
+def read_timestamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
+    """When it was queued, submitted, started and ended. All are 0 if it failed or is not done."""
     read, last = event.get_profiling_info, cl.profiling_info.COMPLETE if with_children else _END
     try:
-        queued, submit = (0, 0) if briefly else (read(_QUEUED), read(_SUBMIT))
-        start, end = read(_START), read(last)
+        queued, submit, start, end = read(_QUEUED), read(_SUBMIT), read(_START), read(last)
     except cl.Error:
         return 0, 0, 0, 0
     if _ticks and (tick := _ticks.get(event.command_queue.device)):
         queued, submit, start, end = (int(t * tick) % 2**64 for t in (queued, submit, start, end))
     return queued, submit, start, end
+
+
+def read_many(events: Sequence[cl.Event], in_full: int = 1) -> NDArray[np.uint64]:
+    """A row for each. Only one in every `in_full` need give when it was queued and submitted."""
+    rows, read = np.zeros((len(events), 4), np.uint64), cl.Event.get_profiling_info
+    if not _ticks:
+        with suppress(cl.Error):
+            for column, key in enumerate((_QUEUED, _SUBMIT, _START, _END)):
+                chosen = slice(None, None, in_full if column < 2 else 1)
+                rows[chosen, column] = np.fromiter(
+                    map(read, events[chosen], repeat(key)), np.uint64
+                )
+            return rows
+    return np.array(list(map(read_timestamps, events)), np.uint64).reshape(-1, 4)
 
 
 def calibrate(queue: cl.CommandQueue) -> None:

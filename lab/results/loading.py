@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 
 from lab.records.capturefolder import is_capture
+from lab.records.errors import LabError
 from lab.records.points import is_store
 from lab.results.capture import Capture, load_capture
 from lab.results.sweep import Sweep
@@ -19,4 +20,8 @@ def load(path: str | PathLike[str]) -> Timeline | Sweep | Capture:
     file = Path(path).expanduser()
     if is_capture(file):
         return load_capture(file)
-    return Sweep.from_store(file) if is_store(file) else load_timeline(file)
+    if is_store(file):
+        return Sweep.from_store(file)
+    if file.is_dir():
+        raise LabError(f"{file} is a folder, but holds neither a capture nor a sweep's store.")
+    return load_timeline(file)
