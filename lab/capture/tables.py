@@ -106,17 +106,18 @@ def _table(
     labels: Sequence[Label], numbers: Any, device: Any, lane: Any, times: Any, size: Any, valid: Any
 ) -> pd.DataFrame:
     def column(read: Callable[[Label], object], kind: Any) -> Any:
-        return pd.Series(list(map(read, labels)), dtype=kind).array.take(numbers)
+        own = pd.Series(list(map(read, labels)), dtype=kind)
+        return pd.Series(own.array.take(numbers), dtype=kind, copy=False)
 
     columns = {
         "device": device,
         "lane": lane,
-        **{key: column(attrgetter(key), "str") for key in ("kind", "name", "place")},
+        **{key: column(attrgetter(key), "str") for key in ("kind", "name")},
         **dict(zip(("queued", "submit", "start", "end"), times.T, strict=True)),
         "bytes": size.astype(np.int64),
         "chunk": NO_CHUNK,
         "valid": valid,
-        **{key: column(attrgetter(key), object) for key in ("global_size", "local_size")},
+        **{key: column(attrgetter(key), object) for key in ("global_size", "local_size", "place")},
         "content": column(_content_number, np.int32),
     }
     return pd.DataFrame(columns, copy=False)

@@ -46,7 +46,8 @@ class Span(NamedTuple):
     place: str = ""  # the file and line of the user's code, for captured Python
 
 
-_TYPES = Span.__annotations__ | {"global_size": object, "local_size": object, "content": np.int32}
+_SHARED = ("global_size", "local_size", "place")  # rows point to one object, to save memory
+_TYPES = Span.__annotations__ | dict.fromkeys(_SHARED, object) | {"content": np.int32}
 
 
 class Chunk(NamedTuple):
@@ -140,7 +141,9 @@ def tidy_spans(table: pd.DataFrame) -> pd.DataFrame:
     for name, kind in _TYPES.items():
         if name not in table:
             table[name] = Span._field_defaults[name]
-        columns[name] = pd.Series(table.pop(name).astype(kind).array.take(order), copy=False)
+        columns[name] = pd.Series(
+            table.pop(name).astype(kind).array.take(order), dtype=kind, copy=False
+        )
     return pd.DataFrame(columns, copy=False)
 
 
