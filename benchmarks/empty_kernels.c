@@ -1,9 +1,13 @@
-// empty_kernels DEVICE LAUNCHES BATCH FILE: waits after each batch, and writes the seconds to FILE.
+// empty_kernels DEVICE LAUNCHES BATCH FILE EVENTS: waits after each batch, and writes the seconds
+// to FILE.
 #include <CL/cl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+
+// Without an event nothing can be profiled, and NVIDIA then skips the work of it.
+static int asks_for_events;
 
 static cl_device_id device_named(const char *wanted)
 {
@@ -26,10 +30,12 @@ static double seconds_for(cl_command_queue queue, cl_kernel kernel, int launches
     struct timespec start, end;
     size_t one = 1;
     clock_gettime(CLOCK_MONOTONIC, &start);
-    for (int launched = 1; launched <= launches; launched++)
-        if (clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL) ||
-            (launched % batch == 0 && clFinish(queue)))
+    for (int launched = 1; launched <= launches; launched++) {
+        cl_event event, *wanted = asks_for_events ? &event : NULL;
+        if (clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &one, &one, 0, NULL, wanted) ||
+            (wanted && clReleaseEvent(event)) || (launched % batch == 0 && clFinish(queue)))
             exit(1);
+    }
     clock_gettime(CLOCK_MONOTONIC, &end);
     return end.tv_sec - start.tv_sec + 1e-9 * (end.tv_nsec - start.tv_nsec);
 }
@@ -44,6 +50,7 @@ int main(int count, char **words)
     clBuildProgram(program, 0, NULL, "", NULL, NULL);
     cl_kernel kernel = clCreateKernel(program, "nothing", NULL);
     int batch = atoi(words[3]);
+    asks_for_events = atoi(words[5]);
     seconds_for(queue, kernel, 1, 1);  // a driver may compile at the first
     double seconds = seconds_for(queue, kernel, atoi(words[2]), batch);
     return fprintf(fopen(words[4], "w"), "%f", seconds) < 0;

@@ -46,7 +46,7 @@ def _outcome(
         return "with images or SVM"
     try:
         with warnings.catch_warnings(action="ignore"):
-            lab.verify(captured.job(name, call), devices=devices)
+            lab.verify(captured.job(name, call), devices=devices, timeout=30)
     except lab.LabError as error:
         report.say(f"  {name}, call {call}: {type(error).__name__}: {str(error)[:400]}")
         return "not verified"
@@ -145,7 +145,7 @@ def _reikna(queue: cl.CommandQueue) -> None:
         (fft.FFTShift(z), z),
         (algorithms.Transpose(a), a),
         (algorithms.Reduce(a, plus), a),
-        (algorithms.Scan(a, plus), a),
+        (algorithms.Scan(a, plus, max_work_group_size=256), a),
         (linalg.MatrixMul(a, a), a, a),
         (linalg.EntrywiseNorm(a), a),
     ]:

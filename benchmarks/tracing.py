@@ -21,7 +21,11 @@ from lab.results.capture import capture_executable
 
 _MILLION = 10**6
 _LOOP = Path(__file__).with_name("empty_kernels.c")
-_C_LOOPS = ((100_000, 10_000), (20_000, 1))  # launches in all, and between two waits
+_C_LOOPS = (
+    (100_000, 10_000),
+    (500_000, 10_000),
+    (20_000, 1),
+)  # launches in all, and between two waits
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 
 
@@ -44,9 +48,10 @@ def layer(report: Report, devices: str) -> None:
     """The loop times itself, and its timeline must have every launch."""
     with TemporaryDirectory() as folder:
         program, result = built(_LOOP, Path(folder)), Path(folder, "seconds")
-        for device, (count, batch) in product(lab.devices(devices), _C_LOOPS):
-            command, seconds = [str(program), device.name, str(count), str(batch), str(result)], {}
-            for is_captured in (False, True) * 7:
+        for device, (count, batch), events in product(lab.devices(devices), _C_LOOPS, (1, 0)):
+            command = list(map(str, [program, device.name, count, batch, result, events]))
+            seconds: dict[bool, list[float]] = {}
+            for is_captured in (False, True) * 3:
                 if is_captured:
                     captured, _ = capture_executable(command, False, 1)
                     assert (
@@ -57,7 +62,7 @@ def layer(report: Report, devices: str) -> None:
                         subprocess.run(command, check=True)
                 seconds.setdefault(is_captured, []).append(float(result.read_text()) / count)
             plain, watched = map(median, seconds.values())
-            what = f"C, waiting after each {batch:,}, {device.kind}"
+            what = f"{device.kind}, {count:,} in batches of {batch:,}" + ", with events" * events
             report.say(f"{what}: {1e6 * watched:.2f} µs a launch, against {1e6 * plain:.2f}.")
             report.target(f"{what}: captured ÷ profiling on", watched / plain, "≤", 1.2)
 

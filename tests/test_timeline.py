@@ -142,3 +142,7 @@ def test_the_recordings_are_of_a_cpu_and_a_gpu_at_work_together(name):
     assert [device.kind for device in recording.devices] == ["cpu", "gpu"]
     assert recording.chunks["size"].sum() == 200 * 2**20
     assert recording.overlap > 0
+
+
+def test_a_run_has_no_places_in_the_users_code():
+    assert set(lab.run(lab.workload("fill", 256), devices="cpu").spans.place) == {""}

@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -37,10 +38,13 @@ def _is_users(frame: FrameType) -> bool:
         return False
     if frame.f_globals.get("__name__") == "__main__":
         return True
-    is_installed = {"site-packages", "dist-packages"}.intersection(Path(name).parts)
-    return not (
-        is_installed or name.startswith("<") or Path(name).is_relative_to(_STANDARD_LIBRARY)
-    )
+    return not (name.startswith("<") or any(map(_holds_libraries, Path(name).parents)))
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    is_usual = folder == _STANDARD_LIBRARY or folder.name in ("site-packages", "dist-packages")
+    return is_usual or (str(folder) in sys.path[1:] and any(folder.glob("*.dist-info")))
 
 
 def _spelled(frame: FrameType) -> str:

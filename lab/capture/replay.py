@@ -21,7 +21,7 @@ from lab.jobs.work import Chain
 from lab.memory.buffer import Resident
 from lab.memory.elements import fields_of
 from lab.memory.regions import regions
-from lab.records.errors import BuildError, LabError
+from lab.records.errors import BuildError, LabError, RunError
 from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View, views_of
 from lab.records.units import Bytes
 
@@ -75,12 +75,14 @@ class Replay:
         if any(offset):
             defines = "".join(f"#define LAB_START_{d} {n}UL\n" for d, n in enumerate(offset))
             source = source.preceded_by(defines + internal_source("offset"))
-        kernel, errors = Kernel.of(source, launch.name), []
+        kernel, errors = Kernel.of(source, launch.name), list[LabError]()
         for device in sorted(discover(), key=lambda each: each.name != launch.device):
             try:
                 parameters = parameters_of(Job(kernel, launch.global_size, []), device)
             except BuildError as error:
                 errors.append(error)
+            except cl.Error as error:
+                errors.append(RunError(f"The driver of {device.name} failed: {error}"))
             else:
                 return self._kernels.setdefault(key, (kernel, parameters))
         raise errors[0] if errors else LabError(NO_DEVICE)

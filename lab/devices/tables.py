@@ -105,7 +105,7 @@ def _device_spans(recorder: Recorder, own: list[Timed]) -> tuple[pd.DataFrame, f
     spans[["queued", "submit", "start", "end"]] = times.clip(0, recorder.ended - origin)
     kind = spans.kind.replace("parent", "kernel")
     spans = spans.assign(lane=kind, kind=kind, chunk=[c.chunk for c in own], valid=valid)
-    spans = spans.assign(number=[c.number for c in own], content=0)
+    spans = spans.assign(number=[c.number for c in own], content=0, place="")
     spans = spans[kind != "marker"].sort_values("start")
     return spans, error if len(spans) else None
 

@@ -27,7 +27,7 @@ from lab.records.points import LazyTrace
 from lab.results.run import Run
 
 _USUAL = Rules()
-_BUILDERS = 2  # one can read while the other builds
+_BUILDERS = 4  # the others can read while one builds
 
 
 class Bench:

@@ -21,7 +21,7 @@ from lab.records.points import Point
 
 Measure = Callable[[Sequence[int], Effort, bool], Iterator[Point]]  # the last: all in one place
 
-_AT_ONCE = 4  # so that their builds and checks can overlap, or go to several workers
+_FEWEST_AT_ONCE, _MOST_AT_ONCE, _ROUNDS = 4, 8, 12
 _SCREENING_RUNS = 3
 _CLEARLY_SLOW = 1.5  # times the best so far: such a point is timed only once
 _FINALISTS = 5
@@ -62,10 +62,12 @@ def searched(
     search: Search, measure: Measure, points: Sequence[Point], trials: int, final: Effort
 ) -> Iterator[Point]:
     """Try a few points at a time, briefly, and then time the best few properly."""
+    # The builds and checks of those overlap, or go to several workers.
+    at_once = min(max(trials // _ROUNDS, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
     seconds, best = dict[int, float](), dict[str, float]()
     while len(seconds) < trials:
         scores = {i: each / best.get(points[i].problem, 1) for i, each in seconds.items()}
-        chosen = search.next(scores, min(_AT_ONCE, trials - len(seconds)), trials)
+        chosen = search.next(scores, min(at_once, trials - len(seconds)), trials)
         limits = {problem: _CLEARLY_SLOW * each for problem, each in best.items()}
         screening = final._replace(repeats=_SCREENING_RUNS, interleaves=False, give_up=limits)
         yield from measure(chosen, screening, False)
