@@ -76,7 +76,7 @@ def test_a_captured_job_goes_to_every_experiment():
     assert lab.explore(job, devices="cpu").run.chunks["size"].sum() == x.size
 
 
-def test_headers_structs_vectors_local_memory_offsets_and_the_cache(device, tmp_path):
+def test_headers_structs_vectors_local_memory_and_offsets(device, tmp_path):
     (header := tmp_path / "point.h").write_text("typedef struct { float x; char c; int n; } Point;")
     source = """#include "point.h"
     kernel void move(global Point *p, Point by, float3 v, local float *tile, global int *none) {
@@ -90,8 +90,7 @@ def test_headers_structs_vectors_local_memory_offsets_and_the_cache(device, tmp_
     points, (context, queue) = np.zeros(200, point), queue_on([device])
     points["x"] = np.arange(200)
     with lab.capture(jobs=True) as captured:
-        for _ in range(2):  # the second may come from pyopencl's cache
-            program = cl.Program(context, source).build(["-I", str(tmp_path)], None, tmp_path)
+        program = cl.Program(context, source).build(["-I", str(tmp_path)], cache_dir=False)
         memory, by = buffer_of(context, points), np.array((0.5, 1, 40), point)
         args = memory, by, cl.cltypes.make_float3(0, 0, 2), cl.LocalMemory(32), None
         program.move(queue, (16,), (8,), *args, global_offset=(3,), g_times_l=True)
@@ -100,6 +99,23 @@ def test_headers_structs_vectors_local_memory_offsets_and_the_cache(device, tmp_
     lab.verify(job := captured.job("move"), devices="pair")
     lab.run(job, devices="pair", share=0.5)
     assert job.args[0].tolist() == points.tolist()
+
+
+def test_a_program_from_pyopencls_cache_keeps_its_source(monkeypatch):
+    (context, queue), x = queue_on(), np.ones(8, np.int32)
+    binaries = cl.Program(context, MIX).build().binaries
+
+    def from_the_cache(context, source, options, *_, **__):
+        return cl._cl._Program(context, context.devices, binaries).build(options), True
+
+    monkeypatch.setattr("pyopencl.characterize.has_src_build_cache", lambda _: False)
+    monkeypatch.setattr("pyopencl.cache.create_built_program_from_source_cached", from_the_cache)
+    with lab.capture(jobs=True) as captured:
+        program, memory = cl.Program(context, MIX).build(), buffer_of(context, x)
+        program.mix_in(queue, (8,), None, memory, memory, np.int32(1)).wait()
+    assert not program.source
+    lab.run(job := captured.job("mix_in"), devices="cpu")
+    assert job.args[0].tolist() == [5] * 8
 
 
 def test_sub_buffers_that_overlap_are_one_buffer():

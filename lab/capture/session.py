@@ -10,7 +10,7 @@ from lab.capture.interception import Interception, with_profiling
 from lab.capture.log import Log
 from lab.capture.patching import Patches
 from lab.capture.snapshots import Snapshots
-from lab.devices import quirks
+from lab.devices import loader, quirks
 from lab.records.errors import LabError
 
 _for_capture, _for_profiling = Patches(), Patches()
@@ -24,7 +24,7 @@ def recording(log: Log) -> Iterator[None]:
     _latest[:] = [interception := Interception(log)]
     snapshots = Snapshots(log.journal, interception).wrappers() if log.journal else {}
     try:
-        with quirks.users_own_environment():
+        with quirks.users_own_environment(), loader.wheel_driver_registered():
             _for_capture.apply(interception.wrappers())
             _for_capture.apply(snapshots)
             log.is_on, log.origin = True, perf_counter()

@@ -11,7 +11,6 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from lab.devices import loader
 from lab.records.errors import LabError, trying_to
 from lab.results.capture import Capture, capture, capture_executable
 
@@ -39,7 +38,7 @@ def capture_program(
     else:
         runnable = program if os.sep in program or not Path(program).is_file() else f"./{program}"
         return capture_executable([runnable, *arguments], jobs, snapshot_limit)
-    with loader.wheel_driver_registered(), capture(title, jobs, snapshot_limit) as captured:
+    with capture(title, jobs, snapshot_limit) as captured:
         status = _status_of(run)
     return captured, status
 

@@ -29,7 +29,11 @@ def run_under_layer(command: Sequence[str], log: Log) -> int:
     layers = [*filter(None, [os.environ.get("OPENCL_LAYERS")]), str(built_layer())]
     with TemporaryDirectory(prefix="splitlab-") as folder:
         variables = {"OPENCL_LAYERS": os.pathsep.join(layers), "SPLITLAB_LOG": folder}
-        variables |= {"SPLITLAB_SNAPSHOT_LIMIT": str(log.journal.limit)} if log.journal else {}
+        if log.journal:  # a program from pyopencl's cache would reach the layer as a binary
+            variables |= {
+                "SPLITLAB_SNAPSHOT_LIMIT": str(log.journal.limit),
+                "PYOPENCL_NO_CACHE": "1",
+            }
         with quirks.users_own_environment(), loader.wheel_driver_registered():
             log.origin = perf_counter()  # on Linux, the layer's clock too
             status = _status_of(command, {**os.environ, **variables})
