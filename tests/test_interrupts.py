@@ -149,3 +149,15 @@ def forked(*whats):
 print(*forked("run"), attempt("run"), *forked("run", "verify", "compare", "probe"))
 """)
     assert child.stdout.split() == ["ran"] * 2 + ["refused"] * 4
+
+
+def test_verify_gives_up_on_an_unsplit_launch_that_never_ends():
+    child = in_child(f"""{ENDLESS}
+x[0] = 0
+try:
+    lab.verify(job, devices="cpu", timeout=0.1)
+except lab.RunTimeout as error:
+    print(error)
+    raise SystemExit(3)
+""")
+    assert (child.returncode, "Even unsplit" in child.stdout) == (3, True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,12 +72,17 @@ class Standard:
         against = "its reference" if variant.reference else self._name
         trial = Trial(variant, binding, self._expected, self._tolerance, against, "")
         advice = "If the macro is meant to change the answer, name it in changes_answer=."
-        return trial.check(plan, None, hint=advice * any(name[0] == "-" for name, _ in edits))
+        hint = advice * any(name[0] == "-" for name, _ in edits)
+        return trial.check(plan, None, hint, self._spare)
+
+    @cached_property
+    def _spare(self) -> Any:
+        return Scratch(self._work).work
 
     def _expectation(self, work: Any, plan: Plan) -> Any:
         if self._is_plain:
             refuse_overruns(binding := prepare(work, plan))
-            return expect(work, binding, selectors.devices(plan.devices)[0])
+            return expect(work, binding, selectors.devices(plan.devices)[0], plan.timeout)
         return _outcome(work, plan)
 
     def _check_sequence(self, variant: Work, plan: Plan) -> None:

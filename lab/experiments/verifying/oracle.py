@@ -30,9 +30,9 @@ class Expectation(NamedTuple):
     end: list[NDArray[Any]]
 
 
-def expect(job: Job, binding: Binding, device: Device) -> Expectation:
+def expect(job: Job, binding: Binding, device: Device, timeout: float | None) -> Expectation:
     start = [argument.array for argument in binding.arguments]
-    end = _outcome(job, binding, device, start)
+    end = _outcome(job, binding, device, start, timeout)
     if any(not argument.reads for argument in binding.arguments) or _changed(start, end):
         return Expectation(start, end)
 
@@ -41,7 +41,7 @@ def expect(job: Job, binding: Binding, device: Device) -> Expectation:
     for place, argument in enumerate(binding.arguments):
         if argument.writes and argument.array.flags.writeable:
             spoiled = [*start[:place], poison(end[place], argument.element), *start[place + 1 :]]
-            repaired = _outcome(job, binding, device, spoiled)
+            repaired = _outcome(job, binding, device, spoiled, timeout)
             if _changed([spoiled[place]], [repaired[place]]):
                 return Expectation(spoiled, repaired)
     if job.reference is None:
@@ -68,11 +68,11 @@ def unsplit(job: Job, binding: Binding, arrays: list[NDArray[Any]]) -> Unsplit:
 
 
 def _outcome(
-    job: Job, binding: Binding, device: Device, start: list[NDArray[Any]]
+    job: Job, binding: Binding, device: Device, start: list[NDArray[Any]], timeout: float | None
 ) -> list[NDArray[Any]]:
     arrays = compact_copies(start)
     if job.reference is None:
-        unsplit(job, binding, arrays).launch(device)
+        unsplit(job, binding, arrays).launch(device, timeout)
         return arrays
     args = list(job.args)
     for argument, array in zip(binding.arguments, arrays, strict=True):

@@ -2,35 +2,40 @@
 
 from collections.abc import Sequence
 
-from lab.devices.discovery import Device, Devices
+from lab.devices import selectors
+from lab.devices.discovery import Device
 from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import Expectation, compact_copies, unsplit
 from lab.jobs.binding import Binding
 from lab.jobs.job import Job
-from lab.records.errors import LabError, WrongResult
+from lab.records.errors import LabError, RunTimeout, WrongResult
+from lab.records.plan import Plan
 
 
 def second_opinion(
     job: Job,
     binding: Binding,
-    devices: Devices,
+    plan: Plan,
     others: Sequence[Device],
     expected: Expectation,
     tolerance: Tolerance,
 ) -> str:
-    """`expected` comes from the first of the devices. Returns any doubt that it leaves.
+    """`expected` comes from the plan's first device. Returns any doubt that it leaves.
 
     Drivers may round differently, and a kernel may amplify that. So a driver that the plan does
     not use only fails the check where PoCL, which is known to get some wrong, compiled a barrier.
     """
-    first = devices[0]
+    first = (devices := selectors.devices(plan.devices))[0]
     able = (device for device in (*devices, *others) if device.kind in ("cpu", "gpu"))
     other = next((device for device in able if device.driver != first.driver), None)
     depends_on_order = any(atomic.is_used for usage in binding.usages for atomic in usage.atomics)
     if other is None or binding.is_whole or (depends_on_order and other not in devices):
         return ""
+    timeout = plan.timeout if other in devices else None  # it says nothing of another device
     try:
-        unsplit(job, binding, arrays := compact_copies(expected.start)).launch(other)
+        unsplit(job, binding, arrays := compact_copies(expected.start)).launch(other, timeout)
+    except RunTimeout:
+        raise
     except LabError:  # the kernel may need what only the first device has
         return ""
     for argument, theirs, ours in zip(binding.arguments, arrays, expected.end, strict=True):

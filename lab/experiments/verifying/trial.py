@@ -32,17 +32,24 @@ class Trial:
     against: str
     doubt: str  # of that, if another driver disagrees with it
 
-    def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None, hint: str = "") -> None:
+    def check(
+        self,
+        plan: Plan,
+        around: Callable[..., NDArray[Any]] | None,
+        hint: str = "",
+        spare: Job | None = None,
+    ) -> None:
         """`around` makes the poison that each chunk finds outside its slices.
 
         hint: what to suggest if it is wrong, where the caller knows better.
+        spare: the job on arrays that may be overwritten, which saves making new ones.
         """
         isolated = around is not None
         geometry = self.binding.geometry
         job = replace(self.job, axis=geometry.axis)
         if self.binding.whole_groups:  # the answer may depend on their size
             job = replace(job, local_size=geometry.local_size)
-        scratch = Scratch(job).work
+        scratch = replace(job, args=spare.args) if spare else Scratch(job).work
         copies = [
             np.atleast_1d(data_of(scratch.args[argument.positions[0]]))
             for argument in self.binding.arguments
@@ -50,7 +57,7 @@ class Trial:
         arrays = list(zip(self.binding.arguments, copies, *self.expected, strict=True))
         canaries = {}
         for usage, (argument, array, start, end) in zip(self.binding.usages, arrays, strict=True):
-            if start is not argument.array:
+            if start is not argument.array or (spare and array.flags.writeable):
                 array[...] = start
             if not argument.reads:
                 written = slice(geometry.rows_touched(argument))

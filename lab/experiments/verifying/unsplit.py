@@ -1,6 +1,7 @@
 """The plain launch that a split one must agree with: the source as given, whole, on one device."""
 
 from dataclasses import dataclass
+from time import perf_counter, sleep
 from typing import Any
 
 import pyopencl as cl
@@ -9,12 +10,14 @@ from lab.compiler.building import build
 from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.discovery import Device
-from lab.devices.guard import driver_calls
+from lab.devices.guard import check, driver_calls
 from lab.devices.pool import new_device_queue
-from lab.records.errors import RunError
+from lab.records.errors import RunError, RunTimeout
 from lab.records.units import Bytes
 
 _TYPE_NAME = cl.kernel_arg_info.TYPE_NAME
+# A timeout is for a split run. One device may be slower, and may compile again at the launch.
+_SLOWER, _COMPILE_SECONDS = 10, 3.0
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,16 @@ class Unsplit:
     values: dict[int, bytes | int | None]  # an int is that many bytes of local memory
 
     @driver_calls()
-    def launch(self, device: Device) -> None:
+    def launch(self, device: Device, timeout: float | None = None) -> None:
         """Run it, and read every array back in place."""
         quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
         try:
             context = cl.Context([device.handle])
-            self._launch(cl.CommandQueue(context))
+            self._launch(cl.CommandQueue(context), timeout)
         except cl.Error as error:
             raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
 
-    def _launch(self, queue: cl.CommandQueue) -> None:
+    def _launch(self, queue: cl.CommandQueue, timeout: float | None) -> None:
         device_queue = self.source.enqueues and new_device_queue(queue.context, queue.device)
         kernel = cl.Kernel(build(queue.context, self.source.text, self.source), self.name)
         memories = {}
@@ -51,10 +54,28 @@ class Unsplit:
             if device_queue and kernel.get_arg_info(position, _TYPE_NAME) == "queue_t":
                 argument = device_queue
             quirks.set_argument(kernel, position, argument)
-        cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
+        event = cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
+        queue.flush()
+        try:
+            self._wait(event, timeout)
+        except (KeyboardInterrupt, RunTimeout):
+            quirks.exit_without_waiting((queue, kernel, memories, event))
+            raise
         for positions, raw in self.arrays.items():
             cl.enqueue_copy(queue, raw, memories[positions])
         queue.finish()
+
+    def _wait(self, event: cl.Event, timeout: float | None) -> None:
+        """It polls, since a stranger's kernel may never end on this device."""
+        start = perf_counter()
+        while event.command_execution_status > 0:
+            check()
+            if timeout and perf_counter() - start > _SLOWER * timeout + _COMPILE_SECONDS:
+                raise RunTimeout(
+                    f"Even unsplit, {self.name} is still running on "
+                    f"{event.command_queue.device.name}, far past the timeout of {timeout:g} s."
+                )
+            sleep(min((perf_counter() - start) / 10, 0.02))
 
 
 def plain_values(values: dict[int, Any]) -> dict[int, bytes | int | None]:

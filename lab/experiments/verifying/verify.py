@@ -111,9 +111,9 @@ def _check_copied(
             raise WrongResult("\n".join([f"Oclgrind found faults in {binding.name}:", *faults]))
     refuse_overruns(binding)
     against = "its reference" if job.reference else "the unsplit launch"
-    expected, doubt = expect(job, binding, copied.devices[0]), ""
+    expected, doubt = expect(job, binding, copied.devices[0], copied.timeout), ""
     if not job.reference:
-        doubt = second_opinion(job, binding, copied.devices, others, expected, tolerance)
+        doubt = second_opinion(job, binding, copied, others, expected, tolerance)
     if doubt:
         warnings.warn(doubt, stacklevel=5)
     trial = Trial(job, binding, expected, tolerance, against, doubt)
