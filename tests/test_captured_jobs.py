@@ -171,6 +171,19 @@ def test_the_chain_of_a_random_program_leaves_what_the_program_did(actions):
     assert np.array_equal(chain.jobs[-1].args[0], x)
 
 
+def test_a_long_loop_becomes_repetitions():
+    (context, queue), x = queue_on(), np.arange(64, dtype=np.int32)
+    kernel, (a, b) = cl.Program(context, MIX).build().mix_in, (buffer_of(context, x) for _ in "ab")
+    with lab.capture(jobs=True) as captured:
+        for target, source in [(a, b), (b, a)] * 50:
+            kernel(queue, x.shape, None, target, source, np.int32(1))
+        kernel(queue, (0,), None, a, b, np.int32(1), allow_empty_ndrange=True)
+        cl.enqueue_copy(queue, x, b)
+    lab.run(chain := captured.chain(), devices="pair")
+    assert (len(chain.jobs), chain.repeat) == (2, 50)
+    assert np.array_equal(chain.jobs[-1].args[0], x)
+
+
 def test_a_launch_that_cannot_be_a_job_says_why():
     (context, queue), x = queue_on(), np.zeros(64, np.int32)
     program, memory = cl.Program(context, MIX).build(), buffer_of(context, x)

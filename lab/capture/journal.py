@@ -105,9 +105,10 @@ class Journal:
         self, launch: Launch, source: Source | str, args: Sequence[Argument | Taken | Unusable]
     ) -> None:
         """`launch` has its name and sizes. `source` may be the reason that there is none."""
+        if not min(launch.global_size, default=0):  # an empty range launches nothing
+            return None
         refusals = [f"argument {i} {a.what}" for i, a in enumerate(args) if isinstance(a, Unusable)]
         refusals += [source] if isinstance(source, str) else []
-        refusals += [] if min(launch.global_size, default=0) else ["its range is empty"]
         lack = next((self._words(a.lack) for a in args if isinstance(a, Taken) and a.lack), "")
         with self._lock:
             kept = tuple(

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from lab.compiler.building import internal_source
 from lab.compiler.source import Source
 from lab.records.errors import LabError
 
@@ -36,6 +37,8 @@ class Built:
         """Or why there is none. Its headers are read when this is first asked for."""
         if not self.units or not all(unit.text for unit in self.units):
             return _NO_SOURCE
+        if any(internal_source("prelude") in unit.text for unit in self.units):
+            return "it is a chunk of a job that the lab ran. Use that job"
         several = len(self.units) > 1
         try:
             parts = [

@@ -26,6 +26,7 @@ from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View
 from lab.records.units import Bytes
 
 _ALIGNMENT = 4096  # as a driver's own buffers have, so that a CPU can use the arrays where they lie
+_LONG_CHAIN = 64  # steps; a loop of more is quicker to prepare and to balance as repetitions
 _C_TYPES = {
     "i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint",
     "i8": "long", "u8": "ulong", "f4": "float", "f8": "double",
@@ -47,16 +48,18 @@ class Replay:
         """Uploads, fills and copies become small kernels, so that they too can be split."""
         steps = _those_that_matter(self._steps.steps)
         memory = _Memory(steps, self._steps.snapshots)
-        launches = {id(s): self._job(s, memory) for s in steps if isinstance(s, Launch)}
+        # Launches come first, since they show what types the other steps move.
+        distinct = sorted(dict.fromkeys(map(_bare, steps)), key=lambda s: not isinstance(s, Launch))
+        made = {
+            step: self._job(step, memory) if isinstance(step, Launch) else memory.moving(step)
+            for step in distinct
+        }
         jobs: list[Job] = []
         for step in steps:
-            for view in views_of(step):
-                jobs += memory.uploads(view)
-            if isinstance(step, Fill):
-                jobs.append(memory.fill(step))
-            else:
-                jobs.append(memory.copy(step) if isinstance(step, Copy) else launches[id(step)])
-        return Chain(jobs)
+            jobs += [upload for view in views_of(step) for upload in memory.uploads(view)]
+            jobs.append(made[_bare(step)])
+        period = _period(jobs) if len(jobs) > _LONG_CHAIN else len(jobs)
+        return Chain(jobs[:period], len(jobs) // period)
 
     def _job(self, launch: Launch, memory: "_Memory") -> Job:
         kernel, parameters = self._kernel(launch)
@@ -122,16 +125,13 @@ class _Memory:
             dtype = self._dtype_for(target := View(view.buffer, start, end))
             yield _moving("upload", self.array(target, dtype, 1), data.view(dtype))
 
-    def fill(self, step: Fill) -> Job:
-        dtype = self._dtype_for(step.target)
-        pattern = np.frombuffer(
-            step.pattern * -(-dtype.itemsize // len(step.pattern)), dtype
-        ).copy()
-        return _moving("fill", self.array(step.target, dtype, 1), pattern, np.uint32(pattern.size))
-
-    def copy(self, step: Copy) -> Job:
-        dtype = self._dtype_for(step.target, step.source)
-        return _moving("copy", self.array(step.target, dtype, 1), self.array(step.source, dtype, 1))
+    def moving(self, step: Fill | Copy) -> Job:
+        dtype = self._dtype_for(*views_of(step))
+        target = self.array(step.target, dtype, 1)
+        if isinstance(step, Copy):
+            return _moving("copy", target, self.array(step.source, dtype, 1))
+        pattern = np.frombuffer(step.pattern * -(-dtype.itemsize // len(step.pattern)), dtype)
+        return _moving("fill", target, pattern.copy(), np.uint32(pattern.size))
 
     def _dtype_for(self, *views: View) -> np.dtype[Any]:
         """Floats are moved as floats, since `verify` holds anything else to every bit."""
@@ -149,6 +149,22 @@ class _Memory:
     def _bytes(self, view: View) -> Bytes:
         low, array = self._arrays[view.buffer]
         return array[view.start - low : view.end - low]
+
+
+def _bare(step: Step) -> Step:
+    """Without what differs from one time round a loop to the next."""
+
+    def bare(each: Any) -> Any:
+        return View(*each[:3]) if isinstance(each, View) else each
+
+    if isinstance(step, Launch):
+        return step._replace(args=tuple(map(bare, step.args)), lack="")
+    return step._make(map(bare, step))
+
+
+def _period(jobs: list[Job]) -> int:
+    count = len(jobs)
+    return next(n for n in range(1, count + 1) if not count % n and jobs[n:] == jobs[: count - n])
 
 
 def _aligned(size: int) -> Bytes:

@@ -53,7 +53,7 @@ def write_capture(trace: Trace, steps: Steps | None, folder: Path) -> None:
 def read_capture(folder: Path) -> tuple[Trace, Steps | None]:
     try:
         document = json.loads(read_text(folder / _INDEX))
-        refuse_if_newer(folder, document[_MARK], FORMAT_VERSION)
+        refuse_if_newer(folder, _count(document[_MARK]), FORMAT_VERSION)
         steps = None if document["steps"] is None else _steps(document, folder / _SNAPSHOTS)
     except KeyError as error:
         raise LabError(f"{folder} is a damaged capture: {error} is missing.") from error
@@ -79,14 +79,16 @@ def _written(value: Any) -> Any:
 
 
 def _steps(document: dict[str, Any], snapshots: Path) -> Steps:
-    steps = Steps(gap=str(document["gap"]))
+    steps = Steps(gap=_text(document["gap"]))
     with trying_to("read", snapshots), zipfile.ZipFile(snapshots) as archive:
         for number in range(len(archive.namelist())):
             with archive.open(f"arr_{number}.npy") as file:
                 steps.snapshots.append(np.lib.format.read_array(file, allow_pickle=False))
     for each in document["programs"]:
-        files = tuple((str(name), str(text)) for name, text in each["files"])
-        steps.programs.append(Program(str(each["text"]), tuple(map(str, each["options"])), files))
+        files = tuple((_text(name), _text(text)) for name, text in each["files"])
+        steps.programs.append(
+            Program(_text(each["text"]), tuple(map(_text, each["options"])), files)
+        )
     steps.steps = [_step(each, steps) for each in document["steps"]]
     return steps
 
@@ -103,20 +105,26 @@ def _step(record: dict[str, Any], steps: Steps) -> Step:
     if not record["refusal"] and record["program"] not in range(len(steps.programs)):
         raise ValueError("a launch is of a program that it does not list")
     return Launch(
-        name=str(record["name"]),
-        device=str(record["device"]),
+        name=_text(record["name"]),
+        device=_text(record["device"]),
         program=None if record["program"] is None else int(record["program"]),
         global_size=_sizes(record["global_size"]) or (),
         local_size=_sizes(record["local_size"]),
         offset=_sizes(record["offset"]),
         args=tuple(_argument(each, steps) for each in record["args"]),
-        refusal=str(record["refusal"]),
-        lack=str(record["lack"]),
+        refusal=_text(record["refusal"]),
+        lack=_text(record["lack"]),
     )
 
 
 def _sizes(sizes: Any) -> Sizes:
     return None if sizes is None else tuple(map(_count, sizes))
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value
 
 
 def _count(value: Any) -> int:
