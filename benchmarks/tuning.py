@@ -154,5 +154,7 @@ def _jobs_of_32_mib(count: int) -> Callable[[], object]:
         result = lab.sweep(make, {"extra": range(count)}, 2, devices="cpu", progress=False)
         assert (result.table.status == "ok").all()
 
-    lab.verify(lab.workload("vector_add", 1024), devices="cpu")  # loads the compilers
+    # A source that no cache has, so that the compilers are loaded before the memory is measured.
+    source = f"kernel void k(global long *x) {{ x[get_global_id(0)] = {time.time_ns()}; }}"
+    lab.verify(lab.Job(lab.Kernel(source), 1024, [np.zeros(1024, np.int64)]), devices="cpu")
     return run

@@ -159,7 +159,7 @@ def _bare(step: Step) -> Step:
 
     if isinstance(step, Launch):
         return step._replace(args=tuple(map(bare, step.args)), lack="")
-    return step._make(map(bare, step))
+    return type(step)(*map(bare, step))
 
 
 def _period(jobs: list[Job]) -> int:
