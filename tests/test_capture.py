@@ -16,6 +16,7 @@ from pyopencl import enqueue_nd_range_kernel as launch
 import lab
 from lab.capture import patching
 from lab.charts.svg import gantt_svg
+from lab.devices import loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
 CONTEXTS = []  # Intel forgets a context that only its queues refer to
@@ -338,3 +339,14 @@ def test_images_svm_compiles_and_links_are_recorded(device):
     ]  # fmt: skip
     assert spans.query("name == 'SVM'").bytes.tolist() == [1024, 1024]
     assert {"image with COPY_HOST_PTR", "compile a program", "link twice"} <= set(spans.name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="that driver is for Linux")
+def test_captured_code_is_shown_the_driver_that_pip_installed(monkeypatch, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (library := tmp_path / "lib" / "libintelocl.so").touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    with lab.capture():
+        assert str(library) in loader.registered().values()
+    assert "OCL_ICD_VENDORS" not in os.environ

@@ -52,7 +52,7 @@ def trace_of(log: Log) -> Trace:
         limits = new_buffer_limit(devices[0], int(repeated.bytes.mean()))
         records[0] = replace(records[0], limits=records[0].limits | limits)
     notes = list(dict.fromkeys(log.notes))
-    if log.journal:
+    if log.journal and log.journal.steps.steps:
         notes += [DISTURBED, *(f"Some launches have no snapshot: {x}." for x in log.journal.lacks)]
     trace = Trace(wall, spans, tuple(records), (), log.title, machine(), {}, tuple(notes))
     return replace(trace, elementwise=_elementwise(log, spans))

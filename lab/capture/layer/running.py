@@ -17,8 +17,8 @@ from lab.records.errors import LabError, trying_to
 
 _IGNORED = (
     "The layer was never loaded, so nothing was recorded. Either the program made no OpenCL call, "
-    "or its libOpenCL ignores OPENCL_LAYERS. ocl-icd has layers from version 2.3, and so has "
-    "Khronos's loader from 2020; LD_LIBRARY_PATH can choose one."
+    "or its libOpenCL ignores OPENCL_LAYERS. ocl-icd 2.3 honours it, and LD_LIBRARY_PATH can "
+    "make the program use that."
 )
 
 
