@@ -15,10 +15,10 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from lab.capture.contents import Content, HostData
-from lab.capture.log import BLOCKED_SECONDS, Label, Log
+from lab.capture.log import BLOCKED_SECONDS, Label, Log, failed
 from lab.capture.patching import Function, Wrappers
 from lab.capture.places import Places
-from lab.capture.programs import Built, Unit, title_of
+from lab.capture.programs import Built, Unit
 from lab.capture.queues import QueueLane
 from lab.capture.transfers import COMMANDS, arguments_of, transfer_of
 from lab.devices.discovery import describe
@@ -103,6 +103,8 @@ class Interception:
         return built
 
     def _lane(self, queue: cl.CommandQueue) -> QueueLane:
+        if known := self._lanes.get(queue.int_ptr):
+            return known
         with self._lock:
             if queue.int_ptr not in self._lanes:
                 lane = self._lanes[queue.int_ptr] = QueueLane(queue, len(self._lanes))
@@ -154,7 +156,7 @@ class Interception:
                 ):
                     size = tuple(map(int, global_work_size))
                     local = None if local_work_size is None else tuple(map(int, local_work_size))
-                    lane = self._lanes.get(queue.int_ptr) or self._lane(queue)
+                    lane = self._lane(queue)
                     label = label_of(kernel, size, local, g_times_l, place)
                     # A list may be changed in place, so only a tuple can be known again.
                     size = global_work_size if type(global_work_size) is tuple else size
@@ -168,10 +170,12 @@ class Interception:
 
         return enqueue
 
-    def _note(self, event: Any, label: Label, size: int, before: float, after: float) -> None:
+    def _note(
+        self, queue: Any, event: Any, label: Label, size: int, before: float, after: float
+    ) -> None:
         if after - before > BLOCKED_SECONDS:
             self.phase("wait", label.as_wait, before)
-        if (lane := self._lane(event.command_queue)).is_profiled:
+        if (lane := self._lane(queue)).is_profiled:
             # A reference of our own: dropping a copy's event waits for it, and the user's code may
             # count on that.
             own = cl.Event.from_int_ptr(event.int_ptr, retain=True)
@@ -198,7 +202,7 @@ class Interception:
                 elif host is not None:
                     has_arrived = event.command_execution_status == 0
                     name = log.contents.downloaded(HostData.of(host, has_arrived))
-                self._note(event, Label(kind, name, content=content), size, before, after)
+                self._note(queue, event, Label(kind, name, content=content), size, before, after)
             return result
 
         return enqueue
@@ -207,7 +211,7 @@ class Interception:
         def release(mapped: Any, queue: Any = None, wait_for: Any = None) -> Any:
             before = perf_counter()
             event = original(mapped, queue, wait_for)
-            self._note(event, Label("map", "unmap"), 0, before, perf_counter())
+            self._note(event.command_queue, event, Label("map", "unmap"), 0, before, perf_counter())
             return event
 
         return release
@@ -245,7 +249,7 @@ class Interception:
     def _build(self, what: str, original: Function) -> Function:
         def build(first: Any, *args: Any, **keywords: Any) -> Any:
             start, log = perf_counter(), self.log
-            title, content = title_of(what, "", has_failed=True), None
+            label = failed(what)
             try:
                 program = original(first, *args, **keywords)
                 if what == "link":
@@ -256,12 +260,11 @@ class Interception:
                 names = ""
                 with suppress(cl.Error):  # it is not an executable
                     names = "" if what == "compile" else program.kernel_names
-                log.programs.add(program.int_ptr, units, names)
+                label = log.built(what, program.int_ptr, units, names)
                 self._kept_programs += [program] if log.journal else []
-                title, content = title_of(what, names, False), log.contents.built(what, units)
                 return program
             finally:
-                self.phase("build", title, start, content=content)
+                self.phase(label.kind, label.name, start, content=label.content)
 
         def link(context: Any, programs: Any, *args: Any, **keywords: Any) -> Any:
             return build(context, list(programs), *args, **keywords)

@@ -5,12 +5,13 @@ Commands are flat arrays of numbers, since there may be millions.
 
 import threading
 from array import array
+from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
 from lab.capture.contents import Content, Contents
 from lab.capture.journal import Journal
-from lab.capture.programs import Programs
+from lab.capture.programs import Programs, Unit, kernels_in
 from lab.devices.discovery import Device
 from lab.records.trace import Sizes
 
@@ -71,3 +72,17 @@ class Log:
 
     def phase(self, label: Label, start: float, end: float, size: int = 0) -> None:
         self.phases.extend((self.labels[label], start, end, size))
+
+    def built(self, what: str, address: object, units: Sequence[Unit], names: str) -> Label:
+        """Remember a program that a build, a compile or a link made. Returns that span's label."""
+        self.programs.add(address, units, names)
+        title = ", ".join(kernels_in(names)) or "a program"
+        return _build_label(what, title)._replace(content=self.contents.built(what, units))
+
+
+def failed(what: str) -> Label:
+    return _build_label(what, "a program that failed")
+
+
+def _build_label(what: str, title: str) -> Label:
+    return Label("build", title if what == "build" else f"{what} {title}")

@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-_STANDARD_LIBRARY, _LAB = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
+from lab.records.paths import PACKAGE
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 class Places:
@@ -34,7 +36,7 @@ class Places:
 
 def _is_users(frame: FrameType) -> bool:
     name = frame.f_code.co_filename
-    if Path(name).is_relative_to(_LAB):
+    if Path(name).is_relative_to(PACKAGE):
         return False
     if frame.f_globals.get("__name__") == "__main__":
         return True

@@ -72,9 +72,3 @@ class Programs:
 
 def kernels_in(names: str) -> list[str]:
     return re.findall(r"[^;]+", names)
-
-
-def title_of(what: str, names: str, has_failed: bool) -> str:
-    """For the span of a build, a compile or a link."""
-    title = "a program that failed" if has_failed else ", ".join(kernels_in(names)) or "a program"
-    return title if what == "build" else f"{what} {title}"

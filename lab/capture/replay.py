@@ -12,25 +12,23 @@ from numpy.typing import NDArray
 
 from lab.compiler.building import internal_source, portable_options
 from lab.compiler.kernel import Kernel
-from lab.compiler.signature import Parameter
+from lab.compiler.signature import SCALARS, Parameter
 from lab.compiler.source import Source
 from lab.devices.discovery import NO_DEVICE, discover
 from lab.jobs.binding import parameters_of
 from lab.jobs.job import Job
 from lab.jobs.work import Chain
 from lab.memory.buffer import Resident
-from lab.memory.elements import fields_of
+from lab.memory.elements import PAGE, fields_of, page_aligned
 from lab.memory.regions import regions
 from lab.records.errors import BuildError, LabError, RunError
 from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View, views_of
 from lab.records.units import Bytes
 
-_ALIGNMENT = 4096  # as a driver's own buffers have, so that a CPU can use the arrays where they lie
 _LONG_CHAIN = 64  # steps; a loop of more is quicker to prepare and to balance as repetitions
 _C_TYPES = {
-    "i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint",
-    "i8": "long", "u8": "ulong", "f4": "float", "f8": "double",
-}  # fmt: skip
+    code: name for name, code in SCALARS.items() if name != "half"
+}  # half needs an extension
 
 
 class Replay:
@@ -49,15 +47,16 @@ class Replay:
         steps = _those_that_matter(self._steps.steps)
         memory = _Memory(steps, self._steps.snapshots)
         # Launches come first, since they show what types the other steps move.
-        distinct = sorted(dict.fromkeys(map(_bare, steps)), key=lambda s: not isinstance(s, Launch))
+        bare = list(map(_bare, steps))
+        distinct = sorted(dict.fromkeys(bare), key=lambda s: not isinstance(s, Launch))
         made = {
             step: self._job(step, memory) if isinstance(step, Launch) else memory.moving(step)
             for step in distinct
         }
         jobs: list[Job] = []
-        for step in steps:
+        for step, key in zip(steps, bare, strict=True):
             jobs += [upload for view in views_of(step) for upload in memory.uploads(view)]
-            jobs.append(made[_bare(step)])
+            jobs.append(made[key])
         period = _period(jobs) if len(jobs) > _LONG_CHAIN else len(jobs)
         return Chain(jobs[:period], len(jobs) // period)
 
@@ -101,9 +100,9 @@ class _Memory:
         extents: dict[int, tuple[int, int]] = {}
         for buffer, start, end, *_ in views:
             low, high = extents.get(buffer, (start, end))
-            extents[buffer] = min(low, start // _ALIGNMENT * _ALIGNMENT), max(high, end)
+            extents[buffer] = min(low, start // PAGE * PAGE), max(high, end)
         self._arrays = {
-            buffer: (low, _aligned(high - low)) for buffer, (low, high) in extents.items()
+            buffer: (low, page_aligned(high - low)) for buffer, (low, high) in extents.items()
         }
         earliest: dict[object, View] = {}
         for view in (view for view in views if view.snapshot is not None):
@@ -120,7 +119,7 @@ class _Memory:
 
     def uploads(self, view: View) -> Iterator[Job]:
         for start, end in view.uploads:
-            data = _aligned(end - start)
+            data = page_aligned(end - start)
             data[:] = self._snapshots[view.snapshot or 0][start - view.start : end - view.start]
             dtype = self._dtype_for(target := View(view.buffer, start, end))
             yield _moving("upload", self.array(target, dtype, 1), data.view(dtype))
@@ -165,11 +164,6 @@ def _bare(step: Step) -> Step:
 def _period(jobs: list[Job]) -> int:
     count = len(jobs)
     return next(n for n in range(1, count + 1) if not count % n and jobs[n:] == jobs[: count - n])
-
-
-def _aligned(size: int) -> Bytes:
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _moving(name: str, target: NDArray[Any], *others: Any) -> Job:

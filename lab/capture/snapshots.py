@@ -86,17 +86,10 @@ class Snapshots:
         if given.get("flags") != cl.map_flags.READ:
             self._journal.changed(_region(given[buffer], *part))
 
-    def _filled(
-        self,
-        _event: Any,
-        queue: Any,
-        mem: Any,
-        pattern: Any,
-        offset: int,
-        size: int,
-        wait_for: Any = None,
-    ) -> None:
-        self._journal.filled(_region(mem, offset, size), _bytes(pattern))
+    def _filled(self, _event: Any, queue: Any, *args: Any, **keywords: Any) -> None:
+        given = arguments_of("_enqueue_fill_buffer", args, keywords)
+        target = _region(given["mem"], given["offset"], given["size"])
+        self._journal.filled(target, _bytes(given["pattern"]))
 
     def _copy_buffer(self, original: Function) -> Function:
         def enqueue(queue: cl.CommandQueue, *args: Any, **keywords: Any) -> Any:
@@ -111,38 +104,26 @@ class Snapshots:
         return enqueue
 
     def _launch(self, original: Function) -> Function:
-        def enqueue(
-            queue: cl.CommandQueue,
-            kernel: cl.Kernel,
-            global_work_size: Any,
-            local_work_size: Any,
-            global_work_offset: Any = None,
-            wait_for: Any = None,
-            g_times_l: bool = False,
-            allow_empty_ndrange: bool = False,
-        ) -> Any:
-            name, wait_for = kernel.function_name, list(wait_for or ())
-            args = [self._of(kernel).get(position, UNSET) for position in range(kernel.num_args)]
-            for position, each in enumerate(args):
-                if isinstance(each, _Address):
-                    buffer = cl.MemoryObject.from_int_ptr(int(each), retain=True)
-                    is_first = name not in self._launched
-                    args[position] = self._take(queue, buffer, 0, buffer.size, wait_for, is_first)
-            event = original(
-                queue, kernel, global_work_size, local_work_size, global_work_offset, wait_for,
-                g_times_l, allow_empty_ndrange,
-            )  # fmt: skip
-            self._launched.add(name)
-            local = None if local_work_size is None else tuple(local_work_size)
-            offset = None
-            if global_work_offset is not None:  # pyopencl counts it in groups too
-                offset, _ = sizes_of(global_work_offset, local, g_times_l)
-            sizes = sizes_of(global_work_size, local, g_times_l)
-            launch = Launch(name, queue.device.name.strip(), None, *sizes, offset, ())
-            self._journal.launched(launch, self._interception.program_of(kernel).source, args)
+        def enqueue(queue: cl.CommandQueue, *args: Any, **keywords: Any) -> Any:
+            given = arguments_of("enqueue_nd_range_kernel", args, keywords)
+            given["wait_for"] = wait_for = list(given.get("wait_for") or ())
+            arguments = list(self._taken_arguments(queue, kernel := given["kernel"], wait_for))
+            event = original(queue, **given)
+            self._launched.add(kernel.function_name)
+            source = self._interception.program_of(kernel).source
+            self._journal.launched(_launch_of(queue, given), source, arguments)
             return event
 
         return enqueue
+
+    def _taken_arguments(self, queue: Any, kernel: cl.Kernel, wait_for: list[Any]) -> Iterator[Any]:
+        is_first = kernel.function_name not in self._launched
+        for position in range(kernel.num_args):
+            argument = self._of(kernel).get(position, UNSET)
+            if isinstance(argument, _Address):
+                buffer = cl.MemoryObject.from_int_ptr(int(argument), retain=True)
+                argument = self._take(queue, buffer, 0, buffer.size, wait_for, is_first)
+            yield argument
 
     def _take(
         self, queue: Any, buffer: Any, offset: int, size: int, wait_for: list[Any], is_first: bool
@@ -180,6 +161,18 @@ def _after(note: Function) -> Callable[[Function], Function]:
         return call
 
     return wrap
+
+
+def _launch_of(queue: cl.CommandQueue, given: dict[str, Any]) -> Launch:
+    """With only its name and sizes."""
+    local, offset = given["local_work_size"], given.get("global_work_offset")
+    local, in_groups = None if local is None else tuple(local), given.get("g_times_l", False)
+    if offset is not None:  # pyopencl counts it in groups too
+        offset, _ = sizes_of(offset, local, in_groups)
+    sizes = sizes_of(given["global_work_size"], local, in_groups)
+    return Launch(
+        given["kernel"].function_name, queue.device.name.strip(), None, *sizes, offset, ()
+    )
 
 
 def _region(buffer: Any, offset: int = 0, size: int | None = None) -> Region:

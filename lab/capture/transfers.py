@@ -33,6 +33,11 @@ COMMANDS = {
     "_enqueue_svm_map": ("map", "is_blocking flags svm wait_for size"),
     "_enqueue_svm_unmap": ("map", ""),
 }
+_PARAMETERS = {function: names.split() for function, (_, names) in COMMANDS.items()}
+_PARAMETERS["enqueue_nd_range_kernel"] = [
+    "kernel", "global_work_size", "local_work_size", "global_work_offset", "wait_for", "g_times_l",
+    "allow_empty_ndrange",
+]  # fmt: skip
 
 
 class Transfer(NamedTuple):
@@ -42,7 +47,8 @@ class Transfer(NamedTuple):
 
 
 def arguments_of(function: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(COMMANDS[function][1].split(), args, strict=False)) | keywords
+    """By name. `args` are those after the queue."""
+    return dict(zip(_PARAMETERS[function], args, strict=False)) | keywords
 
 
 def transfer_of(function: str, given: Mapping[str, Any], result: Any) -> Transfer:

@@ -14,11 +14,11 @@ from lab.devices.recorder import Recorder
 from lab.records.errors import BuildError, SplitError
 
 # The first ten are in the order of kernels/internal/type_probe.cl.
-_SCALARS = {
+SCALARS = {
     "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
     "long": "i8", "ulong": "u8", "float": "f4", "double": "f8", "half": "f2",
 }  # fmt: skip
-_BUILT_IN = re.compile(rf"({'|'.join(_SCALARS)})(2|3|4|8|16)?")
+_BUILT_IN = re.compile(rf"({'|'.join(SCALARS)})(2|3|4|8|16)?")
 UNKNOWN = "unknown"  # the space of each parameter of a binary that does not describe them
 _UNSPLITTABLE = {r"\bimage\w*_t": "an image", r"\bsampler_t": "an image sampler"}
 
@@ -94,7 +94,7 @@ def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
         is_const=bool(qualifiers & cl.kernel_arg_type_qualifier.CONST),
     )
     if built_in := _BUILT_IN.fullmatch(type_name):
-        scalar = np.dtype(_SCALARS[built_in[1]])
+        scalar = np.dtype(SCALARS[built_in[1]])
         width = 4 if built_in[2] == "3" else int(built_in[2] or 1)
         return replace(parameter, scalar=scalar, size=scalar.itemsize * width)
     return parameter
@@ -114,7 +114,7 @@ def _resolve_typedefs(
     memory = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, answers.nbytes)
     probe(queue, (1,), (1,), memory)
     cl.enqueue_copy(queue, answers, memory)
-    scalars = [None, *map(np.dtype, _SCALARS.values())]
+    scalars = [None, *map(np.dtype, SCALARS.values())]
     return {
         name: {"size": int(size), "scalar": scalars[place]}
         for name, (size, place) in zip(names, answers, strict=True)

@@ -110,10 +110,8 @@ class _Search(NamedTuple):
 def _expand(
     text: str, path: Path | str, search: _Search, parents: tuple[Path | str, ...]
 ) -> Iterator[str]:
-    name, files = (
-        (path.as_posix() if isinstance(path, Path) else path).replace('"', "'"),
-        search.files,
-    )
+    name = (path.as_posix() if isinstance(path, Path) else path).replace('"', "'")
+    files = search.files
     text = files[name] = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     code = without_comments(text)
     guard = f"LAB_INCLUDED_{list(files).index(name)}" if _PRAGMA_ONCE.search(code) else None

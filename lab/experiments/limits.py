@@ -19,13 +19,13 @@ from lab.devices.pool import PROCESS_POOL
 from lab.devices.recorder import Label, Log, Phases, Recorder
 from lab.devices.timestamps import NANOSECOND, read_timestamps
 from lab.memory import transfer
+from lab.memory.elements import page_aligned
 from lab.memory.store import Extent, Store
 from lab.records.census import Census, Roofs
 from lab.records.errors import RunError
 
 _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
 _STREAM_BYTES = 2**28  # past any cache
-_PAGE = 4096
 _LONG_ENOUGH_SECONDS = 0.01
 _STREAM, _CPU_STREAM = ("float4", 16, 128), ("float", 4, 2048)  # its type, bytes and group
 
@@ -182,8 +182,7 @@ class _Bench:
 
     def _on_the_host(self, size: int) -> cl.Buffer:
         """As a job's arrays are: numpy asks for huge pages, and a driver may not."""
-        host = np.full(size + _PAGE, 0, np.uint8)
-        host = host[-host.ctypes.data % _PAGE :][:size]
+        host = page_aligned(size)
         return cl.Buffer(self._worker.context.handle, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
 
     def _launcher(

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lab.records.errors import LabError, trying_to
+from lab.records.paths import PACKAGE
 from lab.results.capture import Capture, capture, capture_executable
 
 _INTERRUPTED = 130
@@ -80,11 +81,10 @@ def _status_of(run: Callable[[], object]) -> int:
 
 
 def _drop_own_frames(report: traceback.TracebackException) -> None:
-    own = Path(__file__).parents[1]
     report.stack[:] = [
         frame
         for frame in report.stack
-        if not (Path(frame.filename).is_relative_to(own) or frame.filename in _RUNNERS)
+        if not (Path(frame.filename).is_relative_to(PACKAGE) or frame.filename in _RUNNERS)
     ]
     for other in (report.__cause__, report.__context__, *(report.exceptions or ())):
         if other:

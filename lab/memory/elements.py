@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from lab.records.units import Bytes
 
+PAGE = 4096
+
 
 class Field(NamedTuple):
     """A run of scalars of one type inside an element."""
@@ -27,6 +29,12 @@ class Field(NamedTuple):
 def as_bytes(array: NDArray[Any]) -> Bytes:
     """The memory of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)
+
+
+def page_aligned(size: int) -> Bytes:
+    """Zeros that start on a page, as a driver's own buffers do. Every page has been touched."""
+    memory = np.full(size + PAGE, 0, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size]
 
 
 def as_bits(values: NDArray[Any]) -> NDArray[Any]:

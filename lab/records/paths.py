@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent.parent
-KERNELS = _PACKAGE / "kernels"
-NOTEBOOKS = _PACKAGE / "notebooks"
+PACKAGE = Path(__file__).parent.parent
+KERNELS = PACKAGE / "kernels"
+NOTEBOOKS = PACKAGE / "notebooks"
 RECORDINGS = NOTEBOOKS / "recordings"

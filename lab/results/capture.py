@@ -1,6 +1,6 @@
 """Recording code that knows nothing of the lab, and making jobs of its launches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from numbers import Integral
@@ -29,16 +29,14 @@ from lab.results.timeline import Timeline
 class Capture:
     """What a program did. If it was captured with `jobs=True`, its launches can be run again."""
 
-    def __init__(
-        self, trace: Callable[[], Trace], steps: Steps | None, log: Log | None = None
-    ) -> None:
-        self._trace, self._kept_steps, self._log = trace, steps, log
+    def __init__(self, record: Log | Trace, steps: Steps | None) -> None:
+        self._record, self._kept_steps = record, steps
 
     @cached_property
     def timeline(self) -> Timeline:
         """The first use waits for any command that is still running."""
         self._refuse_if_running()
-        return Timeline(self._trace())
+        return Timeline(trace_of(self._record) if isinstance(self._record, Log) else self._record)
 
     @property
     def launches(self) -> pd.DataFrame:
@@ -89,7 +87,7 @@ class Capture:
         return Replay(self._steps)
 
     def _refuse_if_running(self) -> None:
-        if self._log and self._log.is_on:
+        if isinstance(self._record, Log) and self._record.is_on:
             raise LabError("The capture is still running. Use it after the `with`.")
 
     def __repr__(self) -> str:
@@ -123,8 +121,7 @@ def capture_executable(
 
 
 def load_capture(folder: Path) -> Capture:
-    trace, steps = read_capture(folder)
-    return Capture(lambda: trace, steps)
+    return Capture(*read_capture(folder))
 
 
 @contextmanager
@@ -143,4 +140,4 @@ def _new_log(title: str, jobs: bool, snapshot_limit: int | str) -> Log:
 
 
 def _capture_of(log: Log) -> Capture:
-    return Capture(lambda: trace_of(log), log.journal.steps if log.journal else None, log)
+    return Capture(log, log.journal.steps if log.journal else None)

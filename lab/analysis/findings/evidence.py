@@ -90,7 +90,12 @@ def where(spans: pd.DataFrame) -> str:
     return f" See {', '.join(places)}." if len(places) else ""
 
 
+def costliest(spans: pd.DataFrame) -> pd.DataFrame:
+    """Those with the name that took the most time."""
+    return spans[spans.name == (spans.end - spans.start).groupby(spans.name).sum().idxmax()]
+
+
 def longest(spans: pd.DataFrame) -> str:
     """The name that took the most time, with that time."""
-    name = (spans.end - spans.start).groupby(spans.name).sum().idxmax()
-    return f"“{shortened(name)}” ({format_seconds(seconds_of(spans[spans.name == name]))})"
+    own = costliest(spans)
+    return f"“{shortened(own.name.iloc[0])}” ({format_seconds(seconds_of(own))})"

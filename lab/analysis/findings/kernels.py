@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 import pandas as pd
 
-from lab.analysis.findings.evidence import Evidence, Proposal, longest, seconds_of, where
+from lab.analysis.findings.evidence import Evidence, Proposal, costliest, longest, seconds_of, where
 from lab.analysis.model.graph import Edit
 from lab.records.trace import NEW_BUFFERS, DeviceRecord, Sizes
 from lab.records.units import format_seconds
@@ -19,9 +19,8 @@ def hottest(evidence: Evidence, steady: float) -> str:
     """A sentence to follow "no finding", if what is left is the kernels' own work."""
     if evidence.kernels.empty or seconds_of(evidence.kernels) < steady / 2:
         return ""
-    text = f" The time goes to the kernels themselves, most of all {longest(evidence.kernels)}."
-    seconds = (evidence.kernels.end - evidence.kernels.start).groupby(evidence.kernels.name).sum()
-    text += where(evidence.kernels[evidence.kernels.name == seconds.idxmax()])
+    hot = costliest(evidence.kernels)
+    text = f" The time goes to the kernels themselves, most of all {longest(hot)}.{where(hot)}"
     return text + " lab.roofline says how near a job's kernel is to the device's limits."
 
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 from lab.capture.contents import HostData
 from lab.capture.journal import IMAGE, SAMPLER, SVM, UNSET, Journal, Region, Taken
-from lab.capture.log import BLOCKED_SECONDS, Label, Lane, Log
-from lab.capture.programs import Built, Unit, title_of
+from lab.capture.log import BLOCKED_SECONDS, Label, Lane, Log, failed
+from lab.capture.programs import Built, Unit
 from lab.devices.discovery import Device, driver_of, kind_of
 from lab.devices.timestamps import NANOSECOND
 from lab.records.launches import Launch
@@ -25,6 +25,7 @@ _RECORD = np.dtype(
         ("after", "u8"), ("stamps", "u8", 4), ("bytes", "u8"), ("details", "u8", 6),
     ]
 )  # fmt: skip
+_UNUSABLE = {"unset": UNSET, "svm": SVM, "image": IMAGE, "sampler": SAMPLER}
 _FAILED = "The layer could not write all of its log, so the end is missing. The disk may be full."
 _UNFINISHED = "{} command(s) were not seen to end before the program did, so they have no times."
 
@@ -105,19 +106,17 @@ class _Process:
         return self._all_devices.setdefault((platform, name, place), device)
 
     def _built(self, note: dict[str, Any]) -> None:
-        log, what, names, content = self._log, note["what"], self._text(note["names"]), None
+        log, what, names = self._log, note["what"], self._text(note["names"])
         if what == "link":
             units = log.programs.units_of([(self._number, each) for each in note["inputs"]])
         else:
             headers = {self._text(name): self._text(text) for name, text in note.get("headers", ())}
             text, options, folder = (self._text(note[k]) for k in ("source", "options", "folder"))
             units = [Unit(text, options, folder, headers)]
-        if not note["has_failed"]:
-            log.programs.add((self._number, note["program"]), units, names)
-            content = log.contents.built(what, units)
-        title, lane = title_of(what, names, note["has_failed"]), self._thread(note["thread"])
+        address = self._number, note["program"]
+        label = failed(what) if note["has_failed"] else log.built(what, address, units, names)
         times = note["start"] * NANOSECOND, note["end"] * NANOSECOND
-        log.phase(Label("build", title, lane, content=content), *times)
+        log.phase(label._replace(lane=self._thread(note["thread"])), *times)
 
     def _step(self, journal: Journal, note: dict[str, Any]) -> None:
         def region(address: int, *rest: int) -> Region:
@@ -127,6 +126,13 @@ class _Process:
             if (offset := view["snapshot"]) and offset not in self._snapshots:
                 self._snapshots[offset] = journal.keep(self._stored(offset).copy())
             return Taken(region(*view["region"]), self._snapshots.get(offset), view["lack"])
+
+        def argument(sort: str, value: Any) -> Any:
+            if sort == "buffer":
+                return taken(value)
+            if sort == "value":
+                return self._stored(value).tobytes()
+            return value if sort == "local" else _UNUSABLE[sort]
 
         match note["what"]:
             case "made":
@@ -138,13 +144,7 @@ class _Process:
             case "copy":
                 journal.copied(taken(note["source"]), region(*note["target"]))
             case "launch":
-                readers: dict[str, Any] = {"buffer": taken, "local": int, "svm": lambda _: SVM}
-                readers |= {
-                    "value": lambda at: self._stored(at).tobytes(),
-                    "unset": lambda _: UNSET,
-                }
-                readers |= {"image": lambda _: IMAGE, "sampler": lambda _: SAMPLER}
-                args = [readers[sort](value) for sort, value in note["args"]]
+                args = [argument(*each) for each in note["args"]]
                 local, offset = (tuple(note[key]) or None for key in ("local", "offset"))
                 device = self._lanes[note["queue"]].device.name if note["queue"] else ""
                 launch = Launch(

@@ -17,7 +17,7 @@ from lab.experiments.sweeping.checking import Rules, inputs_and_answer
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.subjects import Subject, Subjects, name_of_job
-from lab.experiments.sweeping.variants import edited
+from lab.experiments.sweeping.variants import edited, macros_in
 from lab.experiments.verifying.verify import verify_under
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, at_step, jobs_of
@@ -69,14 +69,14 @@ class Bench:
         """
         if len({name_of_job(self._settings[index], self._rules) for index in indices}) > 1:
             return  # several jobs may not all fit in memory
-        seen = {"[]"}
+        seen = set[str]()
         for index in indices:
             edits = self._settings[index].edits
-            macros = repr([each for each in edits if each[0].startswith("-D")])
-            if macros not in seen and self.identify(index)["key"] not in known:
-                seen.add(macros)
+            macros = macros_in(edits)
+            if macros and repr(macros) not in seen and self.identify(index)["key"] not in known:
+                seen.add(repr(macros))
                 subject, plan = self._subject(index)
-                variant = edited(subject.work, subject.tuning(edits))
+                variant = edited(subject.work, self._rules.tuning(edits))
                 self._builds[index] = self._builders.submit(_prepare, variant, plan)
 
     def check(self, index: int) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Bench:
         subject.restore(variant, plan)
         self._run(variant, plan)
         self.begins("verify")
-        if edits := subject.tuning(setting.edits):
+        if edits := self._rules.tuning(setting.edits):
             subject.standard(plan).check(edits, plan)
         else:  # no driver outside the plan: a slow CPU would redo each of a GPU's points
             verify_under(subject.work, plan, self._rules.tolerance, sanitize=False, others=())

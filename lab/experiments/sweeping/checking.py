@@ -14,7 +14,7 @@ from lab.devices.recorder import Recorder
 from lab.engine.execute import execute, prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
-from lab.experiments.sweeping.variants import Edits, edited
+from lab.experiments.sweeping.variants import Edits, edited, macros_in
 from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import compact_copies, expect
 from lab.experiments.verifying.trial import Trial
@@ -40,6 +40,14 @@ class Rules(NamedTuple):
     changes_answer: tuple[str, ...] = ()
     first_edits: tuple[Edits, ...] = ()
 
+    def tuning(self, edits: Edits) -> Edits:
+        """Those of a point's edits that must not change the answer."""
+        return tuple(each for each in edits if each[0] not in self.changes_answer)
+
+    def meant(self, edits: Edits) -> Edits:
+        """The others."""
+        return tuple(each for each in edits if each[0] in self.changes_answer)
+
 
 class Standard:
     """What every variant of one job must compute."""
@@ -50,9 +58,7 @@ class Standard:
         self._expected: Any = None
         has_reference = self._is_plain and jobs_of(work)[0].reference  # which any variant can ask
         for edits in () if has_reference else ((), *rules.first_edits):
-            given = edited(
-                work, tuple(each for each in edits if each[0] not in rules.changes_answer)
-            )
+            given = edited(work, rules.tuning(edits))
             try:
                 self._expected = self._expectation(given, plan)
             except LabError:  # the job may be only a frame for the grid's macros and sizes
@@ -72,7 +78,7 @@ class Standard:
         against = "its reference" if variant.reference else self._name
         trial = Trial(variant, binding, self._expected, self._tolerance, against, "")
         advice = "If the macro is meant to change the answer, name it in changes_answer=."
-        hint = advice * any(name[0] == "-" for name, _ in edits)
+        hint = advice * bool(macros_in(edits))
         return trial.check(plan, None, hint, self._spare)
 
     @cached_property

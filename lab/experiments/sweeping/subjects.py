@@ -10,13 +10,13 @@ from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.checking import (
     Rules,
     Standard,
-    contents_of,
     problem_of,
     without_references,
 )
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.variants import Edits, edited, refuse_idle_macros
+from lab.jobs.arguments import view_of
 from lab.jobs.census import census_of
 from lab.jobs.job import Job, data_of
 from lab.jobs.work import Work, data_in, is_plain_job, jobs_of
@@ -33,7 +33,7 @@ class Subject:
         """`meant` are the edits that change its answer."""
         self.work = without_references(edited(work, meant)) if meant else work
         self.problem = problem_of(work) + "".join(f" {name}={value}" for name, value in meant)
-        arrays = {id(each): getattr(contents_of(each), "nbytes", 0) for each in data_in(work)}
+        arrays = {id(each): _bytes_of(each) for each in data_in(work)}
         self.bytes = max(sum(arrays.values()), _LEAST_BYTES)
         self.last_timed: int | None = None
         self._rules = rules
@@ -47,14 +47,12 @@ class Subject:
         references = [job.reference for job in jobs_of(self.work)]
         return fingerprint([self.work, references] if any(references) else self.work)
 
-    def tuning(self, edits: Edits) -> Edits:
-        """Those of a point's edits that must not change the answer."""
-        return tuple(each for each in edits if each[0] not in self._rules.changes_answer)
-
     def variant(self, edits: Edits) -> Work:
         """Each has device memory of its own, so only the latest are kept."""
         work = self._variants.pop(repr(edits), None)
-        self._variants[repr(edits)] = work = work or edited(self._scratch.work, self.tuning(edits))
+        self._variants[repr(edits)] = work = work or edited(
+            self._scratch.work, self._rules.tuning(edits)
+        )
         for oldest in list(self._variants)[: -max(MOST_BYTES // self.bytes, 1)]:
             del self._variants[oldest]
         return work
@@ -66,7 +64,7 @@ class Subject:
     def counts(self, edits: Edits, plan: Plan) -> dict[str, Any]:
         """Its variants do the same job, so the first one's counts serve for all."""
         if self._counts is None and isinstance(self.work, Job):
-            job = edited(Scratch(self.work, as_arrays=True).work, self.tuning(edits))
+            job = edited(Scratch(self.work, as_arrays=True).work, self._rules.tuning(edits))
             census = census_of(prepare(job, plan))
             self._counts = {"flops": census.flops, "bytes": census.bytes}
         return self._counts or {}
@@ -88,9 +86,14 @@ class Subject:
         return Scratch(self.work)
 
 
+def _bytes_of(data: Any) -> int:
+    """A `lab.Buffer` need not be downloaded to be measured."""
+    return getattr(view.array if (view := view_of(data)) else data, "nbytes", 0)
+
+
 def name_of_job(setting: Setting, rules: Rules) -> str:
     """Equal for points that are variants of one job."""
-    meant = (name for name, _ in setting.edits if name in rules.changes_answer)
+    meant = dict(rules.meant(setting.edits))
     return repr([(name, setting.labels[name]) for name in (*setting.for_job, *meant)])
 
 
@@ -107,8 +110,7 @@ class Subjects:
         if subject is None:
             self._make_room(max((each.bytes for each in self._held.values()), default=0))
             refuse_idle_macros(work := setting.make(self._job), dict(setting.edits))
-            meant = tuple(each for each in setting.edits if each[0] in self._rules.changes_answer)
-            subject = Subject(work, meant, self._rules)
+            subject = Subject(work, self._rules.meant(setting.edits), self._rules)
             self._make_room(subject.bytes)
         self._held[name] = subject
         return subject

@@ -156,6 +156,6 @@ def _blocks(wanted: Sequence[Setting], seed: int) -> list[list[int]]:
 def _made(job: Maker, wanted: Sequence[Setting], rules: Rules, order: int) -> tuple[Work, Plan]:
     setting = wanted[order]
     work = edited(afresh(setting.make(job)), setting.edits)
-    if any(name in rules.changes_answer for name, _ in setting.edits):
+    if rules.meant(setting.edits):
         work = without_references(work)
     return work, plan_under(work, setting, rules.objective)

@@ -19,12 +19,16 @@ def is_edit(name: str) -> bool:
     return name in _SIZES or bool(_MACRO.fullmatch(name))
 
 
+def macros_in(edits: Edits) -> dict[str, Any]:
+    return {name[2:]: value for name, value in edits if name not in _SIZES}
+
+
 def edited(work: Work, edits: Edits) -> Any:
     """Every job of a chain or a list gets the same edits."""
     if not edits:
         return work
     sizes = {name: value for name, value in edits if name in _SIZES}
-    macros = {name[2:]: value for name, value in edits if name not in _SIZES}
+    macros = macros_in(edits)
     jobs = [replace(job, kernel=job.kernel.defining(macros), **sizes) for job in jobs_of(work)]
     return with_jobs(work, jobs)
 
