@@ -14,6 +14,7 @@ dependencies:
   - rich
   - typer
   - jupyterlab
+  - anywidget
   - ipywidgets
   - papermill
   - cloudpickle

@@ -1,5 +1,6 @@
 """How fast the Gantt chart redraws, and whether a sweep invents differences."""
 
+import json
 from functools import partial
 
 import numpy as np
@@ -9,20 +10,21 @@ import lab
 from benchmarks.race import Contestant, race
 from benchmarks.report import Report
 from lab.charts.canvas import new_axes, to_png
-from lab.charts.svg import gantt_svg
+from lab.charts.frames import frame
 from lab.records.trace import DeviceRecord, Trace, tidy_spans
 
-_TRIES = 40
+_TRIES, _PIXELS = 40, 900
 
 
 def redraw(report: Report) -> None:
     for count in (100, 10**6):
         trace = _steady(count)
-        assert "<rect" in gantt_svg(trace, 0, trace.wall)
+        kernels = json.loads(_redrawn(trace, 0, 380e-5))[1]["kinds"][0]
+        assert kernels["end"] == trace.spans.end[trace.spans.start <= 380e-5].tolist()
         runners = {
             "empty figure": lambda: to_png(new_axes(1.1, managed=False).figure),
-            "dashboard": partial(gantt_svg, trace, 0, trace.wall),
-            "dashboard, zoomed": partial(gantt_svg, trace, 0, 380e-5),
+            "dashboard": partial(_redrawn, trace, 0, trace.wall),
+            "dashboard, zoomed": partial(_redrawn, trace, 0, 380e-5),
             "matplotlib": lab.Timeline(trace)._repr_png_,
         }
         timings = race({name: Contestant(call, None) for name, call in runners.items()}, rounds=15)
@@ -32,7 +34,7 @@ def redraw(report: Report) -> None:
             f"{count:,} spans: dashboard ÷ empty figure",
             slowest / timings["empty figure"].median,
             "≤",
-            2,
+            0.44,
         )
 
 
@@ -46,6 +48,11 @@ def false_differences(report: Report) -> None:
     report.target(
         f"a plan against itself: differences in {_TRIES} sweeps", claimed, "≤", _TRIES / 10
     )
+
+
+def _redrawn(trace: Trace, left: float, right: float) -> str:
+    """What the kernel sends to the browser after a zoom."""
+    return json.dumps(frame(trace, left, right, _PIXELS))
 
 
 def _steady(count: int) -> Trace:

@@ -115,17 +115,19 @@ def explore(
     """The dashboard, in a notebook: a job under controls, with its Gantt chart and findings.
 
     `grid` adds controls: it maps names to lists, or to dicts of labelled values. A plan keyword
-    goes to the plan; any other goes to `job`, which is then a function that makes a job.
+    goes to the plan, and "-DNAME", "local_size" and "global_size" change the job. Any other name
+    goes to `job`, which is then a function that makes a job.
     Given a finished sweep or a timeline, it shows that, and runs nothing.
     """
     try:
         from lab.widgets import explorer, views
     except ModuleNotFoundError as error:
-        raise LabError(f"lab.explore needs {error.name}, and a notebook to show in.") from error
+        raise LabError(
+            f"lab.explore needs {error.name}: pip install 'splitlab[notebooks]'."
+        ) from error
     if isinstance(job, Sweep):
         return views.SweepView(job)
-    return (
-        views.GanttView(job)
-        if isinstance(job, Timeline)
-        else explorer.Explorer(job, grid, keywords)
-    )
+    if isinstance(job, Timeline):
+        return views.GanttView(job)
+    caller = sys._getframe(2)  # past takes_a_plan's wrapper
+    return explorer.Explorer(job, grid, keywords, caller.f_globals)

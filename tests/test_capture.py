@@ -15,7 +15,7 @@ from pyopencl import enqueue_nd_range_kernel as launch
 
 import lab
 from lab.capture import patching
-from lab.charts.svg import gantt_svg
+from lab.charts.frames import frame
 from lab.devices import loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
@@ -313,7 +313,7 @@ def test_each_command_has_the_users_line_in_findings_and_in_its_bar():
     places = commands(timeline).groupby("kind").place.unique()
     assert places.map(list).to_dict()["upload"] == [here]
     assert here in next(each for each in timeline.explain() if each.cause == "reupload").text
-    assert f"at {here}" in gantt_svg(timeline.trace, 0, timeline.wall, "")
+    assert here in str(frame(timeline.trace, 0, timeline.wall, 900))
 
 
 @pytest.mark.filterwarnings("ignore:Pre-build attribute")

@@ -8,7 +8,6 @@ from jobs import ADD, add_job, mixing, spin_job
 from timelines import span, trace
 
 import lab
-from lab.charts.svg import gantt_svg
 
 
 @pytest.fixture
@@ -34,8 +33,9 @@ def test_kernels_are_ranked_by_their_total_time(timeline):
 
 def test_every_view_of_several_kernels_names_the_hot_one(timeline):
     assert any(line.split()[:3] == ["<hot>", "3", "6"] for line in repr(timeline).splitlines())
-    assert "64×8" in gantt_svg(timeline.trace, 0, 14, "")
-    assert "<hot>" not in gantt_svg(timeline.trace, 0, 14, "")
+    kernels_panel = pytest.importorskip("lab.widgets.panels").kernels_panel
+    assert "64×8" in kernels_panel(timeline.trace)
+    assert "<hot>" not in kernels_panel(timeline.trace)
     texts = timeline.figure().findobj(lambda each: hasattr(each, "get_text"))
     assert any("64×8" in each.get_text() for each in texts)
     assert "calls" not in repr(timeline.between(8.5, 14))

@@ -27,11 +27,16 @@ def kernel_table(trace: Trace) -> pd.DataFrame:
 
 
 def hot_kernels(trace: Trace) -> pd.DataFrame:
-    """The top rows as text, and one for the rest. With under two timed kernels it is empty."""
+    """The top rows as text. With under two timed kernels it is empty."""
     if trace.spans.name[(trace.spans.kind == "kernel") & trace.spans.valid].nunique() < 2:
         return pd.DataFrame()
+    return kernels_in_words(trace, _MOST_SHOWN)
+
+
+def kernels_in_words(trace: Trace, most: int) -> pd.DataFrame:
+    """About that many rows as text, and one for the rest."""
     table = kernel_table(trace).dropna(subset="total")
-    count = _MOST_SHOWN + (len(table) == _MOST_SHOWN + 1)
+    count = most + (len(table) == most + 1)
     rows = [
         [
             *(shortened(row.name), row.calls, *map(format_seconds, (row.total, row.median))),

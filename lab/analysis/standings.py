@@ -73,12 +73,19 @@ def ranks_of(labels: Sequence[object]) -> list[int]:
     return [rank[label] for label in labels]
 
 
+def is_quantity(label: object) -> bool:
+    """Whether it is one number or size, and so no category."""
+    return len(numbers_in(label)) == 1 and not isinstance(label, bool)
+
+
 def numbers_in(label: object) -> tuple[float, ...]:
     """Of a number, a size such as "4Mi", or a shape such as "(16, 8)". Other labels have none."""
     if isinstance(label, int | float):
         return (label,)
     if isinstance(label, str) and re.fullmatch(r"[(\[][\d, ]+[)\]]", label):
         return tuple(map(int, re.findall(r"\d+", label)))
+    if re.fullmatch(r"-?\d+(\.\d+)?(e-?\d+)?", str(label)):
+        return (float(str(label)),)
     with suppress(LabError):
         return (parse_size(str(label)),)
     return ()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lab.compiler.building import internal_source
 from lab.compiler.source import Source
 from lab.records.errors import LabError
+from lab.records.trace import Sources
 
 _NO_SOURCE = (
     "it has no source: its program is a binary, or was built before the capture began and the "
@@ -64,6 +65,11 @@ class Programs:
         """`names` are its kernels', as a driver gives them."""
         built = self.by_address[address] = Built(units)
         self.by_kernel |= dict.fromkeys(kernels_in(names), built)
+
+    @property
+    def sources(self) -> Sources:
+        built = dict.fromkeys([*self.by_address.values(), *self.by_kernel.values()])
+        return [tuple(("<source>", unit.text) for unit in each.units) for each in built]
 
     def units_of(self, addresses: Sequence[object]) -> list[Unit]:
         unknown = Built([Unit("", "", os.curdir)])

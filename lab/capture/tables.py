@@ -55,7 +55,7 @@ def trace_of(log: Log) -> Trace:
     if log.journal and log.journal.steps.steps:
         notes += [DISTURBED, *(f"Some launches have no snapshot: {x}." for x in log.journal.lacks)]
     trace = Trace(wall, spans, tuple(records), (), log.title, machine(), {}, tuple(notes))
-    return replace(trace, elementwise=_elementwise(log, spans))
+    return replace(trace, elementwise=_elementwise(log, spans), sources=log.programs.sources)
 
 
 def _elementwise(log: Log, spans: pd.DataFrame) -> tuple[str, ...]:

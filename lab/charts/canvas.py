@@ -1,7 +1,9 @@
 """What all charts share: colours, margins, titles, the time axis and the legend."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from io import BytesIO
 from itertools import accumulate
 from typing import Any
@@ -39,13 +41,39 @@ COLOURS = {
     "transfer": "#009E73",
     "contention": "#882255",
 }
+ON_DARK = {  # what replaces them in a dark theme
+    "build": "#A86BBB",
+    "hook": "#B08D6A",
+    "wait": "#3A3A3A",
+    "host": "#565656",
+    "imbalance": "#6B5637",
+    "unused": "#2A2A2A",
+    "other": "#39424D",
+    "unknown": "#5C3535",
+    "critical": "#FF5C5C",
+}
 SERIES = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332211")
 DARK = ("map", "build", "upload", "kernel", "merge", "hook", "launch", "contention")
 INK, FAINT, CRITICAL = "#222222", "#666666", "#D7191C"
 FONT_POINTS = 9
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 10.0, 1.55, 0.3, 0.72, 0.85  # inches
-_DPI = 144
+_DPI, _SHOWN_DPI = 144, 90
+_width = ContextVar("width", default=_WIDTH)
+
+
+@contextmanager
+def drawn_for(pixels: int | None) -> Iterator[None]:
+    """New figures fit that width, so that a narrow page need not shrink their text."""
+    token = _width.set(min(max(pixels / _SHOWN_DPI, 4), _WIDTH) if pixels else _WIDTH)
+    try:
+        yield
+    finally:
+        _width.reset(token)
+
+
+def figure_inches() -> float:
+    return _width.get()
 
 
 def new_axes(
@@ -67,16 +95,16 @@ def stacked_axes(
 ) -> list[Axes]:
     bottom = below + (_BOTTOM if legend else _BOTTOM - 0.3)
     tops = list(accumulate(inches + _TOP + bottom for inches in heights))
-    height = tops[-1]
+    whole, height = _width.get(), tops[-1]
     if managed:
         from matplotlib import pyplot
 
-        figure = pyplot.figure(figsize=(_WIDTH, height))
+        figure = pyplot.figure(figsize=(whole, height))
     else:
-        figure = Figure(figsize=(_WIDTH, height))
-    width = 1 - (left + _RIGHT) / _WIDTH
+        figure = Figure(figsize=(whole, height))
+    width = 1 - (left + _RIGHT) / whole
     return [
-        figure.add_axes((left / _WIDTH, (height - top + bottom) / height, width, inches / height))
+        figure.add_axes((left / whole, (height - top + bottom) / height, width, inches / height))
         for inches, top in zip(heights, tops, strict=True)
     ]
 
@@ -142,7 +170,7 @@ def to_png(figure: Figure) -> tuple[bytes, dict[str, int]]:
     """The picture, sharp on dense screens, and the width at which to show it."""
     stream = BytesIO()
     figure.savefig(stream, format="png", dpi=_DPI, facecolor="white")
-    return stream.getvalue(), {"width": round(figure.get_figwidth() * 90)}
+    return stream.getvalue(), {"width": round(figure.get_figwidth() * _SHOWN_DPI)}
 
 
 def shifted(ax: Axes, points: float) -> Any:

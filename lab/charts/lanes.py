@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lab.analysis.breakdown import CAUSES, breakdown, intervals
+from lab.analysis.breakdown import CAUSES, intervals
 from lab.analysis.doubts import doubts
 from lab.analysis.headlines import provenance, run_headline
 from lab.analysis.kernels import hot_kernels
@@ -62,6 +62,11 @@ class Lane(NamedTuple):
     kinds: list[Bars]
     has_commands: bool
     critical: Bars | None  # its stretches of the critical path
+    group: tuple[str, str] = ("", "")  # the column and the value that its commands have in common
+
+    def commands_among(self, spans: pd.DataFrame) -> pd.DataFrame:
+        column, value = self.group
+        return spans[(spans.device == self.device) & (spans[column] == value)]
 
     def is_dense(self, left: float, right: float) -> bool:
         shown = (bars.within(left, right) for bars in self.kinds)
@@ -72,7 +77,6 @@ class Layout(NamedTuple):
     title: str
     subtitle: str
     lanes: list[Lane]
-    breakdown: pd.DataFrame
     kernels: pd.DataFrame  # as text; empty unless there are several
 
     @property
@@ -93,8 +97,7 @@ def layout(trace: Trace) -> Layout:
         doubted = doubts(trace)
         subtitle = " · ".join([*(each.text for each in doubted), provenance(trace), *trace.notes])
         lanes = _lanes(trace, has_path=not any(each.is_fatal for each in doubted))
-        tables = breakdown(trace), hot_kernels(trace)
-        _layouts[trace] = Layout(run_headline(trace), subtitle, lanes, *tables)
+        _layouts[trace] = Layout(run_headline(trace), subtitle, lanes, hot_kernels(trace))
     return _layouts[trace]
 
 
@@ -113,7 +116,8 @@ def _lanes(trace: Trace, has_path: bool) -> list[Lane]:
         groups: dict[Any, Any] = dict(iter(own.groupby(column)))
         for name in sorted(groups, key=lambda name: (*DEVICE_KINDS, name).index(name)):
             on_path = path[path.span.isin(groups[name].index)]
-            lanes.append(_lane(f"{record.label} {name}", device, groups[name], True, on_path))
+            lane = _lane(f"{record.label} {name}", device, groups[name], True, on_path)
+            lanes.append(lane._replace(group=(column, name)))
         edges, causes = intervals(trace, device)
         kinds = pd.Categorical.from_codes(causes, CAUSES)
         idle = pd.DataFrame({"kind": kinds, "name": kinds, "start": edges[:-1], "end": edges[1:]})

@@ -1,5 +1,6 @@
 """A sweep as lines with intervals, as a heat map, or as the effect of each name."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,12 +9,25 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from lab.analysis.standings import ranks_of
-from lab.charts.canvas import FAINT, FONT_POINTS, INK, SERIES, add_legend, new_axes, title_axes
+from lab.analysis.standings import is_quantity, ranks_of
+from lab.charts.canvas import (
+    CRITICAL,
+    FAINT,
+    FONT_POINTS,
+    INK,
+    SERIES,
+    add_legend,
+    figure_inches,
+    new_axes,
+    shifted,
+    title_axes,
+    width_points,
+)
 from lab.records.units import format_seconds, time_unit
 
 _MOST_LABELLED_COLUMNS = 14
 _MOST_NAMES, _MOST_FLAT_CHARACTERS = 8, 100
+_MOST_FAILURES, _LINE_POINTS = 3, 11
 
 
 def draw_lines(
@@ -21,12 +35,13 @@ def draw_lines(
     x: str,
     others: Sequence[str],
     words: tuple[str, str],
+    failures: Sequence[str],
     ax: Axes | None,
     managed: bool,
 ) -> Axes:
-    """`words` are the title, and what was timed."""
+    """`words` are the title, and what was timed. Only quantities are joined by a line."""
     title, what = words
-    ax = ax or new_axes(2.6, managed, left=0.9)
+    ax = ax or _axes_over(failures, 2.6, managed, legend=bool(others))
     places, ticks = pd.factorize(table[x].map(str))
     times = table["median"].dropna()
     unit, scale = time_unit(times.max() if len(times) else 1)
@@ -36,23 +51,36 @@ def draw_lines(
     lines = table.assign(place=places).groupby(
         names.to_numpy() if others else np.zeros(len(table)), sort=False
     )
+    is_ordered, keys = table[x].map(is_quantity).astype(bool), []
     for number, (name, line) in enumerate(lines):
         colour, label = SERIES[number % len(SERIES)], str(name).replace("$", r"\$")
-        style = "os^D"[number // len(SERIES) % 4] + "-"
-        ax.plot(line.place, line["median"] * scale, style, color=colour, markersize=4, label=label)
-        ax.fill_between(
-            line.place, line.low * scale, line.high * scale, color=colour, alpha=0.2, linewidth=0
+        median, low, high = (line[column] * scale for column in ("median", "low", "high"))
+        is_joined = is_ordered[line.index]
+        # Series stand side by side at a category, where no line tells them apart.
+        at = line.place + ~is_joined * (number - (len(lines) - 1) / 2) * min(0.14, 0.6 / len(lines))
+        marker = "os^D"[number // len(SERIES) % 4]
+        keys += ax.plot(at, median, marker, color=colour, markersize=4.5, label=label)
+        ax.plot(at, median.where(is_joined), color=colour)
+        ax.vlines(at, low, high, color=colour, linewidth=1.2)
+        failed = at[line.status != "ok"]
+        ax.plot(
+            failed, [0.04] * len(failed), "x", color=CRITICAL, transform=ax.get_xaxis_transform()
         )
+    ax.set_xlim(-0.5, len(ticks) - 0.5)
     if len(times) and times.max() > 20 * times.min():
         ax.set_yscale("log")
     else:
         ax.set_ylim(bottom=0)
-    step = -(-len(ticks) // 16)
-    ax.set_xticks(range(0, len(ticks), step), ticks[::step], parse_math=False)
-    _label(ax, x, f"{what} ({unit})")
-    title_axes(ax, title, "medians, with their 95% intervals")
+    step = int(len(ticks) * (6 * max(map(len, ticks), default=0) + 8) // width_points(ax)) + 1
+    is_tilted = step > 1 and not is_ordered.any()  # a category must not go unnamed
+    step = 1 if is_tilted else step
+    ax.set_xticks(
+        range(0, len(ticks), step), ticks[::step], parse_math=False, rotation=20 * is_tilted
+    )
+    _label(ax, x * (not is_tilted), f"{what} ({unit})")
+    title_axes(ax, title, "medians, with their 95% intervals" + "; × failed" * bool(failures))
     if others:
-        add_legend(ax, [], ax.lines)
+        add_legend(ax, [], keys)
     return ax
 
 
@@ -81,12 +109,16 @@ def draw_effects(
     labels: pd.DataFrame,
     slowdowns: pd.Series,
     effects: pd.Series,
-    title: str,
+    words: tuple[str, Sequence[str]],
     ax: Axes | None,
     managed: bool,
 ) -> Axes:
-    """A panel for each name. `slowdowns` are the points' times over the best."""
-    ax = ax or new_axes(2.8, managed, left=0.9)
+    """A panel for each name. `slowdowns` are the points' times over the best.
+
+    words: the title, and why points failed.
+    """
+    title, failures = words
+    ax = ax or _axes_over(failures, 2.8, managed, legend=True)
     ticks, first, times = dict[int, str](), 0, slowdowns.to_numpy()
     spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(times))
     for name, factor in effects.head(_MOST_NAMES).items():
@@ -95,7 +127,13 @@ def draw_effects(
         ticks |= dict(zip(places.tolist(), map(str, own), strict=True))
         ax.scatter(places + spread, times, s=7, color=SERIES[1], alpha=0.4, linewidths=0)
         lowest = pd.Series(times).groupby(places).min()
-        ax.plot(lowest.index, lowest, "o-", color=SERIES[0], markersize=4)
+        ax.plot(
+            lowest.index,
+            lowest,
+            "o" + "-" * all(map(is_quantity, own)),
+            color=SERIES[0],
+            markersize=4,
+        )
         ax.text(
             (first + places.max()) / 2, 0.99, f"{name}\n{factor:.2g}×", ha="center", va="top",
             transform=ax.get_xaxis_transform(), size=FONT_POINTS, color=INK, parse_math=False,
@@ -115,8 +153,24 @@ def draw_effects(
     title_axes(
         ax,
         title,
-        "a dot for each point, a line through the best, and each name's worst value over its best",
+        "a dot for each point, a mark on the best, and each name's worst value over its best",
     )
+    return ax
+
+
+def _axes_over(failures: Sequence[str], inches: float, managed: bool, legend: bool) -> Axes:
+    """New axes, with the reasons for any failures written under them."""
+    room = int((figure_inches() - 1.2) * 72 / 4.6)
+    lines = [
+        line
+        for failure in failures[:_MOST_FAILURES]
+        for line in textwrap.wrap(f"× {failure}", room, max_lines=3, subsequent_indent="    ")
+    ]
+    lines += ["The table's messages give the other failures."] * (len(failures) > _MOST_FAILURES)
+    ax = new_axes(inches, managed, 0.9, legend, below=len(lines) * _LINE_POINTS / 72)
+    for number, line in enumerate(lines):
+        below = shifted(ax, -(64 if legend else 44) - number * _LINE_POINTS)
+        ax.text(0, 0, line, transform=below, size=8, color=INK, parse_math=False)
     return ax
 
 

@@ -6,7 +6,6 @@ A run keeps only each command's event. Timestamps are read when somebody asks fo
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from threading import Event
 from time import perf_counter
 from typing import NamedTuple
 
@@ -15,8 +14,7 @@ import pyopencl as cl
 from lab.analysis.clocks import FIRST_REAL_TIMESTAMP
 from lab.devices.discovery import Devices
 from lab.devices.timestamps import NANOSECOND, read_timestamps
-from lab.records.errors import Stopped
-from lab.records.trace import NO_CHUNK, Chunk, Sizes, Span, host_span
+from lab.records.trace import NO_CHUNK, Chunk, Sizes, Sources, Span, host_span
 
 _CLOCK_GOAL = 15e-6
 _CLOCK_READINGS = 4
@@ -126,9 +124,10 @@ class Log:
 class Recorder:
     """Collects tuples during a run; `tables.trace_of` makes a table of them if somebody asks."""
 
-    def __init__(self, stop: Event | None = None) -> None:
+    def __init__(self) -> None:
         self.origin = self.prepared = self.ended = perf_counter()
-        self.stop = stop
+        self.has_overlapped = False  # with another thread's work
+        self.sources: Sources = ()
         self.title = self.kind_of_work = ""
         self.is_streamed = False
         self.devices = _NO_DEVICES
@@ -164,10 +163,6 @@ class Recorder:
             ):
                 number = log.first + repeats * len(log.owners) + position
                 yield number, number - back, on_host
-
-    def check_stop(self) -> None:
-        if self.stop and self.stop.is_set():
-            raise Stopped("Stopped.")
 
     def side_log(self) -> Log:
         """A log for commands that belong to no chunk, and that no other waits for."""

@@ -24,6 +24,7 @@ from lab.records.plan import Plan
 from lab.records.trace import (
     HOST,
     NO_CHUNK,
+    OVERLAPPED,
     Chunk,
     Trace,
     WorkRecord,
@@ -52,6 +53,8 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
     spans = pd.concat(tables, ignore_index=True)
     spans = spans.take(span_order(spans)).reset_index(drop=True)
     whole = tuple(sorted({command.label.name for command in commands if command.label.is_whole}))
+    overlapped = OVERLAPPED * recorder.has_overlapped
+    notes = [overlapped, devices.note, *recorder.notes, *_detours(recorder, plan)]
     return Trace(
         work=WorkRecord(recorder.kind_of_work, whole, recorder.is_streamed),
         waits=wait_table(_waits(spans[spans.device != HOST], recorder.all_waits())),
@@ -62,7 +65,8 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
         title=recorder.title,
         machine=machine(),
         plan={name: _plain(value) for name, value in vars(plan).items()} if plan else {},
-        notes=tuple(filter(None, [devices.note, *recorder.notes, *_detours(recorder, plan)])),
+        notes=tuple(filter(None, notes)),
+        sources=recorder.sources,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from lab.devices import selectors
+from lab.devices.activity import Activity, check_stop
 from lab.devices.guard import driver_calls
 from lab.devices.pool import PROCESS_POOL
 from lab.devices.recorder import Recorder
@@ -58,15 +59,19 @@ def _refuse(plan: Plan, error: type[LabError], why: str, policy: str, *unfit: st
 def execute(
     work: Work, plan: Plan, recorder: Recorder, circumstances: Circumstances = _USUAL
 ) -> None:
+    check_stop()
     recorder.steps = (0, 0) if isinstance(work, Chain) else None
+    recorder.sources = [job.kernel.assembled.files for job in jobs_of(work)]
+    activity = Activity()
     try:
-        with driver_calls():
+        with driver_calls(), activity:
             devices = recorder.devices = selectors.devices(plan.devices)
             is_list = not isinstance(work, Job | Chain)
             if plan.policy == "auto" and not is_list and any(each.replicas for each in devices):
                 # Replicas are asked for to be seen at work, so none is dropped.
                 is_even = len(devices.physical) == 1 or isinstance(work, Chain)
                 even = replace(plan, policy="static" if is_even else "guided")
+                recorder.notes.append(f"on replicas, auto is {even.policy}")
             else:
                 even = plan
             if (
@@ -91,7 +96,7 @@ def execute(
     except cl.Error as error:
         raise RunError(f"The OpenCL driver failed: {error}") from error
     finally:
-        recorder.ended = perf_counter()
+        recorder.ended, recorder.has_overlapped = perf_counter(), activity.has_overlapped
 
 
 @driver_calls()

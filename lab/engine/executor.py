@@ -18,6 +18,7 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from lab.devices import guard
+from lab.devices.activity import check_stop
 from lab.devices.pool import Worker
 from lab.devices.recorder import Log, Recorder
 from lab.devices.threads import helper
@@ -288,7 +289,7 @@ class Executor:
     def _check(self) -> None:
         guard.check()
         if not self._is_stopping:
-            self._recorder.check_stop()
+            check_stop()
         if perf_counter() > self._deadline:
             raise RunTimeout()
 

@@ -13,6 +13,7 @@ from lab.analysis.clocks import FIRST_REAL_TIMESTAMP
 from lab.compiler.building import internal_source
 from lab.compiler.programs import program_for
 from lab.compiler.source import Source
+from lab.devices.activity import check_stop
 from lab.devices.discovery import Device
 from lab.devices.guard import check, driver_calls
 from lab.devices.pool import PROCESS_POOL
@@ -200,6 +201,7 @@ def _median(call: Callable[[], object], count: int) -> float:
     times = []
     for _ in range(count):
         check()
+        check_stop()
         start = perf_counter()
         call()
         times.append(perf_counter() - start)

@@ -6,6 +6,8 @@ from time import perf_counter, process_time
 import numpy as np
 import psutil
 
+from lab.devices.activity import overlaps_so_far
+from lab.records.trace import OVERLAPPED
 from lab.records.units import format_seconds
 
 _BUSY = 0.2  # of the cores
@@ -14,12 +16,15 @@ _NOISY = 1.25  # the upper quartile over the lower
 
 
 class LoadWatch:
-    """Counts the processor time that other programs take, from when it is made."""
+    """Watches for other programs and for the lab's other threads, from when it is made."""
 
     def __init__(self) -> None:
         self._start, self._others = perf_counter(), _others_seconds()
+        self._overlaps = overlaps_so_far()
 
     def caveats(self) -> Iterator[str]:
+        if overlaps_so_far() > self._overlaps:
+            yield OVERLAPPED
         seconds = perf_counter() - self._start
         part = (_others_seconds() - self._others) / seconds / (psutil.cpu_count() or 1)
         if seconds > _SHORTEST_WATCH_SECONDS and part > _BUSY:

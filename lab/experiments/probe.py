@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from lab.devices import selectors
+from lab.devices.activity import Activity
 from lab.devices.discovery import Devices
 from lab.experiments import limits
 from lab.experiments.noise import LoadWatch
@@ -28,11 +29,12 @@ class Probe(Shown):
 
     def __init__(self, devices: Devices) -> None:
         watch = LoadWatch()
-        rows = [
-            (label, *rate[:-1], rate.rate / 1e9)
-            for label, device in zip(devices.labels, devices, strict=True)
-            for rate in limits.measure(device)
-        ]
+        with Activity():
+            rows = [
+                (label, *rate[:-1], rate.rate / 1e9)
+                for label, device in zip(devices.labels, devices, strict=True)
+                for rate in limits.measure(device)
+            ]
         self.caveats = tuple(watch.caveats())
         self.transfers = pd.DataFrame(
             rows, columns=["device", "path", "direction", "bytes", "GB/s"]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from lab.analysis.findings.inside import explain_kernels
 from lab.devices import selectors
+from lab.devices.activity import Activity
 from lab.devices.discovery import Device
 from lab.engine.execute import plan_for, prepare
 from lab.experiments import limits
@@ -156,6 +157,7 @@ def _placed(name: str, job: Job, label: str, device: Device, flops: float | None
             len(times) < _MOST_RUNS and sum(times) < _BUDGET_SECONDS
         ):
             times.append(bench.sample(0))
-    roofs, seconds = limits.roofs(device, census), max(min(times), 1e-9)
+    with Activity():
+        roofs, seconds = limits.roofs(device, census), max(min(times), 1e-9)
     units = device.compute_units
     return Placed(name, label, device.kind, units, seconds, census, roofs, binding.resources())

@@ -1,7 +1,6 @@
 """Running a job until it has paid everything that is paid only once."""
 
 from collections.abc import Callable
-from threading import Event
 
 from lab.devices.recorder import Recorder
 from lab.engine.execute import execute
@@ -13,12 +12,11 @@ from lab.results.run import Run
 _MOST_RUNS = 40
 
 
-def warm_run(job: Work, plan: Plan, restore: Callable[[], None], stop: Event | None = None) -> Run:
+def warm_run(job: Work, plan: Plan, restore: Callable[[], None]) -> Run:
     """The first run that had nothing to build, pin or tune. `restore` resets the job's inputs."""
     for _ in range(_MOST_RUNS):
         restore()
-        recorder = Recorder(stop)
-        recorder.check_stop()
+        recorder = Recorder()
         execute(job, plan, recorder, Circumstances(is_warm_up=True))
         if recorder.was_warm:
             break

@@ -1,9 +1,12 @@
 """What `explain` and `advise` return."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lab.records.units import format_seconds
 
@@ -53,11 +56,20 @@ class Finding:
         return _plain_html(f"{head} {text}{fix}")
 
 
+class Marks(NamedTuple):
+    """What a finding is about: rows of the spans, and periods of host work or of idleness."""
+
+    commands: NDArray[np.intp]
+    starts: NDArray[np.float64]
+    ends: NDArray[np.float64]
+
+
 class Findings(list[Finding]):
     """Largest saving first, and then start-up. Each is for one fix, so they do not add up.
 
     caveats: what could not be known or measured well. They are shown before the findings.
     nothing: what is shown if no finding is about every run.
+    marks: what each finding is about, by its text.
     """
 
     def __init__(
@@ -65,9 +77,11 @@ class Findings(list[Finding]):
         findings: Iterable[Finding] = (),
         caveats: Iterable[str] = (),
         nothing: str = NOTHING_TO_NAME,
+        marks: Mapping[str, Marks] | None = None,
     ) -> None:
         super().__init__(sorted(findings, key=lambda each: (each.is_paid_once, -each.seconds)))
-        self.caveats, self.nothing = tuple(caveats), nothing
+        self.caveats, self.nothing = tuple(dict.fromkeys(caveats)), nothing
+        self.marks = dict(marks or {})
 
     @property
     def preface(self) -> list[str]:

@@ -22,8 +22,15 @@ DISTURBED = (  # a note
     "The snapshots for jobs made the host wait before each launch, so this timeline has more gaps "
     "and less overlap than the program does. The kernels' own times hold."
 )
+OVERLAPPED = (  # a note
+    "Other work of the lab, such as a dashboard's, ran at the same time, so these times may be "
+    "too long."
+)
 
 Sizes = tuple[int, ...] | None
+Sources = Sequence[
+    tuple[tuple[str, str], ...]
+]  # for each job or program: its files' names and texts
 
 
 class Span(NamedTuple):
@@ -117,6 +124,7 @@ class Trace:
     work: WorkRecord = WorkRecord()
     elementwise: tuple[str, ...] = ()  # kernels whose work-items each keep to one index
     is_window: bool = False  # cut from a longer timeline
+    sources: Sources = ()  # of its kernels. They are not saved, since a trace is made to be shared
 
 
 def host_span(

@@ -20,7 +20,9 @@ from lab.results.timeline import Timeline
 
 COLUMNS = ("median", "low", "high", "status", "message", "runs", "host", "device")
 RATES = {"GFLOP/s": "flops", "GB/s": "bytes"}
+OWN_COLUMNS = (*COLUMNS, *RATES, "run", "seconds")  # a grid may not use these names
 
+_FAILURES = {"wrong": "gave a wrong answer", "timeout": "took too long", "crashed": "crashed"}
 _MOST_LINES, _MOST_ROWS, _BEST_ROWS, _MOST_JOBS_NAMED = 12, 60, 15, 3
 
 
@@ -107,6 +109,19 @@ class Sweep(Shown):
         count = len(dissenters(self.points))
         return f"{count} point(s) gave another answer than the rest on equal inputs" * bool(count)
 
+    @property
+    def failures(self) -> list[str]:
+        """Why points failed. Those with one message share a line."""
+        rows: dict[tuple[str, str], list[int]] = {}
+        for row, point in enumerate(self.points):
+            if point.status != "ok":
+                rows.setdefault((point.status, point.message), []).append(row)
+        return [
+            f"{self._spelled(first, self.names)}{f' and {len(more)} more' * bool(more)} "
+            f"{_FAILURES.get(status, 'failed')}: {message}"
+            for (status, message), (first, *more) in rows.items()
+        ]
+
     def job(self, **labels: Any) -> Work:
         """The job of the best point, ready to run; or of the best among those with these labels."""
         return self._made(labels)[0]
@@ -122,8 +137,10 @@ class Sweep(Shown):
             raise LabError(
                 f"{len(found)} points match {labels}. Give one of each: {listed(self.names)}."
             )
+        if failures := Sweep(found).failures:
+            raise LabError(failures[0])
         if not found[0].trace:
-            raise LabError(f"That point has no timeline: {found[0].message or 'it has not ended'}")
+            raise LabError("That point has no timeline, since it was not timed to its end.")
         return Timeline(found[0].trace())
 
     def against(
@@ -166,7 +183,7 @@ class Sweep(Shown):
         return sentence + remarks
 
     def plot(self, x: str | None = None, ax: Any = None) -> Any:
-        """Medians with their intervals against `x`, a line for each value of the other names."""
+        """Medians with their intervals against `x`, a series for each value of the other names."""
         return self._lines(x, ax, managed=True)
 
     def heatmap(self, x: str | None = None, y: str | None = None, ax: Any = None) -> Any:
@@ -197,7 +214,8 @@ class Sweep(Shown):
         ranked = self._ranked()
         best = ranked["median"].groupby(self._problems(ranked)).transform("min")
         labels = pd.DataFrame([self.points[row].labels for row in ranked.index], dtype=object)
-        return draw_effects(labels, ranked["median"] / best, matter, self.headline, ax, managed)
+        slowdowns, words = ranked["median"] / best, (self.headline, self.failures)
+        return draw_effects(labels, slowdowns, matter, words, ax, managed)
 
     def _lines(self, x: str | None, ax: Any, managed: bool) -> Any:
         from lab.charts.sweeps import draw_lines
@@ -205,7 +223,7 @@ class Sweep(Shown):
         x = self._axis(x, self.names)
         others = [name for name in self.names if name != x]
         what = "kernel time" if any(p.objective == "kernel" for p in self.points) else "time"
-        return draw_lines(self.table, x, others, (self.headline, what), ax, managed)
+        return draw_lines(self.table, x, others, (self.headline, what), self.failures, ax, managed)
 
     def _axis(self, name: str | None, free: Sequence[str]) -> str:
         if not free or name not in (None, *free):
@@ -278,4 +296,5 @@ class Sweep(Shown):
             table[column] = table[column].map(format_seconds, na_action="ignore")
         for column in RATES.keys() & set(table):
             table[column] = table[column].round(1)
-        return "\n".join([*lines, "", table.to_string(index=False, na_rep="-", max_colwidth=60)])
+        text = table.to_string(index=False, na_rep="-", max_colwidth=60)
+        return "\n".join([*lines, "", text, *self.failures[:_BEST_ROWS]])

@@ -1,210 +1,334 @@
-"""A job under controls."""
+"""The dashboard: a job under controls.
 
-import html
+What it shows either matches the controls or is marked as out of date. To that end every run and
+sweep keeps the `Choice` that it was made with, and `_refresh` compares those with the controls.
+"""
+
 from collections.abc import Callable
 from functools import partial
-from threading import Event
+from html import escape
+from threading import RLock
 from time import monotonic
 from typing import Any
 
 import ipywidgets
+from IPython import get_ipython
 
-from lab.charts.svg import breakdown_svg
-from lab.engine.execute import plan_for
-from lab.experiments.scratch import Scratch
-from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.grid import (
-    PLAN_KEYWORDS,
-    Grid,
-    Maker,
-    Setting,
-    labelled,
-    require_function,
-)
-from lab.experiments.sweeping.rounds import Effort, measure
-from lab.experiments.warmup import warm_run
-from lab.records.errors import Stopped, message_of
+from lab.experiments.exploring import Choice, Exploration, Measured, doubt_of, outcome_of, spelled
+from lab.experiments.sweeping.grid import Grid, Maker, labelled
+from lab.jobs.work import jobs_of
+from lab.records.errors import BuildError, Stopped
 from lab.records.finding import Finding, Findings
-from lab.records.points import Point
+from lab.records.plan import Plan
 from lab.results.diff import diff
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.sweep import Sweep
-from lab.widgets.background import Latest
-from lab.widgets.controls import Controls, first_value, plain, plan_axes
-from lab.widgets.views import GanttView, Pictured, wrapping
+from lab.widgets import panels
+from lab.widgets.background import Background
+from lab.widgets.code import CodeWriter
+from lab.widgets.controls import Controls, first_value
+from lab.widgets.pictured import Pictured
+from lab.widgets.tabs import Tabs
+from lab.widgets.timeline import Chart, TimelineView
 
-_QUICK_SWEEP = Effort(repeats=None, budget=0.2, seed=0)
 _REDRAW_SECONDS = 0.5
+_PARTING_SECONDS = 10  # that a cell which is run again waits for its old dashboard to stop
 
 
 class Explorer(Pictured):
-    """`controls` and `buttons` are by name. `run` is the last run, and `sweep` the last sweep."""
+    """`controls` and `buttons` are by name. `run` is the last run, and `sweep` the last sweep.
 
-    run: Run
+    namespace: the variables among which `code` is to be run, outside IPython.
+    """
 
-    def __init__(self, job: Maker, grid: Grid | None, plan: dict[str, Any]) -> None:
-        self._make, self._background = job, Latest(self._ended)
-        self.pinned: Run | None = None
+    def __init__(
+        self, job: Maker, grid: Grid | None, keywords: dict[str, Any], namespace: dict[str, Any]
+    ) -> None:
+        axes = {name.removeprefix("plan."): axis for name, axis in labelled(grid or {}).items()}
+        Plan.from_keywords({name: v for name, v in keywords.items() if name not in axes})
+        if not callable(job):
+            jobs_of(job)
+        self._exploration = Exploration(job, grid or {})
+        self._writer = CodeWriter(self._exploration, getattr(get_ipython(), "user_ns", namespace))
+        self._background, self._lock = Background(self._finish, self._fail), RLock()
+        self._latest: Measured | None = None
+        self._pinned: Measured | None = None
+        self._fix: tuple[Finding, Measured] | None = None  # just applied, to that run
+        self._error: Exception | None = None  # of the run of the current controls
+        self._progress, self._is_busy = "", False
         self.sweep: Sweep | None = None
-        axes = labelled(grid or {})
-        for name in axes.keys() - PLAN_KEYWORDS:
-            require_function(job, name)
-        start = {name: first_value(axis) for name, axis in axes.items()} | plan
-        self._made_with = {name: start[name] for name in axes if name not in PLAN_KEYWORDS}
-        self._scratch: Scratch | None = Scratch(job(**self._made_with) if callable(job) else job)
-        self.controls = Controls(axes | plan_axes(self._scratch.work) | axes, start, self._moved)
-        self._lay_out()
-        # The first run is on this thread, so that its errors reach the cell.
-        self._run(self.controls.for_job, self.controls.plan, None)
+
+        start = {name: first_value(axis) for name, axis in axes.items()} | keywords
+        self.controls = Controls(axes, start, self._moved)
+        self.controls.fit(None if callable(job) else job)
+        self.gantt = TimelineView(on_fix=self._apply, on_abandoned=self._stop)
+        self._tabs = Tabs(self.gantt, self._exploration)
+        super().__init__(self._parts())
+
+        # The first run is on this thread, so that the cell's later lines can use it.
+        self._run(self.controls.choice)
+        if self._error and not (axes or isinstance(self._error, BuildError)):
+            raise self._error
+        self._finish()
+        self.gantt.observe(lambda _: self._open_tab(), "tab")
+        self.gantt.observe(lambda _: self._resized(), "pixels")
+        self._follow_cells()
+
+    @property
+    def run(self) -> Run | None:
+        return self._latest.run if self._latest else None
+
+    @property
+    def pinned(self) -> Run | None:
+        return self._pinned.run if self._pinned else None
+
+    @property
+    def code(self) -> str:
+        """The line that makes the run of the current controls."""
+        return self._writer.line(self.controls.choice)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until it has caught up with its controls. False if that took too long."""
         return self._background.wait(timeout)
 
-    @property
-    def code(self) -> str:
-        """The call that makes the run of the current controls."""
-        made = f"make_job({_keywords(self.controls.for_job)})" if callable(self._make) else "job"
-        return f"lab.run({', '.join(filter(None, [made, _keywords(self.controls.plan)]))})"
+    def still(self) -> list[Shown | str]:
+        parts: list[Shown | str] = [panels.error_box(self._error)] if self._error else []
+        if latest := self._latest:
+            is_compared = self._pinned and self._pinned is not latest
+            parts += [diff(self.pinned, latest.run) if self.pinned and is_compared else latest.run]
+            parts += [panels.note(f"{each.prefix}{each.settings}.") for each in self.gantt.shown]
+            parts += [self._outcome.value, self.gantt.whole_findings._repr_html_()]
+        return parts + self._tabs.still
 
-    def picture_of(self) -> Shown:
-        return self.run
-
-    def _lay_out(self) -> None:
-        actions: dict[str, Callable[[], None]] = {
-            "Stop": self._background.stop,
-            "Pin": self._pin,
-            "Code": self._toggle_code,
-            "Sweep": self._start_sweep,
+    def _parts(self) -> list[Any]:
+        self.buttons = {
+            name: _button(name, tip, action)
+            for name, tip, action in [
+                ("Run", "Run again with these settings.", self._moved),
+                ("Stop", "End the run or the sweep, after the chunks in flight.", self._stop),
+                ("Pin", "Keep this run under the next ones, on one time axis.", self._pin),
+                ("Code", "Show the line of Python that makes this run.", self._toggle_code),
+                ("More", "Show the controls that are seldom needed.", self._toggle_rare),
+                ("Sweep", "Verify and time every value of the control beside it.", self._ask_sweep),
+            ]
         }
-        self.buttons = {name: _button(name, action) for name, action in actions.items()}
-        self.swept = ipywidgets.Dropdown(options=list(self.controls), layout={"width": "110px"})
-        self.status, self._code, self._breakdown, self._change = (
-            ipywidgets.HTML() for _ in range(4)
-        )
-        self.gantt, self.findings = GanttView(), ipywidgets.VBox(layout={"max_width": "920px"})
-        self._curve = ipywidgets.Image(
-            format="png", layout={"width": "900px", "max_width": "100%", "display": "none"}
-        )
-        bar = wrapping([*self.buttons.values(), self.swept, self.status])
-        panels = [self._code, self.gantt, self._change, self._breakdown, self.findings, self._curve]
-        super().__init__([wrapping(list(self.controls.values())), bar, *panels])
+        self.swept = ipywidgets.Dropdown(tooltip="The control to sweep.")
+        self.status, self._code, self._outcome = (ipywidgets.HTML() for _ in range(3))
+        self._shows_code = False
+        *others, sweep = self.buttons.values()
+        toolbar = ipywidgets.HBox([*others, ipywidgets.HBox([sweep, self.swept]), self.status])
+        toolbar.add_class("lab-toolbar").add_class("lab-ruled")
+        groups = [self.controls.for_job, self.controls.for_plan.add_class("lab-ruled")]
+        rows = groups if self.controls.for_job.children else [groups[1].remove_class("lab-ruled")]
+        box = ipywidgets.VBox([*rows, toolbar, self._code]).add_class("lab-controls")
+        return [box, self._outcome, self.gantt]
+
+    # What the reader does
 
     def _moved(self) -> None:
-        self._show_code(bool(self._code.value))
-        self._start("Running…", partial(self._run, self.controls.for_job, self.controls.plan))
+        with self._lock:
+            self._error = self._fix = None
+            self._start(partial(self._run, self.controls.choice), "Running…", replaces=True)
 
-    def _start(self, status: str, task: Callable[[Event], None]) -> None:
-        def announced(stop: Event) -> None:
-            self.status.value = status
-            task(stop)
+    def _apply(self, finding: Finding) -> None:
+        with self._lock:
+            before = self._latest
+            self.controls.apply(finding.fix)
+            self._fix = (finding, before) if before else None
 
-        self._background.submit(announced)
-
-    def _ended(self, error: Exception | None) -> None:
-        """JupyterLab shows nothing of an error in a thread, so it is shown here."""
-        if error is None or isinstance(error, Stopped):
-            self.status.value = str(error or "")
-            return
-        message = html.escape(message_of(error))
-        style = "color: #B00020; white-space: pre-wrap; line-height: 1.4"
-        self.status.value = f'<pre class="lab-error" style="{style}">{message}</pre>'
-
-    def _run(self, for_job: dict[str, Any], plan: dict[str, Any], stop: Event | None) -> None:
-        is_same = all(value is self._made_with[name] for name, value in for_job.items())
-        if self._scratch is None or not is_same:
-            assert callable(self._make)
-            self._scratch = None  # or two sizes would be in memory at once
-            self._scratch, self._made_with = Scratch(self._make(**for_job)), for_job
-        work = self._scratch.work
-        self.run = warm_run(work, plan_for(work, plan), self._scratch.restore, stop)
-        self._draw()
-        old, findings = self.findings.children, self.run.explain()
-        preface = [
-            ipywidgets.HTML(Findings([], [each], "")._repr_html_()) for each in findings.preface
-        ]
-        self.findings.children = [*preface, *map(self._finding, findings)]
-        for row in old:
-            _close(row)
-
-    def _draw(self) -> None:
-        self.gantt.show({"": self.run, **({"Pinned: ": self.pinned} if self.pinned else {})})
-        self._breakdown.value = breakdown_svg(self.run.trace)
-        if self.pinned and self.pinned is not self.run:
-            self._change.value = html.escape(diff(self.pinned, self.run).headline)
-        else:
-            self._change.value = ""
-
-    def _finding(self, finding: Finding) -> Any:
-        text = ipywidgets.HTML(f'<div style="line-height: 1.4">{finding._repr_html_()}</div>')
-        button = _button("Apply fix", partial(self.controls.apply, finding.fix))
-        button.layout.visibility = "visible" if finding.fix else "hidden"
-        return ipywidgets.HBox([button, text])
+    def _stop(self) -> None:
+        with self._lock:
+            if self._is_busy:
+                stopped = partial(self._tell, "Stopped.")
+                self._start(stopped, "Stopping, as soon as the step in hand ends…", replaces=True)
 
     def _pin(self) -> None:
-        self.pinned = None if self.pinned else self.run
-        self.buttons["Pin"].description = "Unpin" if self.pinned else "Pin"
-        self._draw()
+        with self._lock:
+            self._pinned = None if self._pinned else self._latest
+            self.buttons["Pin"].description = "Unpin" if self._pinned else "Pin"
+            self._draw()
+            self._background.submit()
 
     def _toggle_code(self) -> None:
-        self._show_code(not self._code.value)
+        self._shows_code = _toggled(self.buttons["Code"], self._shows_code)
+        self._refresh()
 
-    def _show_code(self, is_shown: bool) -> None:
-        code = f'<code style="user-select: all">{html.escape(self.code)}</code>'
-        self._code.value = code if is_shown else ""
+    def _toggle_rare(self) -> None:
+        self.controls.shows_rare = _toggled(self.buttons["More"], self.controls.shows_rare)
+        self.controls.lay_out()
+        self._refresh()
 
-    def _start_sweep(self) -> None:
-        name, controls, settings = self.swept.value, self.controls, []
-        for label, option in controls[name].options:
-            value, plan, for_job = plain(option), controls.plan, controls.for_job
-            if name in PLAN_KEYWORDS:
-                plan |= controls.following(name, value) | {name: value}
-            else:
-                for_job[name] = value
-            settings.append(Setting(dict.fromkeys(for_job) | {name: label}, plan, for_job))
-        self._start(f"Sweeping {html.escape(name)}…", partial(self._sweep, name, settings))
+    def _ask_sweep(self) -> None:
+        """It follows the run that is under way, so that the chart above it is not left behind."""
+        name, choice = self.swept.value, self.controls.choice
+        with self._lock:
+            if self._progress.startswith(("Sweeping", "Stop")):
+                self._start(partial(self._catch_up, choice), "Running…", replaces=True)
+            sweep = partial(self._sweep, name, choice, self.controls.choices_along(name))
+            self._start(sweep, self._progress or f"Sweeping {name}…")
 
-    def _sweep(self, name: str, settings: list[Setting], stop: Event) -> None:
-        points = {
-            index: Point({name: setting.labels[name]}) for index, setting in enumerate(settings)
-        }
-        self.sweep, drawn_at = Sweep(list(points.values())), monotonic()
+    def _open_tab(self) -> None:
+        with self._lock:
+            if self._latest and self._tabs.lacks(self.gantt.tab, self._latest.choice):
+                self._start(self._fill_tab, self._progress)
+
+    def _resized(self) -> None:
+        if self._tabs.has_pictures:
+            self._background.submit(self._tabs.redraw)
+
+    def _follow_cells(self) -> None:
+        """When its cell is run again it stops, or it would slow later timings unseen."""
+        shell: Any = get_ipython()
+        if not (hasattr(shell, "get_parent") and (request := shell.get_parent())):
+            return
+        cell, source = request["metadata"].get("cellId"), request["content"].get("code")
+
+        def before(info: Any) -> None:
+            if info.cell_id == cell if cell else info.raw_cell == source:
+                shell.events.unregister("pre_run_cell", before)
+                shell.events.unregister("post_run_cell", after)
+                self._stop()
+                self.wait(_PARTING_SECONDS)
+                self._exploration.forget()
+
+        def after(_result: Any) -> None:
+            if self._shows_code:  # the cell may have given one of its names to something else
+                self._refresh()
+
+        shell.events.register("pre_run_cell", before)
+        shell.events.register("post_run_cell", after)
+
+    # The work, which is done in the background
+
+    def _start(self, task: Callable[[], None], progress: str, replaces: bool = False) -> None:
+        self._is_busy, self._progress = True, progress
+        self._refresh()
+        (self._background.replace if replaces else self._background.submit)(task)
+
+    def _run(self, choice: Choice) -> None:
+        self._tell("Running…")
         try:
-            for _ in measure(Bench(self._make, settings, stop), points, {}, _QUICK_SWEEP):
-                if monotonic() - drawn_at > _REDRAW_SECONDS:
-                    self._draw_sweep(self.sweep)
-                    drawn_at = monotonic()
+            self.controls.fit(self._exploration.work(choice))
+            measured = self._exploration.measure(choice)
+            findings = measured.run.explain()
+        except Stopped:
+            raise
+        except Exception as error:
+            with self._lock:
+                if choice.labels == self.controls.choice.labels:
+                    self._fail(error)
+            return
+        with self._lock:
+            self._latest = measured
+            self._tabs.drop_outdated(choice)
+            self._draw(findings)
+        self._fill_tab()
+
+    def _catch_up(self, choice: Choice) -> None:
+        if not (self._error or (self._latest and self._latest.choice.labels == choice.labels)):
+            self._run(choice)
+
+    def _fill_tab(self) -> None:
+        name, latest = self.gantt.tab, self._latest
+        if latest and self._tabs.lacks(name, latest.choice):
+            self._tell(f"Filling the {name} tab…")
+            self._tabs.fill(name, latest.choice)
+
+    def _sweep(self, name: str, choice: Choice, choices: list[Choice]) -> None:
+        self._tabs.begin_sweep(name, choice)
+        steps = self._exploration.sweep(
+            name, choices, lambda at: self._tell(f"Sweeping {name}: {at}…")
+        )
+        self.sweep, due = next(steps), monotonic() + _REDRAW_SECONDS
+        self._tabs.show_sweep(self.sweep)
+        self._refresh()
+        remark = "This sweep was stopped before its end."
+        try:
+            for sweep in steps:
+                if monotonic() > due:
+                    self._tabs.show_sweep(sweep)
+                    due = monotonic() + _REDRAW_SECONDS
+            remark = ""
         finally:
-            self._draw_sweep(self.sweep)
+            self._tabs.show_sweep(self.sweep, remark)
 
-    def _draw_sweep(self, sweep: Sweep) -> None:
-        self._curve.value, self._curve.layout.display = sweep._repr_png_()[0], "block"
+    def _fail(self, error: Exception) -> None:
+        self._error = error
+        self._show_status()
+
+    def _tell(self, progress: str) -> None:
+        with self._lock:
+            if not self._progress.startswith("Stopping") or progress == "Stopped.":
+                self._progress = progress
+                self._show_status()
+
+    def _finish(self) -> None:
+        with self._lock:
+            if self._background.has_more:
+                return
+            self._is_busy = False
+            self._progress = "Stopped." * (self._progress == "Stopped.")
+            self._refresh()
+        self.update_stills()
+
+    # What it shows
+
+    def _draw(self, findings: Findings | None = None) -> None:
+        if latest := self._latest:
+            charts = [Chart(latest.run.trace, "", f"With {latest.settings}; {latest.method}")]
+            if (pinned := self._pinned) and pinned is not latest:
+                settings = f"With {pinned.settings}; {pinned.method}"
+                charts.append(Chart(pinned.run.trace, "Pinned: ", settings))
+            self.gantt.show(*charts, findings=findings)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        with self._lock:
+            choice, latest, pinned, outcomes = self.controls.choice, self._latest, self._pinned, []
+            self.gantt.stale = _why_stale(latest.choice, choice) if latest else ""
+            self._tabs.compare_sweep(choice)
+            if latest and not self.gantt.stale:
+                if self._fix and self._fix[1] is not latest:
+                    outcomes.append(outcome_of(*self._fix, latest))
+                if pinned and pinned is not latest:
+                    change = diff(pinned.run, latest.run).headline
+                    outcomes.append(f"Against the pinned run. {change}.{doubt_of(pinned, latest)}")
+            self._outcome.value = "".join(panels.note(each, "outcome") for each in outcomes)
+            self._code.value = self._code_html() if self._shows_code else ""
+            if tuple(names := self.controls.shown) != self.swept.options:
+                kept = self.swept.value if self.swept.value in names else None
+                self.swept.options = names
+                self.swept.value = kept or ("share" if "share" in names else names[0])
+            self.buttons["Stop"].disabled = not self._is_busy
+            self.buttons["Pin"].disabled = not latest
+            self._show_status()
+
+    def _show_status(self) -> None:
+        error = panels.error_box(self._error) if self._error else ""
+        self.status.value = escape(self._progress) + error
+
+    def _code_html(self) -> str:
+        code = self.code
+        html = f'<code class="lab-code tex2jax_ignore mathjax_ignore">{escape(code)}</code>'
+        new = [name for name in self._writer.new_names if name in code]
+        words = "".join(f"The new variable {name} holds what had no name. " for name in new)
+        return html + panels.note(f"{words}This line writes to the job's own arrays.")
 
 
-def _button(label: str, action: Callable[[], None]) -> Any:
-    button = ipywidgets.Button(description=label, layout={"width": "90px", "flex": "none"})
+def _why_stale(shown: Choice, wanted: Choice) -> str:
+    names = dict.fromkeys([*shown.labels, *wanted.labels])
+    differs = [name for name in names if shown.labels.get(name) != wanted.labels.get(name)]
+    then = {name: shown.labels.get(name, "default") for name in differs}
+    return f"Out of date: this run had {spelled(then)}" if then else ""
+
+
+def _button(label: str, tip: str, action: Callable[[], None]) -> Any:
+    button = ipywidgets.Button(description=label, tooltip=tip)
     button.on_click(lambda _: action())
     return button
 
 
-def _close(widget: Any) -> None:
-    """A widget lives until it is closed, and so do its layout and style."""
-    for child in getattr(widget, "children", ()):
-        _close(child)
-    for part in (widget.layout, getattr(widget, "style", None), widget):
-        if part is not None:
-            part.close()
-
-
-def _keywords(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={_source(name, value)}" for name, value in values.items())
-
-
-def _source(keyword: str, value: Any) -> str:
-    """What cannot be written out goes by its own name, or else by its keyword."""
-    parts = value if type(value) in (list, tuple) else [value]
-    if all(isinstance(part, str | int | float | None) for part in parts):
-        return repr(value)
-    name = getattr(value, "__name__", "")
-    return name if name.isidentifier() else keyword
+def _toggled(button: Any, was_on: bool) -> bool:
+    (button.remove_class if was_on else button.add_class)("lab-on")
+    return not was_on

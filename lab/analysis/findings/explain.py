@@ -6,10 +6,11 @@ from lab.analysis.doubts import doubts
 from lab.analysis.findings import host, kernels, teamwork, transfers
 from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence, Proposal, where
 from lab.analysis.findings.fixes import plan_findings
+from lab.analysis.findings.marks import marks_of_proposal
 from lab.analysis.findings.startup import Startup, repeated
 from lab.analysis.model.model import Model
-from lab.records.finding import NOTHING_TO_NAME, Finding, Findings
-from lab.records.trace import DISTURBED, Trace
+from lab.records.finding import NOTHING_TO_NAME, Finding, Findings, Marks
+from lab.records.trace import DISTURBED, OVERLAPPED, Trace
 
 _LEAST_SECONDS = 100e-6  # less is the noise of a thread waking
 _NOTHING_ELSE = "Apart from start-up, nothing that the lab can name would save a tenth of the rest."
@@ -21,20 +22,23 @@ def explain(trace: Trace) -> Findings:
     doubted, evidence = doubts(trace), Evidence(trace)
     caveats, is_blind = [each.text for each in doubted], any(each.is_fatal for each in doubted)
     is_disturbed = DISTURBED in trace.notes
-    caveats += [_NO_GAPS] * is_disturbed
+    caveats += [_NO_GAPS] * is_disturbed + [OVERLAPPED] * (OVERLAPPED in trace.notes)
     startup = Startup(evidence, trusts_devices=not is_blind)
     if is_blind:  # the host's own clock still shows what its start-up took
         is_long = _matters(startup.periods.seconds, trace.wall)
-        return Findings([startup.finding(startup.periods.seconds)] if is_long else [], caveats, "")
+        once = [startup.finding(startup.periods.seconds)] if is_long else []
+        return Findings(once, caveats, "", {each.text: startup.marks for each in once})
 
     model = Model(trace, startup.periods)
     has_plan = bool(trace.plan and trace.chunks) and not trace.is_window and trace.spans.valid.all()
     has_plan = has_plan and bool(model.rates.devices)
-    found = plan_findings(evidence, model) if has_plan else []
+    marks: dict[str, Marks] = {}
+    found = plan_findings(evidence, model, marks) if has_plan else []
     # What a program does after its last command is no part of its work with the devices.
     steady = model.warm - (trace.wall - evidence.commands.end.max()) * evidence.is_program
     found = [each for each in found if each.seconds >= _LEAST_SECONDS]
-    for cause, text, edit, yields_to, about in _proposals(evidence, startup, has_plan, bool(found)):
+    for proposal in _proposals(evidence, startup, has_plan, bool(found)):
+        cause, text, edit, yields_to, about = proposal
         if is_disturbed and cause in _ABOUT_GAPS:
             continue
         explained = sum(each.seconds for each in found if each.cause in yields_to)
@@ -43,11 +47,13 @@ def explain(trace: Trace) -> Findings:
             if about is None:
                 about = trace.spans.loc[[] if edit.scaled is None else edit.scaled.index]
             found.append(Finding(cause, seconds, text + where(about), basis="at most"))
+            marks[found[-1].text] = marks_of_proposal(evidence, proposal)
     hot = "" if found else kernels.hottest(evidence, steady)
     if _matters(trace.wall - model.warm, trace.wall):
-        once = startup.finding(trace.wall - model.warm)
-        return Findings([*found, once], caveats, _NOTHING_ELSE + hot)
-    return Findings(found, caveats, NOTHING_TO_NAME + hot)
+        found.append(startup.finding(trace.wall - model.warm))
+        marks[found[-1].text] = startup.marks
+        return Findings(found, caveats, _NOTHING_ELSE + hot, marks)
+    return Findings(found, caveats, NOTHING_TO_NAME + hot, marks)
 
 
 def _proposals(

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence
+from lab.analysis.findings.marks import marks_of_causes
 from lab.analysis.findings.plans import Change, PlanRules
 from lab.analysis.model.model import Fix, Model
-from lab.records.finding import Finding
+from lab.records.finding import Finding, Marks
 
 _WORTH_A_KEYWORD = 0.05  # of the time that would be left
 _DOUBT = 0.125  # of a saving: if its two simulations are further from their mean, it is not known
@@ -14,7 +15,9 @@ _RIVAL = 0.8  # of the best saving
 _MOST_SPLITS = 2
 
 
-def plan_findings(evidence: Evidence, model: Model) -> list[Finding]:
+def plan_findings(evidence: Evidence, model: Model, marks: dict[str, Marks]) -> list[Finding]:
+    """It also adds what each finding is about to `marks`."""
+
     def saving(each: Change | Finding) -> float:
         return model.saved_by_fix(each.fix).middle
 
@@ -40,6 +43,8 @@ def plan_findings(evidence: Evidence, model: Model) -> list[Finding]:
         is_part = change.is_safe and change in steps
         if is_new and (not found or is_part or saving(change) > _RIVAL * saving(found[0])):
             found += _priced(model, change)
+            causes = {change.cause, *(step.cause for step in steps if step.text in change.text)}
+            marks[change.text] = marks_of_causes(evidence, causes)
     return [replace(each, seconds=min(each.seconds, found[0].seconds)) for each in found]
 
 

@@ -9,7 +9,7 @@ from lab.analysis.findings.evidence import Evidence, Proposal, longest, seconds_
 from lab.analysis.loops import repeated_allocations, repeated_setup
 from lab.analysis.model.graph import Edit
 from lab.analysis.periods import Periods
-from lab.records.finding import Finding
+from lab.records.finding import Finding, Marks
 from lab.records.trace import NEW_BUFFER_LIMIT, NEW_BUFFERS
 from lab.records.units import format_bytes, format_seconds
 
@@ -35,6 +35,10 @@ class Startup:
         self._spans, self.periods = spans, Periods.of(spans)
         if evidence.is_program and trusts_devices:
             self.periods |= self._around_first_uses()
+
+    @property
+    def marks(self) -> Marks:
+        return Marks(np.empty(0, np.intp), *self.periods)
 
     def finding(self, seconds: float) -> Finding:
         spans, parts = self._spans, []

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from threading import Event
 from typing import Any
 
 from lab.devices import selectors
@@ -31,16 +30,10 @@ _BUILDERS = 4  # the others can read while one builds
 
 
 class Bench:
-    """Its methods take a point's index. `begins` is told of each stage, for a watchdog."""
+    """Its methods take a point's index. `begins` is told of each stage."""
 
-    def __init__(
-        self,
-        job: Maker,
-        settings: Sequence[Setting],
-        stop: Event | None = None,
-        rules: Rules = _USUAL,
-    ) -> None:
-        self._settings, self._stop, self._rules = settings, stop, rules
+    def __init__(self, job: Maker, settings: Sequence[Setting], rules: Rules = _USUAL) -> None:
+        self._settings, self._rules = settings, rules
         self.begins: Callable[[str], object] = lambda stage: None
         self._subjects = Subjects(job, rules)
         self._runs: dict[int, list[tuple[float, Run]]] = {}
@@ -110,7 +103,7 @@ class Bench:
             subject.restore(variant, plan)
 
         if subject.last_timed != index:  # another point has had the arrays since
-            warm_run(variant, plan, restore, self._stop)
+            warm_run(variant, plan, restore)
         self.begins("run")
         subject.restore(variant, plan)
         recorder, subject.last_timed = self._run(variant, plan), index
@@ -132,7 +125,7 @@ class Bench:
         self._subjects.clear()
 
     def _run(self, work: Work, plan: Plan) -> Recorder:
-        execute(work, plan, recorder := Recorder(self._stop))
+        execute(work, plan, recorder := Recorder())
         with driver_calls():
             recorder.resolve()  # an event may keep its buffers alive
         return recorder

@@ -35,10 +35,14 @@ class Setting(NamedTuple):
     for_job: dict[str, Any]
     edits: Edits = ()
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What the function that makes the job is called with."""
+        return {name.removeprefix(_FOR_JOB): value for name, value in self.for_job.items()}
+
     def make(self, job: Maker) -> Work:
         """Without its edits."""
-        keywords = {name.removeprefix(_FOR_JOB): value for name, value in self.for_job.items()}
-        return job(**keywords) if callable(job) else job
+        return job(**self.parameters) if callable(job) else job
 
 
 def labelled(grid: Grid) -> dict[str, dict[Any, Any]]:
@@ -59,14 +63,6 @@ def labelled(grid: Grid) -> dict[str, dict[Any, Any]]:
     return axes
 
 
-def require_function(job: Maker, name: object) -> None:
-    if not callable(job):
-        raise LabError(
-            f"{name!r} is not a plan keyword, so it goes to the job. "
-            "Pass a function that takes it and makes the job."
-        )
-
-
 def settings(
     job: Maker, grid: Grid | Points, plan: Mapping[str, Any], where: Where | None, most: int
 ) -> list[Setting]:
@@ -82,20 +78,21 @@ def settings(
         more = " Leave some out with where=, or search with trials=." * (len(legal) > MOST_POINTS)
         raise LabError(f"The grid has {count} points. A sweep takes 1 to {most}.{more}")
     names = dict.fromkeys(name for labels, _ in legal for name in labels)
-    goes_to = {name: _destination(job, name) for name in names}
+    goes_to = {name: destination(job, name) for name in names}
+    return [setting_of(labels, values, goes_to, plan) for labels, values in legal]
 
-    def part(values: dict[str, Any], destination: str) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if goes_to[name] == destination}
 
-    return [
-        Setting(
-            labels,
-            {**plan, **{k.removeprefix(_FOR_PLAN): v for k, v in part(values, "plan").items()}},
-            part(values, "function"),
-            tuple(part(values, "edit").items()),
-        )
-        for labels, values in legal
-    ]
+def setting_of(
+    labels: dict[str, Any],
+    values: Mapping[str, Any],
+    goes_to: Mapping[str, str],
+    plan: Mapping[str, Any],
+) -> Setting:
+    def part(where: str) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if goes_to[name] == where}
+
+    own = {name.removeprefix(_FOR_PLAN): value for name, value in part("plan").items()}
+    return Setting(labels, {**plan, **own}, part("function"), tuple(part("edit").items()))
 
 
 def label_of(value: Any) -> Any:
@@ -142,7 +139,8 @@ def _is_legal(where: Where, values: dict[str, Any]) -> bool:
         raise LabError(f"where= failed on {values}: {message_of(error)}") from error
 
 
-def _destination(job: Maker, name: str) -> str:
+def destination(job: Maker, name: str) -> str:
+    """Where a grid's name goes: to the "plan", to an "edit" of the job, or to its "function"."""
     if not isinstance(name, str):
         raise LabError(f"A grid's names are strings, and {name!r} is not one.")
     if name.startswith(_FOR_PLAN):
@@ -160,5 +158,9 @@ def _destination(job: Maker, name: str) -> str:
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if is_edit(name) and not (name in parameters or takes_any):
         return "edit"
-    require_function(job, name)
+    if not callable(job):
+        raise LabError(
+            f"{name!r} is not a plan keyword, so it goes to the job. "
+            "Pass a function that takes it and makes the job."
+        )
     return "function"

@@ -32,7 +32,7 @@ class IsolatedBench:
     def __init__(
         self, job: Maker, settings: Sequence[Setting], rules: Rules, timeout: float | None
     ) -> None:
-        self._cargo, self._timeout = shipped((job, settings, None, rules)), timeout
+        self._cargo, self._timeout = shipped((job, settings, rules)), timeout
         self._child: subprocess.Popen[bytes] | None = None
         self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self.identify, self.check, self.sample, self.finish = (

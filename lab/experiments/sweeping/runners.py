@@ -82,7 +82,7 @@ def _bench_for(task: Task) -> Bench | IsolatedBench:
     # A driver's threads do not survive a fork, so a forked worker needs a child of its own.
     if task.timeout or os.getpid() != _FIRST_PROCESS:
         return IsolatedBench(task.job, task.wanted, task.rules, task.timeout)
-    return Bench(task.job, task.wanted, rules=task.rules)
+    return Bench(task.job, task.wanted, task.rules)
 
 
 def _remember(task: Task, indices: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, Unpack
 
+from lab.devices.activity import overlaps_so_far
 from lab.experiments.sweeping.bench import plan_under
 from lab.experiments.sweeping.checking import Rules, without_references
 from lab.experiments.sweeping.following import follow
@@ -33,8 +34,9 @@ from lab.jobs.work import Work, afresh
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.plan import Plan, UntimedKeywords, takes_a_plan
 from lab.records.points import OBJECTIVES, Point, append_points, read_points, store_file
+from lab.records.trace import OVERLAPPED
 from lab.records.units import is_number, whole_number
-from lab.results.sweep import COLUMNS, RATES, Sweep
+from lab.results.sweep import OWN_COLUMNS, Sweep
 
 BUDGET_SECONDS = 1.0
 _MOST_BUILDS = 100  # interleaved at once: each needs two programs kept, of a context's 256
@@ -99,7 +101,10 @@ def sweep(
             for block in () if search else _blocks(wanted, seed):
                 yield from runner.measure(block, effort, False)
 
+    overlaps = overlaps_so_far()
     follow(changes(), count, path, stored, progress)
+    if overlaps_so_far() > overlaps:
+        warnings.warn(OVERLAPPED, stacklevel=3)
     result = Sweep([each for each in points if each.done], partial(_made, job, wanted, rules))
     if result.dissent:
         warnings.warn(f"{result.dissent}. See the table's message.", stacklevel=3)
@@ -114,9 +119,10 @@ def _rules(
     changes_answer: str | Sequence[str],
 ) -> Rules:
     names = dict.fromkeys(name for setting in wanted for name in setting.labels)
-    if taken := [name for name in names if name in (*COLUMNS, *RATES, "run", "seconds")]:
+    if taken := [name for name in names if name in OWN_COLUMNS]:
         raise LabError(
-            f"A sweep's table has its own {listed(taken)}. Name that part of the grid otherwise."
+            f"A sweep's table has its own {listed(taken)}. Name that part of the grid otherwise: "
+            f"'job.{taken[0]}' also goes to your function's parameter {taken[0]}."
         )
     if objective not in OBJECTIVES:
         raise LabError(f"objective={objective!r} is not known. Choose {listed(OBJECTIVES)}.")

@@ -1,6 +1,7 @@
 """The plain launch that a split one must agree with: the source as given, whole, on one device."""
 
 from dataclasses import dataclass
+from threading import Thread
 from time import perf_counter, sleep
 from typing import Any
 
@@ -9,15 +10,17 @@ import pyopencl as cl
 from lab.compiler.building import build
 from lab.compiler.source import Source
 from lab.devices import quirks
+from lab.devices.activity import Activity, check_stop
 from lab.devices.discovery import Device
 from lab.devices.guard import check, driver_calls
 from lab.devices.pool import new_device_queue
-from lab.records.errors import RunError, RunTimeout
+from lab.records.errors import RunError, RunTimeout, Stopped
 from lab.records.units import Bytes
 
 _TYPE_NAME = cl.kernel_arg_info.TYPE_NAME
 # A timeout is for a split run. One device may be slower, and may compile again at the launch.
 _SLOWER, _COMPILE_SECONDS = 10, 3.0
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ class Unsplit:
         """Run it, and read every array back in place."""
         quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
         try:
-            context = cl.Context([device.handle])
-            self._launch(cl.CommandQueue(context), timeout)
+            with Activity():
+                self._launch(cl.CommandQueue(cl.Context([device.handle])), timeout)
         except cl.Error as error:
             raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
 
@@ -61,6 +64,9 @@ class Unsplit:
         except (KeyboardInterrupt, RunTimeout):
             quirks.exit_without_waiting((queue, kernel, memories, event))
             raise
+        except Stopped:
+            Thread(target=_see_out, args=(event, queue, kernel, memories), daemon=True).start()
+            raise
         for positions, raw in self.arrays.items():
             cl.enqueue_copy(queue, raw, memories[positions])
         queue.finish()
@@ -70,12 +76,20 @@ class Unsplit:
         start = perf_counter()
         while event.command_execution_status > 0:
             check()
+            check_stop()
             if timeout and perf_counter() - start > _SLOWER * timeout + _COMPILE_SECONDS:
                 raise RunTimeout(
                     f"Even unsplit, {self.name} is still running on "
                     f"{event.command_queue.device.name}, far past the timeout of {timeout:g} s."
                 )
-            sleep(min((perf_counter() - start) / 10, 0.02))
+            sleep(min((perf_counter() - start) / 10, _POLL_SECONDS))
+
+
+def _see_out(event: cl.Event, *_in_use: object) -> None:
+    """A kernel cannot be cut short. Until it ends, later runs must know that they overlap it."""
+    with Activity():
+        while event.command_execution_status > 0:
+            sleep(_POLL_SECONDS)
 
 
 def plain_values(values: dict[int, Any]) -> dict[int, bytes | int | None]:
