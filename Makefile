@@ -12,7 +12,7 @@ run: .conda/ready
 	$(PYTHON) -m lab run vector_add --check $(ARGS)
 
 lab: .conda/ready
-	$(PYTHON) -m jupyterlab notebooks $(ARGS)
+	$(PYTHON) -m lab open notebooks $(ARGS)
 
 test: .conda/ready-dev
 ifdef ARGS
@@ -46,7 +46,7 @@ clean:
 	touch $@
 
 .conda/ready: .conda/created pyproject.toml
-	$(PYTHON) -m pip install --quiet --editable ".[notebooks,tune]"
+	$(PYTHON) -m pip install --quiet --editable ".[notebooks,sanitize,tune]"
 	touch $@
 
 # Intel's CPU runtime gives the tests a second driver with a clock of its own.

@@ -16,6 +16,10 @@ from lab.devices.discovery import Device
 from lab.devices.quirks import quiet_compiler
 
 _STEPS, _ITEMS = 5000, 256
+_A_THEN_B = """
+kernel void a(global uint *x, uint step) { x[get_global_id(0)] += step; }
+kernel void b(global uint *x) { x[get_global_id(0)] *= 31; }
+"""  # the notebook's own
 _ADD_STEP = "kernel void add_step(global uint *x, uint step) { x[get_global_id(0)] += step; }"
 _TASK = """kernel void task(global uint *x, uint steps) {
     uint value = 1;
@@ -36,8 +40,9 @@ def chains(report: Report, devices: str | None) -> None:
 
 def record(folder: Path) -> None:
     """The timeline that the notebook shows where no device has device-side enqueue."""
-    x = np.zeros(_ITEMS, np.uint32)
-    chain = _counting(x, 513)
+    x = np.ones(256, np.uint32)
+    a = lab.Job(lab.Kernel(_A_THEN_B, "a"), 256, [x, lab.STEP])
+    chain = lab.Chain([a, lab.Job(lab.Kernel(_A_THEN_B, "b"), 256, [x])], repeat=1000)
     lab.verify(chain, how="device")
     [lab.run(chain, how="device") for _ in range(5)][-1].save(folder / "device-enqueue.json")
 

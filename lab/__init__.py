@@ -29,6 +29,7 @@ from lab.results.capture import Capture, capture, span
 from lab.results.diff import diff
 from lab.results.loading import load
 from lab.results.run import Run, run
+from lab.results.speedup import speedup
 from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, recording
 
@@ -81,6 +82,7 @@ __all__ = [
     "roofline",
     "run",
     "span",
+    "speedup",
     "sweep",
     "verify",
     "workload",

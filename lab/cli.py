@@ -9,6 +9,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from io import TextIOWrapper
 from pathlib import Path
+from textwrap import TextWrapper
 from typing import Annotated, Any
 
 import typer
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 
 _NOTEBOOK_FOLDER = Path("splitlab-notebooks")
+_COLUMNS = 100
 
 TraceFile = Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")]
 PlotFile = Annotated[Path | None, typer.Option(help="Save the Gantt chart: .png, .svg, .pdf.")]
@@ -55,12 +57,12 @@ def list_devices(
     found = lab.devices(selector)
     if not found:
         raise lab.LabError("\n".join([NO_DEVICE, *health.hints()]))
-    print(found, end="\n\n")
+    print(_wrapped(repr(found)), end="\n\n")
     faults = {each: health.fault_of(each) for each in found.physical}
     for index, device in enumerate(found):
         fault = faults[device.physical]
-        print(f"{index}: fails: {fault}" if fault else f"{index}: works")
-    print(*health.hints(), sep="\n")
+        print(_wrapped(f"{index}: fails: {fault}") if fault else f"{index}: works")
+    print(*map(_wrapped, health.hints()), sep="\n")
     if all(faults.values()):
         raise lab.LabError("No device works. Update its driver, or install another.")
 
@@ -226,7 +228,7 @@ def open_notebooks(
     context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="Where the copies go.")] = _NOTEBOOK_FOLDER,
 ) -> None:
-    """Copy the notebooks, never over yours, and start JupyterLab with any further flags."""
+    """Copy the notebooks, never over yours, and open the first in JupyterLab, with any flags."""
     flags = context.args
     if str(folder).startswith("-"):
         folder, flags = _NOTEBOOK_FOLDER, [str(folder), *flags]
@@ -239,7 +241,17 @@ def open_notebooks(
         raise lab.LabError(
             f"They are in {folder}. To open them: pip install 'splitlab[notebooks]'."
         )
+    if not any("default_url" in flag for flag in flags):
+        flags = [f"--LabApp.default_url=/lab/tree/{min(NOTEBOOKS.glob('*.ipynb')).name}", *flags]
     raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", str(folder), *flags]))
+
+
+def _wrapped(text: str) -> str:
+    """Paths and commands stay whole, so that they can be copied."""
+    wrapper = TextWrapper(
+        _COLUMNS, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(map(wrapper.fill, text.splitlines()))
 
 
 def _typed(word: str) -> object:

@@ -11,7 +11,7 @@ from lab.analysis.clocks import align
 from lab.analysis.headlines import run_headline
 from lab.analysis.losses import ideal_seconds, losses
 from lab.memory.ranges import Ranges
-from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk
+from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk, DeviceRecord
 
 
 def nonzero(row):
@@ -123,3 +123,12 @@ def test_ranges_behave_as_a_set_of_bytes(steps, asked):
     gaps = ranges.gaps(*asked)
     assert [byte for gap in gaps for byte in range(*gap)] == sorted(set(range(*asked)) - model)
     assert all(start < end for start, end in gaps)
+
+
+@pytest.mark.parametrize(("units", "cause"), [(2, "occupied"), (3, "launch")])
+def test_a_replica_waits_for_a_compute_unit_only_while_the_others_have_them_all(units, cause):
+    copies = [
+        DeviceRecord(each, "x", compute_units=units, limits={"replicas": 3}) for each in "abc"
+    ]
+    spans = [span(0, "kernel", 0, 4), span(1, "kernel", 0, 5), span(2, "kernel", 4, 8, queued=0)]
+    assert breakdown(trace(8, spans, copies))[cause].tolist() == [0, 0, 4]

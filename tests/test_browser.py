@@ -361,5 +361,5 @@ def test_a_reopened_notebook_shows_the_last_picture_with_its_sweep(page):
     wait_for_kernel(page)
     expect(view.get_by_text("model not found")).to_have_count(1)
     expect(view.get_by_text("model not found")).to_be_hidden()
-    expect(view.get_by_text("With value=2, devices=cpu")).to_be_visible()
+    expect(view.get_by_text("with value=2, devices=cpu")).to_be_visible()
     expect(view.locator("img:visible")).to_have_count(2)

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -20,9 +19,10 @@ def splitlab(*args, cwd=None):
 
 
 def test_devices():
-    assert {lab.devices()[0].name, "0: works"} <= set(
-        re.split(r"\n|  +", splitlab("devices").stdout)
-    )
+    lines = splitlab("devices").stdout.splitlines()
+    assert lines[0].startswith(f"0  {lab.devices()[0].name} (")
+    assert "0: works" in lines
+    assert max(map(len, lines)) <= 100
 
 
 def test_the_main_job(tmp_path):

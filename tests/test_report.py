@@ -95,4 +95,5 @@ def test_open_copies_the_notebooks_and_never_over_an_edited_one(tmp_path, monkey
     cli.app(["open", str(tmp_path), "--no-browser"], standalone_mode=False)
     assert edited.read_text() == "mine"
     assert len(list(tmp_path.glob("*.ipynb"))) == len(list(cli.NOTEBOOKS.glob("*.ipynb")))
-    assert started[0][-3:] == ["jupyterlab", str(tmp_path), "--no-browser"]
+    first = f"--LabApp.default_url=/lab/tree/{edited.name}"
+    assert started[0][-4:] == ["jupyterlab", str(tmp_path), first, "--no-browser"]

@@ -188,3 +188,15 @@ def test_two_drivers_that_disagree_are_both_named():
     with_barrier = source.replace("VALUE;", "VALUE; barrier(CLK_LOCAL_MEM_FENCE);")
     with pytest.raises(lab.WrongResult, match=words):
         lab.verify(job_of(with_barrier, 64, job.args), devices=pocl)
+
+
+@pytest.mark.parametrize("declare", [lambda out: out, lambda out: lab.Out(out, rows=1)])
+def test_a_false_rows_on_an_input_is_named_and_a_true_one_is_not(declare):
+    kernel = lab.Kernel("""kernel void f(global float *x, global int *at, global float *out) {
+        out[get_global_id(0)] = x[at[get_global_id(0)]];
+    }""")
+    x, at = np.arange(4096, dtype=np.float32), np.arange(4096, dtype=np.int32)[::-1].copy()
+    job = lab.Job(kernel, 4096, [lab.In(x, rows=1), lab.In(at, rows=1), declare(np.zeros_like(x))])
+    with pytest.raises(lab.WrongResult, match="The cause is 'x', which is read outside") as raised:
+        lab.verify(job, devices="cpu/2")
+    assert "'at'" not in str(raised.value)

@@ -7,6 +7,7 @@ from matplotlib import pyplot
 from timelines import span, trace
 
 import lab
+from lab.records.points import Point
 from lab.records.trace import DeviceRecord, Span, Trace, span_table
 
 PNG = b"\x89PNG"
@@ -72,3 +73,28 @@ def test_names_stay_text():
     timeline = lab.Timeline(replace(trace, title=name, devices=devices))
     assert timeline._repr_png_()[0].startswith(PNG)
     assert name in repr(timeline)
+
+
+def test_long_gaps_between_a_buffers_transfers_are_collapsed():
+    spans = [span(0, "upload", at, at + 0.001, size=2**20) for at in (0, 5, 60)]
+    ax = lab.Timeline(trace(60.001, spans, 1)).plot()
+    widths = [np.ptp(path.vertices[:, 0]) for path in ax.collections[0].get_paths()]
+    assert min(widths) > ax.get_xlim()[1] / 5
+    assert {"1 MiB", "5 s", "55 s"} <= {text.get_text() for text in ax.texts}
+
+
+@pytest.mark.parametrize(("labels", "joined"), [(["auto", "mine"], 0), (["auto", 0, "4Ki"], 2)])
+def test_only_quantities_are_joined_by_a_line(labels, joined):
+    ax = lab.Sweep([Point({"x": label}, samples=[1.0]) for label in labels]).plot()
+    lines = [line.get_ydata() for line in ax.lines if line.get_linestyle() == "-"]
+    assert np.isfinite(lines).sum() == joined
+
+
+def test_a_sweeps_picture_and_its_timelines_say_why_a_point_failed():
+    wrong = Point({"x": 2}, status="wrong", message="It is $1$ off.")
+    sweep = lab.Sweep([Point({"x": 1}, samples=[1.0]), wrong])
+    why = "x=2 gave a wrong answer: It is $1$ off."
+    assert f"× {why}" in [text.get_text() for text in sweep.plot().texts]
+    with pytest.raises(lab.LabError) as raised:
+        sweep.timeline(x=2)
+    assert str(raised.value) == why

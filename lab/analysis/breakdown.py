@@ -1,5 +1,7 @@
 """Giving every instant of every device to exactly one cause."""
 
+from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from lab.analysis.doubts import untimed
 from lab.analysis.periods import Periods
-from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, Trace
+from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, REPLICAS, Trace
 
-IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other", "unknown")
+IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other", "unknown", "occupied")
 CAUSES = ("setup", "build", "alloc", "stage", *DEVICE_KINDS, "merge", "hook", *IDLE_CAUSES)
 
 
@@ -106,8 +108,26 @@ def _claims(trace: Trace, device: int) -> list[_Claim]:
         *of_kinds(host[~for_a_chunk & (host.lane == "driver")], ("build",)),
         _Claim("unknown", *untimed(commands, trace.wall)),
         *([] if is_one_step else [_Claim("imbalance", free, released)]),
+        *_occupied(trace, device, commands),
         _Claim("launch", commands.queued, commands.start),
         _Claim("imbalance", done, max(done, racing.end.max())),
         *of_kinds(host[~for_a_chunk], HOST_KINDS),
         _Claim("host", 0.0, max(done, commands.end.max())),
     ]
+
+
+def _occupied(trace: Trace, device: int, commands: pd.DataFrame) -> Iterator[_Claim]:
+    """When a replica's kernel was queued, and the other replicas had every compute unit."""
+    record = trace.devices[device]
+    if not (REPLICAS in record.limits and record.compute_units):
+        return
+    others = [d for d, own in enumerate(trace.devices) if own.name == record.name and d != device]
+    running = trace.spans[trace.spans.device.isin(others) & (trace.spans.kind == "kernel")]
+    sizes = zip(running.global_size, running.local_size, strict=True)
+    groups = np.array([prod(size) / prod(local) if size and local else 1 for size, local in sizes])
+    instants = np.concatenate([running.start, running.end])
+    order = np.argsort(instants, kind="stable")
+    is_full = np.append(groups, -groups)[order].cumsum()[:-1] >= record.compute_units
+    full = Periods.between(instants[order][:-1][is_full], instants[order][1:][is_full])
+    kernels = commands[commands.kind == "kernel"]
+    yield _Claim("occupied", *(full & Periods.between(kernels.queued, kernels.start)))

@@ -4,6 +4,8 @@ import pandas as pd
 
 from lab.analysis.breakdown import breakdown, concurrency, overlap
 from lab.analysis.doubts import doubts
+from lab.analysis.intervals import Speedup
+from lab.analysis.periods import Periods
 from lab.records.trace import Trace
 from lab.records.units import format_bytes, format_seconds
 
@@ -22,6 +24,7 @@ _MEANINGS = {
     "merge": "merging",
     "hook": "hooks",
     "launch": "launch delays",
+    "occupied": "waiting for a free compute unit",
     "host": "waiting for the host",
     "imbalance": "waiting for another device",
     "unused": "a device left out",
@@ -49,7 +52,8 @@ def run_headline(trace: Trace) -> str:
     if commands.kind.isin(["upload", "download"]).all():
         moves = commands.groupby("kind").bytes.agg(["count", "sum"]).itertuples()
         told = " and ".join(f"{n} {kind}(s) of {format_bytes(size)}" for kind, n, size in moves)
-        return f"{trace.title or 'The run'}: {told} in {format_seconds(trace.wall)}"
+        busy = format_seconds(Periods.of(commands).seconds)
+        return f"{trace.title or 'The run'}: {told}, which took {busy}"
     shares = working / trace.wall
     device, cause = shares.drop(columns="kernel").stack().idxmax()
     if shares.at[device, cause] >= 0.2:
@@ -64,13 +68,8 @@ def run_headline(trace: Trace) -> str:
     return sentence
 
 
-def comparison_headline(speedup: float, best_label: str, losses: pd.Series) -> str:
-    if abs(speedup - 1) < 0.03:
-        sentence = f"Together is no faster than {best_label} alone"
-    elif speedup > 1:
-        sentence = f"Together is {speedup:.2f}× faster than {best_label} alone"
-    else:
-        sentence = f"Together is {1 / speedup:.2f}× slower than {best_label} alone"
+def comparison_headline(speedup: Speedup, best_label: str, losses: pd.Series) -> str:
+    sentence = f"Together is {speedup.than(f'{best_label} alone')}"
     if losses.sum() <= 0:
         return sentence
     return f"{sentence}; the largest loss is {meaning(losses.idxmax())}"

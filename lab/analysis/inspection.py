@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from lab.records.trace import NO_CHUNK, Trace
+from lab.records.trace import Sources, Trace
 
 _BRACES = re.compile(r"//.*|/\*[\s\S]*?\*/|[{}]")  # those in comments do not count
 
@@ -33,13 +33,20 @@ def awaited_by(trace: Trace, row: int) -> pd.DataFrame:
     return found.sort_values("end", ascending=False)
 
 
-def definitions_of(trace: Trace, row: int) -> list[Definition]:
-    """A kernel's text. There are several if a capture built several kernels of its name."""
+def definitions_of(trace: Trace, row: int) -> dict[str, list[Definition]]:
+    """The text of each kernel that a span ran: one, or those that a parent enqueued.
+
+    A name has several if a capture built several kernels of that name.
+    """
     span, programs = trace.spans.loc[row], trace.sources
+    _, is_parent, names = span["name"].rpartition(" × ")
     chunks = (each for each in trace.chunks if each.number == span.chunk)
-    if programs and span.chunk != NO_CHUNK and (chunk := next(chunks, None)):
+    if programs and not is_parent and (chunk := next(chunks, None)):
         programs = [programs[chunk.offset if trace.work.kind == "list" else chunk.job]]
-    name = re.sub(r"_copy\d+$", "", span["name"])  # a replica's
+    return {name: _definitions(name, programs) for name in names.split(", ")}
+
+
+def _definitions(name: str, programs: Sources) -> list[Definition]:
     head = re.compile(rf"(?m)^.*\bvoid\s+{re.escape(name)}\s*\([^;{{]*\{{")
     found = [
         Definition(file, text.count("\n", 0, match.start()) + 1, _block(text, match.start()))

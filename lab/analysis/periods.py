@@ -37,6 +37,11 @@ class Periods(NamedTuple):
     def __or__(self, other: "Periods") -> "Periods":
         return Periods.between(*map(np.append, self, other))
 
+    def __and__(self, other: "Periods") -> "Periods":
+        edges = np.unique(np.concatenate([*self, *other]))
+        is_shared = self.hold(edges[:-1]) & other.hold(edges[:-1])
+        return Periods.between(edges[:-1][is_shared], edges[1:][is_shared])
+
     def elapsed(self, instants: ArrayLike) -> Times:
         """How many of their seconds have passed at each instant."""
         if not len(self.starts):

@@ -1,5 +1,7 @@
 """The Gantt chart: the host, then each device's uploads, kernels, downloads and idle time."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -8,6 +10,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 
 from lab.analysis.kernels import as_text
+from lab.analysis.periods import Periods
 from lab.charts.canvas import (
     COLOURS,
     CRITICAL,
@@ -20,13 +23,13 @@ from lab.charts.canvas import (
     shifted,
     width_points,
 )
-from lab.charts.lanes import Bars, layout
+from lab.charts.lanes import MOST_BARS, Bars, layout
 from lab.records.trace import DEVICE_KINDS, Trace
-from lab.records.units import format_seconds
+from lab.records.units import format_bytes, format_seconds
 
 _ROW_INCHES = 0.27
 _HALF_BAR = 0.34
-_BINS = 1200
+_BINS, _MOST_BURSTS = 1200, 24
 _TABLE_TOP_POINTS, _TABLE_LINE_POINTS = 68, 12.5
 
 
@@ -42,6 +45,7 @@ def draw_gantt(
     A figure of its own also gets the table of the hottest kernels.
     """
     chart, right = layout(trace), max(trace.wall, seconds)
+    bursts = _bursts(trace) if not seconds else Periods()
     if ax is None:
         lines = len(chart.kernels) + 2 if len(chart.kernels) else 0
         ax = new_axes(gantt_inches(trace), managed, below=lines * _TABLE_LINE_POINTS / 72)
@@ -49,6 +53,8 @@ def draw_gantt(
     scale = dress(
         ax, prefix + chart.title, chart.subtitle, right, [lane.label for lane in chart.lanes]
     )
+    if len(bursts.starts) > 1:
+        return _draw_bursts(ax, trace, bursts)
     for row, lane in enumerate(chart.lanes):
         if row and lane.device != chart.lanes[row - 1].device:
             ax.axhline(row - 0.5, color="#CCCCCC", linewidth=0.6)
@@ -74,6 +80,51 @@ def draw_gantt(
     keys = [Line2D([], [], color=FAINT, linewidth=0.7, label="queued")]
     keys += [Line2D([], [], color=CRITICAL, linewidth=1.8, label="critical path")] * chart.has_path
     add_legend(ax, chart.kinds, keys)
+    return ax
+
+
+def _bursts(trace: Trace) -> Periods:
+    """The stretches to draw, if the timeline is only of transfers with long gaps between them.
+
+    Such gaps are the reader's own time between cells. In a run or a program they are findings.
+    """
+    spans = trace.spans[trace.spans.valid]
+    if not (0 < len(spans) <= MOST_BARS and spans.kind.isin(["upload", "download"]).all()):
+        return Periods()
+    reach = Periods.of(spans).seconds / 2  # a shorter gap stays
+    wide = Periods.between(spans.start, spans.end + reach)
+    is_legible = len(wide.starts) <= _MOST_BURSTS
+    return Periods(wide.starts, wide.ends - reach) if is_legible else Periods()
+
+
+def _draw_bursts(ax: Axes, trace: Trace, bursts: Periods) -> Axes:
+    """They are put end to end, with a band of one width for each gap."""
+    chart, scale = layout(trace), 1 / bursts.seconds
+    band = 1 / (2 * len(bursts.starts) + 4)
+    rows = [lane for lane in chart.lanes if lane.has_commands]
+
+    def place(instants: np.ndarray) -> np.ndarray:
+        gaps = np.searchsorted(bursts.starts, instants, "right") - 1
+        return np.asarray(bursts.elapsed(instants) * scale + band * gaps)
+
+    ax.set(xlim=(0, place(bursts.ends)[-1]), ylim=(len(rows) - 0.5, -0.5))
+    ax.set_yticks(range(len(rows)), [lane.label for lane in rows], parse_math=False)
+    for row, lane in enumerate(rows):
+        for bars in lane.kinds:
+            starts, ends = place(bars.starts), place(bars.ends)
+            _draw_bars(ax, row, bars.kind, starts, ends)
+            for start, end, size in zip(starts, ends, bars.table.bytes, strict=True):
+                label_if_it_fits(ax, [format_bytes(size)], start, end, row, bars.kind)
+    gaps = bursts.starts[1:] - bursts.ends[:-1]
+    for left, gap in zip(place(bursts.ends[:-1]), gaps, strict=True):
+        ax.axvspan(left + band / 8, left + band * 7 / 8, color=COLOURS["unused"], linewidth=0)
+        words: dict[str, Any] = {"ha": "center", "va": "center", "size": 8, "rotation": 90}
+        ax.text(left + band / 2, len(rows) / 2 - 0.5, format_seconds(gap), color=FAINT, **words)
+    middles = (place(bursts.starts) + place(bursts.ends)) / 2
+    words_of = [format_seconds(each) for each in bursts.ends - bursts.starts]
+    ax.set_xticks(middles, words_of, rotation=45 * (len(words_of) > 8))
+    ax.set_xlabel("how long each burst of transfers took; the grey bands stand for idle time")
+    add_legend(ax, dict.fromkeys(bars.kind for lane in rows for bars in lane.kinds))
     return ax
 
 

@@ -29,7 +29,7 @@ def draw_roofline(
     known = [x for x in np.concatenate([ridges, intensities, *swept]) if 0 < x < np.inf]
     left, right = min(*known, 1) / _MARGIN**2, max(known) * _MARGIN
     devices, jobs = (list(dict.fromkeys(each[field] for each in placed)) for field in (1, 0))
-    drawn, keys = set[object](), list[Artist]()
+    drawn, keys, labelled = set[object](), list[Artist](), list[tuple[float, float]]()
     for each, ridge, intensity in zip(placed, ridges, intensities, strict=True):
         colour, roofs = SERIES[devices.index(each.device) % len(SERIES)], each.roofs
         xs = np.array([left, ridge, right])
@@ -51,9 +51,11 @@ def draw_roofline(
         ax.plot([x, x], [y, top], ":", color=colour, linewidth=1)
         ax.plot(x, y, marker, color=colour, markerfacecolor=colour if intensity else "white")
         words = each.job + (f", {each.fraction:.0%}" if each.bound != "unknown" else "")
+        near = sum(abs(np.log(x / a)) < 1 and 0.8 * b < y < 1.25 * b for a, b in labelled)
+        labelled.append((x, y))
         ax.annotate(
-            words, (x, y), (7, -3), textcoords="offset points", size=FONT_POINTS, color=INK,
-            va="top", parse_math=False,
+            words, (x, y), (7, -3 + 12 * near), textcoords="offset points", size=FONT_POINTS,
+            color=INK, va="top", parse_math=False,
         )  # fmt: skip
     for table, across in zip(sweeps, swept, strict=True):
         dots = ax.scatter(across, table["GFLOP/s"], 60, FAINT, marker="_", label="a sweep's points")

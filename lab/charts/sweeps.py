@@ -52,25 +52,27 @@ def draw_lines(
         names.to_numpy() if others else np.zeros(len(table)), sort=False
     )
     is_ordered, keys = table[x].map(is_quantity).astype(bool), []
+    gap = min(0.3, 0.8 / len(lines))
     for number, (name, line) in enumerate(lines):
         colour, label = SERIES[number % len(SERIES)], str(name).replace("$", r"\$")
         median, low, high = (line[column] * scale for column in ("median", "low", "high"))
         is_joined = is_ordered[line.index]
         # Series stand side by side at a category, where no line tells them apart.
-        at = line.place + ~is_joined * (number - (len(lines) - 1) / 2) * min(0.14, 0.6 / len(lines))
+        at = line.place + ~is_joined * (number - (len(lines) - 1) / 2) * gap
         marker = "os^D"[number // len(SERIES) % 4]
-        keys += ax.plot(at, median, marker, color=colour, markersize=4.5, label=label)
-        ax.plot(at, median.where(is_joined), color=colour)
+        style = marker + "-" * bool(is_joined.any())
+        keys += ax.plot(at, median.where(is_joined), style, color=colour, markersize=4, label=label)
+        ax.scatter(at[~is_joined], median[~is_joined], 16, color=colour, marker=marker)
+        ax.bar(at[~is_joined], median[~is_joined], gap * 0.9, color=colour, alpha=0.25)
         ax.vlines(at, low, high, color=colour, linewidth=1.2)
-        failed = at[line.status != "ok"]
-        ax.plot(
-            failed, [0.04] * len(failed), "x", color=CRITICAL, transform=ax.get_xaxis_transform()
-        )
+        failed, low_down = at[line.status != "ok"], ax.get_xaxis_transform()
+        ax.scatter(failed, [0.04] * len(failed), 30, color=CRITICAL, marker="x", transform=low_down)
     ax.set_xlim(-0.5, len(ticks) - 0.5)
     if len(times) and times.max() > 20 * times.min():
         ax.set_yscale("log")
+        ax.yaxis.set_major_formatter("{x:g}")
     else:
-        ax.set_ylim(bottom=0)
+        ax.set_ylim(0, 1.08 * table.high.max() * scale if len(times) else 1)
     step = int(len(ticks) * (6 * max(map(len, ticks), default=0) + 8) // width_points(ax)) + 1
     is_tilted = step > 1 and not is_ordered.any()  # a category must not go unnamed
     step = 1 if is_tilted else step

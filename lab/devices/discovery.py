@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from lab.devices import loader, quirks
 from lab.devices.guard import driver_calls
-from lab.records.trace import DeviceRecord, distinct_labels
+from lab.records.trace import REPLICAS, DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
 
 quirks.help_devices_overlap()  # now, in case the program loads a driver before the lab does
@@ -52,6 +52,7 @@ class Device:
 
     def record(self, label: str, clock_error: float | None, routes: dict[str, str]) -> DeviceRecord:
         driver, limits = f"{self.driver} {self.driver_version}", dict(self.limits)
+        limits |= {REPLICAS: self.replicas} if self.replicas else {}
         return DeviceRecord(
             label, self.name, self.kind, driver, clock_error, routes, limits, self.compute_units
         )
@@ -99,7 +100,14 @@ class Devices(tuple[Device, ...]):
         )
 
     def __repr__(self) -> str:
-        return f"{self.table.to_string()}\n{self.note}".rstrip() if self else NO_DEVICE
+        """A few lines for each, since the table is too wide for a terminal."""
+        entries = [
+            f"{index}  {row['name']} ({row.kind}, {row.driver})\n"
+            f"   {row.units} compute unit(s), {row.memory} of memory, arrays up to "
+            f"{row['max array']}, groups up to {row['max group']}\n   {row['can do']}".rstrip()
+            for index, row in self.table.iterrows()
+        ]
+        return "\n".join([*entries, self.note]).rstrip() if self else NO_DEVICE
 
     def _repr_html_(self) -> str:
         return f"{self.table.to_html()}<p>{self.note}</p>" if self else f"<p>{NO_DEVICE}</p>"

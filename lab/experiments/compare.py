@@ -10,6 +10,7 @@ import pandas as pd
 from lab.analysis.doubts import doubts
 from lab.analysis.findings.comparison import explain_comparison
 from lab.analysis.headlines import comparison_headline, provenance
+from lab.analysis.intervals import Speedup
 from lab.analysis.losses import ideal_seconds, losses, work_fractions
 from lab.devices import selectors
 from lab.devices.pool import PROCESS_POOL, WorkerPool
@@ -98,9 +99,13 @@ class Comparison(Shown):
 
     @property
     def headline(self) -> str:
-        best = self.table.seconds.iloc[:-1].idxmin()
+        best = int(self.table.seconds.iloc[:-1].argmin())
+        walls = ([run.wall for run in self.samples[each]] for each in (best, -1))
+        speedup = Speedup.of(*walls)._replace(ratio=self.speedup)
+        if len(self.alone) > 1 and self.table.share.iloc[best] == 1 and not speedup.is_slower:
+            return f"The plan gave all the work to {self._labels[best]}, which is the best alone"
         losses = self.losses[:0] if self._unknowns else self.losses
-        return comparison_headline(self.speedup, best, losses)
+        return comparison_headline(speedup, self._labels[best], losses)
 
     @cached_property
     def _unknowns(self) -> list[str]:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from lab.analysis.intervals import Speedup
 from lab.devices import selectors
 from lab.engine.execute import plan_for
+from lab.experiments.noise import LoadWatch, noisy
 from lab.experiments.roofline import Roofline, roofline
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.bench import Bench
@@ -49,6 +51,7 @@ class Measured(NamedTuple):
     choice: Choice
     run: Run  # the median one
     walls: list[float]  # of all the runs, fastest first
+    caveats: list[str]
 
     @property
     def settings(self) -> str:
@@ -57,9 +60,10 @@ class Measured(NamedTuple):
         return spelled(labels | {"policy": labels.get("policy", self.run.plan.policy)})
 
     @property
-    def method(self) -> str:
+    def caption(self) -> str:
         count = len(self.walls)
-        return f"the median of {count} warm runs" if count > 1 else "one warm run"
+        runs = f"The median of {count} warm runs" if count > 1 else "One warm run"
+        return " ".join([f"{runs} with {self.settings}.", *self.caveats])
 
 
 def spelled(labels: Mapping[str, object]) -> str:
@@ -80,10 +84,12 @@ def outcome_of(finding: Finding, before: Measured, after: Measured) -> str:
 
 def doubt_of(one: Measured, other: Measured) -> str:
     """A sentence to follow a difference that may be only noise."""
-    if min(len(one.walls), len(other.walls)) < 3:
+    speedup = Speedup.of(one.walls, other.walls)
+    if speedup.is_faster or speedup.is_slower:
+        return ""
+    if not speedup.low:
         return " That rests on too few runs to show their noise."
-    are_apart = one.walls[0] > other.walls[-1] or other.walls[0] > one.walls[-1]
-    return "" if are_apart else " That is within the noise of the runs."
+    return " That is within the noise of the runs."
 
 
 class Exploration:
@@ -114,10 +120,14 @@ class Exploration:
     def measure(self, choice: Choice) -> Measured:
         scratch, runs = self._scratch(choice), list[Run]()
         plan = plan_for(scratch.work, self.setting(choice).plan)
+        runs.append(warm_run(scratch.work, plan, scratch.restore))
+        watch = LoadWatch()  # only now, since a driver may build in a process of its own
         while len(runs) < _MOST_RUNS and sum(run.wall for run in runs) < _RUNS_SECONDS:
             runs.append(warm_run(scratch.work, plan, scratch.restore))
         runs.sort(key=lambda run: run.wall)
-        return Measured(choice, runs[(len(runs) - 1) // 2], [run.wall for run in runs])
+        run, walls = runs[(len(runs) - 1) // 2], [each.wall for each in runs]
+        caveats = [*watch.caveats(), *noisy({"they": walls})]
+        return Measured(choice, run, walls, [each for each in caveats if each not in run.notes])
 
     def accesses(self, choice: Choice) -> dict[str, pd.DataFrame]:
         return {name: job.accesses for name, job in self._jobs(choice).items()}

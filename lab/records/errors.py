@@ -20,6 +20,8 @@ class SplitError(LabError):
 class WrongResult(LabError):
     """`verify` found an output that differs from what was expected."""
 
+    mismatch = ""  # the message without its guess at the cause
+
 
 class RunError(LabError):
     """A run ended early: a hook, the policy or a device failed.

@@ -16,6 +16,7 @@ REMARK_KINDS = ("wait", "work")  # what a captured host was doing; these hold no
 WAIT_KINDS = ("queue", "event", "host")
 NEW_BUFFERS = "new buffers"  # the lane of the uploads that COPY_HOST_PTR makes
 NEW_BUFFER_LIMIT = "new buffer"  # seconds, for the buffers that a captured loop makes
+REPLICAS = "replicas"  # among the limits of a replica: how many share its device
 OTHER_ARRAY = "another array"  # stands for all that a long capture has stopped numbering
 UNNAMED = "unnamed device"  # stands for all devices, in a file that does not tell them apart
 DISTURBED = (  # a note

@@ -1,6 +1,7 @@
 """What a sweep found."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -260,7 +261,10 @@ class Sweep(Shown):
         tuned = [name for name in self.names if name in matter]
         if not tuned or len(bests) > _MOST_JOBS_NAMED:
             low, high = map(format_seconds, bests["median"].agg(["min", "max"]))
-            return f"{len(bests)} jobs or sizes, which at best take from {low} to {high}"
+            sentence = f"{len(bests)} jobs or sizes, which at best take from {low} to {high}"
+            clear = [row for row, best in bests.iterrows() if len(self._tied_with(best)) == 1]
+            winners = Counter(self._spelled(row, tuned) for row in clear if tuned).most_common(2)
+            return "; ".join([sentence, *(f"{who} is clearly best for {n}" for who, n in winners)])
         apart, parts = [name for name in self.names if name not in tuned], list[str]()
         for row, best in bests.iterrows():
             job = self._spelled(row, apart) or f"job {len(parts) + 1}"

@@ -97,7 +97,7 @@ class Explorer(Pictured):
         if latest := self._latest:
             is_compared = self._pinned and self._pinned is not latest
             parts += [diff(self.pinned, latest.run) if self.pinned and is_compared else latest.run]
-            parts += [panels.note(f"{each.prefix}{each.settings}.") for each in self.gantt.shown]
+            parts += [panels.note(each.prefix + each.settings) for each in self.gantt.shown]
             parts += [self._outcome.value, self.gantt.whole_findings._repr_html_()]
         return parts + self._tabs.still
 
@@ -276,10 +276,9 @@ class Explorer(Pictured):
 
     def _draw(self, findings: Findings | None = None) -> None:
         if latest := self._latest:
-            charts = [Chart(latest.run.trace, "", f"With {latest.settings}; {latest.method}")]
+            charts = [Chart(latest.run.trace, "", latest.caption)]
             if (pinned := self._pinned) and pinned is not latest:
-                settings = f"With {pinned.settings}; {pinned.method}"
-                charts.append(Chart(pinned.run.trace, "Pinned: ", settings))
+                charts.append(Chart(pinned.run.trace, "Pinned: ", pinned.caption))
             self.gantt.show(*charts, findings=findings)
         self._refresh()
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from lab.analysis.breakdown import breakdown
 from lab.analysis.headlines import meaning
-from lab.analysis.inspection import definitions_of
+from lab.analysis.inspection import Definition, definitions_of
 from lab.analysis.kernels import kernels_in_words
 from lab.charts.canvas import drawn_for
 from lab.records.errors import message_of
@@ -102,7 +102,8 @@ def span_panel(trace: Trace, row: int, awaited: pd.DataFrame) -> str:
     facts = "".join(
         f"<dt>{name}</dt><dd>{html}</dd>" for name, html in _facts(trace, span, awaited)
     )
-    source = _source(trace, row) if span.kind == "kernel" else ""
+    kernels = definitions_of(trace, row) if span.kind == "kernel" else {}
+    source = "".join(_source(trace, found) for found in kernels.values())
     return f"<h4>{escape(_named(trace, span))}</h4><dl>{facts}</dl>{source}"
 
 
@@ -147,8 +148,8 @@ def _named(trace: Trace, span: Any) -> str:
     return f"{span.kind}{name} on {where}{chunk}"
 
 
-def _source(trace: Trace, row: int) -> str:
-    if not (found := definitions_of(trace, row)):
+def _source(trace: Trace, found: list[Definition]) -> str:
+    if not found:
         why = (
             "a saved trace holds none" if trace.recorded else "it is a binary, or a macro makes it"
         )

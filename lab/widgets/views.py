@@ -48,7 +48,7 @@ class SweepView(Pictured):
     def still(self) -> list[Shown | str]:
         if not self.timeline:
             return [self.status.value, self.sweep]
-        return [self.timeline, panels.note(f"{self.gantt.shown[0].settings}."), self.status.value]
+        return [self.timeline, panels.note(self.gantt.shown[0].settings), self.status.value]
 
     def _show(self) -> None:
         labels = {name: plain(control.value) for name, control in self.controls.items()}
@@ -56,7 +56,9 @@ class SweepView(Pictured):
         place = next((p.labels for p in self.sweep.points if p.labels in (labels, given)), labels)
         try:
             self.timeline = self.sweep.timeline(**place)
-            self.gantt.show(Chart(self.timeline.trace, "", f"The median run with {spelled(place)}"))
+            self.gantt.show(
+                Chart(self.timeline.trace, "", f"The median run with {spelled(place)}.")
+            )
             self.status.value = panels.note(self.sweep.headline)
         except LabError as error:
             self.timeline = None

@@ -83,11 +83,13 @@ class Trial:
                 where = _whose_work(argument, mismatch.first, geometry, recorder)
                 hint = hint or self._hint(argument, mismatch, (start, end, actual), isolated)
                 index = mismatch.first
-                raise WrongResult(
+                told = (
                     f"Argument {argument.name!r} differs from {self.against} in {mismatch.wrong} "
                     f"of {mismatch.total} elements. The first is {argument.name}{list(index)}: "
-                    f"{actual[index]!s}, not {end[index]!s}, {where}. {hint}"
+                    f"{actual[index]!s}, not {end[index]!s}, {where}."
                 )
+                vars(wrong := WrongResult(f"{told} {hint}")).update(mismatch=told)
+                raise wrong
 
     def _hint(
         self,

@@ -40,7 +40,8 @@ class Unsplit:
         quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
         try:
             with Activity():
-                self._launch(cl.CommandQueue(cl.Context([device.handle])), timeout)
+                context = cl.Context([device.handle])  # Intel's queue does not keep it alive
+                self._launch(cl.CommandQueue(context), timeout)
         except cl.Error as error:
             raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
 
@@ -65,7 +66,8 @@ class Unsplit:
             quirks.exit_without_waiting((queue, kernel, memories, event))
             raise
         except Stopped:
-            Thread(target=_see_out, args=(event, queue, kernel, memories), daemon=True).start()
+            in_use = queue.context, queue, kernel, memories
+            Thread(target=_see_out, args=(event, in_use), daemon=True).start()
             raise
         for positions, raw in self.arrays.items():
             cl.enqueue_copy(queue, raw, memories[positions])
@@ -85,7 +87,7 @@ class Unsplit:
             sleep(min((perf_counter() - start) / 10, _POLL_SECONDS))
 
 
-def _see_out(event: cl.Event, *_in_use: object) -> None:
+def _see_out(event: cl.Event, _in_use: object) -> None:
     """A kernel cannot be cut short. Until it ends, later runs must know that they overlap it."""
     with Activity():
         while event.command_execution_status > 0:

@@ -16,10 +16,11 @@ from lab.experiments.verifying.poison import poison, quiet_poison
 from lab.experiments.verifying.second_opinion import second_opinion
 from lab.experiments.verifying.sequences import check_sequence
 from lab.experiments.verifying.trial import Trial
-from lab.jobs.job import Job
+from lab.jobs.job import Job, data_of
 from lab.jobs.refusals import refuse_overruns
+from lab.jobs.usage import Usage
 from lab.jobs.work import Chain, Work, is_plain_job, jobs_of
-from lab.records.errors import WrongResult
+from lab.records.errors import SplitError, WrongResult
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 
 _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
@@ -117,12 +118,48 @@ def _check_copied(
     if doubt:
         warnings.warn(doubt, stacklevel=5)
     trial = Trial(job, binding, expected, tolerance, against, doubt)
-    trial.check(copied, poison)
-    if copied.chunks != 1 and any(each.is_sliced and each.reads for each in binding.usages):
-        more = (_CHUNKS_PER_DEVICE + 2) * len(copied.devices)
-        trial.check(replace(copied, chunks=more), quiet_poison)
+    try:
+        _check_isolated(trial, copied)
+    except WrongResult as error:
+        if culprits := _falsely_sliced(trial, copied):
+            raise WrongResult(" ".join([error.mismatch, *culprits])) from None
+        raise
     for usage in binding.usages:
         if usage.falsehood:
             what, line = usage.falsehood
             raise WrongResult(f"Argument {usage.argument.name!r} {what}. {line}".rstrip())
     return trial
+
+
+def _check_isolated(trial: Trial, copied: Plan) -> None:
+    trial.check(copied, poison)
+    if copied.chunks != 1 and any(each.is_sliced and each.reads for each in trial.binding.usages):
+        more = (_CHUNKS_PER_DEVICE + 2) * len(copied.devices)
+        trial.check(replace(copied, chunks=more), quiet_poison)
+
+
+def _falsely_sliced(trial: Trial, copied: Plan) -> list[str]:
+    """A sentence for each input whose rows= has to go for the answer to be right."""
+
+    def is_right_without(dropped: Sequence[Usage]) -> bool:
+        places = {place for each in dropped for place in each.argument.positions}
+        args = [data_of(arg) if i in places else arg for i, arg in enumerate(trial.job.args)]
+        job = replace(trial.job, args=tuple(args), axis=trial.binding.geometry.axis)
+        try:
+            _check_isolated(replace(trial, job=job, binding=prepare(job, copied)), copied)
+        except (SplitError, WrongResult):
+            return False
+        return True
+
+    needed = [each for each in trial.binding.usages if each.argument.rows and not each.writes]
+    if not (needed and is_right_without(needed)):
+        return []
+    for usage in list(needed):
+        others = [each for each in needed if each is not usage]
+        needed = others if others and is_right_without(others) else needed
+    return [
+        f"The cause is {each.argument.name!r}, which is read outside its rows= and halo="
+        + (f" ({each.falsehood[1]})" if each.falsehood and each.falsehood[1] else "")
+        + ". Without them the answer is right, so widen them, or pass the plain array."
+        for each in needed
+    ]
