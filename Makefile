@@ -2,6 +2,11 @@
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
 ENV := $(CURDIR)/.conda
 PYTHON := "$(ENV)/bin/python"
+# What lets conda's OpenCL loader see the system's own drivers. Windows needs nothing.
+BRIDGE_Linux := ocl-icd-system
+BRIDGE_Darwin := ocl_icd_wrapper_apple
+BRIDGE := $(BRIDGE_$(shell uname -s))
+INSTALL = "$(CONDA)" install --quiet --prefix "$(ENV)" --override-channels --channel conda-forge
 export PATH := $(ENV)/bin:$(PATH)
 export CONDA_ALWAYS_YES := true
 export MAMBA_ALWAYS_YES := true
@@ -43,6 +48,7 @@ clean:
 	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }
 	rm -rf .conda
 	"$(CONDA)" env create --quiet --prefix "$(ENV)" --file environment.yml
+	$(if $(BRIDGE),$(INSTALL) $(BRIDGE))
 	touch $@
 
 .conda/ready: .conda/created pyproject.toml
@@ -52,7 +58,7 @@ clean:
 # Intel's CPU runtime gives the tests a second driver with a clock of its own.
 .conda/ready-dev: .conda/ready
 ifeq ($(shell uname -sm),Linux x86_64)
-	"$(CONDA)" install --quiet --prefix "$(ENV)" --override-channels --channel conda-forge intel-opencl-rt
+	$(INSTALL) intel-opencl-rt
 endif
 	$(PYTHON) -m pip install --quiet --editable ".[dev]"
 	touch $@

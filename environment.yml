@@ -4,10 +4,9 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
-  # PoCL is the built-in CPU device; ocl-icd-system adds the machine's own GPU drivers.
+  # PoCL is the built-in CPU device. The Makefile adds the bridge to the system's own drivers.
   - pyopencl
   - pocl-cpu
-  - ocl-icd-system
   - numpy
   - pandas
   - matplotlib-base

@@ -14,6 +14,7 @@ from benchmarks import (
     first_runs,
     libraries,
     main_job,
+    nightly,
     overhead,
     plain,
     soak,
@@ -25,7 +26,7 @@ from benchmarks import (
 from benchmarks.report import Report
 from lab.experiments.workloads import WORKLOADS
 
-_ONLY_BY_NAME = ("soak-short", "tuning", "libraries")
+_ONLY_BY_NAME = ("soak-short", "tuning", "libraries", "report")
 
 
 def main(
@@ -71,6 +72,7 @@ def main(
         "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),
         "sweep": lambda: dashboard.false_differences(report),
+        "report": lambda: nightly.alarms(report),
         "roofline": lambda: workloads.under_their_roofs(report, names, device or "all"),
         "sweep-memory": lambda: tuning.sweep_memory(report),
         "tuning": lambda: tuning.against_kernel_tuner(report, device or "pair", cache),

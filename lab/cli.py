@@ -26,6 +26,7 @@ from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.jobs.work import Work
 from lab.records.capturefolder import is_capture, make_folder
 from lab.records.errors import trying_to
+from lab.records.files import replacing
 from lab.records.paths import NOTEBOOKS
 from lab.records.plan import CHOICES
 from lab.results.capture import load_capture
@@ -104,7 +105,7 @@ def run_job(
     # Whatever can be refused is, before gigabytes of data are made.
     lab.Plan.from_keywords(plan).shares(len(lab.devices(devices)))
     _check_folders(trace, plot)
-    job = _job(workload, n)
+    job = _job(workload, n, devices)
 
     if cold:
         result = lab.run(job, **plan)
@@ -195,6 +196,7 @@ def report(
     out: Annotated[Path, typer.Option(help="The folder for all that it makes.")] = Path("report"),
     baseline: Annotated[Path | None, typer.Option(help="An earlier report's folder.")] = None,
     tolerance: Annotated[float, typer.Option(help="The slowdown to let pass.")] = 0.05,
+    kernel: Annotated[str | None, typer.Option(help="The Jupyter kernel to run it with.")] = None,
 ) -> None:
     """Run a notebook for each combination of `-p NAME VALUE,VALUE`, and fail on a bad result."""
     grid, words = {}, context.args
@@ -204,23 +206,23 @@ def report(
         grid[name] = list(dict.fromkeys(_typed(value.strip()) for value in values.split(",")))
     if not notebook.exists():
         notebook = next(NOTEBOOKS.glob(f"{glob.escape(notebook.name)}*"), notebook)
-    # Read first, since the baseline may be this very folder.
-    if baseline and baseline.is_dir():
-        baseline /= "results.jsonl"
-    old = baseline and lab.Sweep.from_store(baseline)
     try:
-        from lab import reports
+        from lab.reports.notebooks import Notebook
+        from lab.reports.report import report as make_report
     except ModuleNotFoundError as error:
         raise lab.LabError(
             f"This needs {error.name}: pip install 'splitlab[notebooks]'."
         ) from error
 
-    results = reports.report(notebook.resolve(), grid, out.resolve())
-    print(repr(results).partition("\n\n")[2], f"Everything is in {out}.", sep="\n\n")
-    if failed := sum(point.status != "ok" for point in results.points):
-        raise lab.LabError(f"{failed} result(s) failed.")
-    if old and len(slower := results.against(old, tolerance)):
-        raise lab.LabError(f"Slower than the baseline:\n{slower.to_string(index=False)}")
+    verdict = make_report(
+        Notebook(notebook.resolve(), kernel), grid, out.resolve(), baseline, tolerance
+    )
+    for row in verdict.rows:
+        print(row.line)
+    print(f"\nThe report is {out / 'index.html'}.")
+    if not verdict.passes:
+        raise lab.LabError(" ".join(verdict.sentences))
+    print(*verdict.sentences)
 
 
 @app.command("open", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -274,14 +276,15 @@ def _report(timeline: lab.Timeline, trace: Path | None, plot: Path | None) -> No
         timeline.save(trace)
     if plot:
         try:
-            timeline.figure().savefig(plot, dpi=144)
-        except (OSError, ValueError) as error:
+            with replacing(plot if plot.suffix else plot.with_suffix(".png")) as draft:
+                timeline.figure().savefig(draft, dpi=144)
+        except ValueError as error:
             raise lab.LabError(f"Cannot write {plot}: {error}") from error
 
 
-def _job(workload: str, n: str | None) -> Work:
+def _job(workload: str, n: str | None, devices: str) -> Work:
     if not workload.lower().endswith(".py"):
-        return lab.workload(workload, n)
+        return lab.workload(workload, n, devices)
     path = Path(workload)
     if not path.is_file():
         raise lab.LabError(f"There is no file {path}.")

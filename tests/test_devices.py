@@ -1,13 +1,18 @@
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
 import lab
+from lab.devices import discovery, loader, selectors
 from lab.devices.discovery import discover
+from lab.devices.pool import PROCESS_POOL
+from lab.experiments import health
 
 
 def test_a_listing_shows_as_a_table():
@@ -112,3 +117,104 @@ with lab.capture():
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Verified" in child.stdout, child.stderr
+
+
+def test_a_registration_that_links_to_nothing_is_named(tmp_path, monkeypatch):
+    (tmp_path / "old.icd").symlink_to(tmp_path / "removed")
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    assert any("old.icd is empty or cannot be read" in hint for hint in health.hints())
+
+
+def test_the_wheels_driver_joins_those_of_opencl_vendor_path(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (wheels := tmp_path / "lib" / "libintelocl.so").touch()
+    (tmp_path / "mine.icd").write_text("libmine.so\n")
+    (tmp_path / "old.icd").symlink_to(tmp_path / "removed")
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    monkeypatch.setenv("OPENCL_VENDOR_PATH", str(tmp_path))
+    with loader.wheel_driver_registered():
+        assert set(loader.registered().values()) == {"libmine.so", str(wheels)}
+
+
+def test_the_command_says_why_pocl_is_missing_if_its_cache_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    environment = os.environ | {"POCL_CACHE_DIR": str(tmp_path / "file" / "cache")}
+    command = [sys.executable, "-m", "lab", "devices"]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "PoCL gives no device without a cache" in child.stdout + child.stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(0xC0000005, "crashed, with status 0xC0000005"), (-11, "with signal 11"), (3, "status 3")],
+)
+def test_a_driver_that_dies_without_a_word_does_not_work(monkeypatch, status, words):
+    """On Windows a crash has a positive status."""
+    ended = SimpleNamespace(returncode=status, stderr="")
+    monkeypatch.setattr(subprocess, "run", lambda **_: ended)
+    assert words in health.fault_of(lab.devices()[0])
+
+
+def test_a_device_that_fails_a_query_is_left_out_alone(monkeypatch):
+    class Mute:
+        def __getattr__(self, _name):
+            return lab.devices()[0].handle.get_info(0)
+
+    good = lab.devices()[0].handle
+    platform = SimpleNamespace(name="Mixed", version="3.0", get_devices=lambda: [Mute(), good])
+    monkeypatch.setattr(cl, "get_platforms", lambda: [platform])
+    monkeypatch.setattr(discovery, "undescribed", faults := [])
+    assert [device.handle for device in discover.__wrapped__()] == [good]
+    assert faults[0].startswith("Device 0 of Mixed is left out")
+
+
+def test_all_counts_a_gpu_once_though_two_drivers_name_it_differently(monkeypatch):
+    def gpu(name, driver, platform, vendor):
+        return lab.Device(name, "gpu", driver, "", 1, platform, vendor_id=vendor)
+
+    present = [
+        gpu("gfx1030", "AMD", "AMD Accelerated Parallel Processing", 0x1002),
+        gpu("gfx1030", "AMD", "AMD Accelerated Parallel Processing", 0x1002),
+        gpu("AMD Radeon RX 6800 (radeonsi, navi21)", "rusticl", "rusticl", 0x1002),
+        gpu("Mesa Intel(R) Xe Graphics", "rusticl", "rusticl", 0x8086),
+    ]
+    monkeypatch.setattr(selectors, "discover", lambda: present)
+    assert list(selectors._physical()) == [*present[:2], present[3]]
+
+
+@pytest.mark.parametrize("alignment", [64, 4096])
+def test_a_device_that_needs_aligned_memory_uses_in_place_only_what_is(monkeypatch, alignment):
+    """As Intel's integrated GPUs do, this driver silently copies any other array."""
+    real, flags = cl.Buffer, cl.mem_flags
+
+    class Fussy(real):
+        def __init__(self, context, given, size=0, hostbuf=None):
+            if given & flags.USE_HOST_PTR and (
+                hostbuf.ctypes.data % alignment or hostbuf.size % 64
+            ):
+                given = given & ~flags.USE_HOST_PTR | flags.COPY_HOST_PTR
+            super().__init__(context, given, size, hostbuf)
+
+    monkeypatch.setattr(cl, "Buffer", Fussy)
+    monkeypatch.setattr(PROCESS_POOL, "_workers", {})
+    room = np.zeros(2**14, np.int32)
+    room = room[-room.ctypes.data % 4096 // 4 :]
+    arrays = room[:256], room[1025:][:256], room[2048:][:257]
+    kernel = lab.Kernel("""kernel void f(global int *good, global int *shifted, global int *odd) {
+        int i = get_global_id(0);
+        good[i] = shifted[i] = odd[i] = 7;
+    }""")
+    run = lab.run(lab.Job(kernel, 256, arrays), devices="cpu")
+    assert run.devices[0].routes == {"good": "zero-copy", "shifted": "copy", "odd": "copy"}
+    assert all((array[:256] == 7).all() for array in arrays)
+    assert re.match(f"cpu copies shifted, odd: .* multiple of {alignment} ", run.notes[0])
+
+
+def test_an_array_over_the_constant_memory_gets_a_note():
+    most = lab.devices("cpu")[0].constant_memory
+    kernel = lab.Kernel("kernel void f(constant char *table, global char *x) { *x = *table; }")
+    for size, is_noted in (most, False), (most + 1, True):
+        job = lab.Job(kernel, 1, [np.ones(size, np.int8), np.zeros(1, np.int8)])
+        notes = lab.run(job, devices="cpu").notes
+        assert any("'table' is `constant`" in note for note in notes) == is_noted

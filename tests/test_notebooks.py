@@ -8,7 +8,7 @@ import lab
 papermill = pytest.importorskip("papermill")
 nbformat = pytest.importorskip("nbformat")
 
-from lab.reports import hidden_errors  # noqa: E402
+from lab.reports.notebooks import hidden_errors  # noqa: E402
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 PATHS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}

@@ -1,91 +1,202 @@
+import json
 import subprocess
-import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 
 import lab
-from lab.records.points import append_points
+from lab import cli
+from lab.analysis.regressions import seems_slower
+from lab.records.points import LazyTrace, Point, append_points
 
 nbformat = pytest.importorskip("nbformat")
 
-from lab import cli  # noqa: E402
+from lab.reports.notebooks import Notebook, hidden_errors  # noqa: E402
 
 BODY = """
-import lab, threading, ipywidgets
+import lab, warnings
 job = lab.workload("fill", n)
 lab.keep("fill", lab.compare(job, devices="cpu", repeats=6))
 if fault == "wrong":
     lab.verify(lab.Job(job.kernel, job.global_size, job.args, reference=lambda x, _: x.fill(1)))
-if fault == "thread":
-    thread = threading.Thread(target=lambda: 1 / 0)
-    thread.start()
-    thread.join()
-if fault == "output":
-    with ipywidgets.Output():
-        1 / 0
-explorer = lab.explore(job, {"transfer": ["bad", "auto"]}, devices="cpu")
-if fault == "=dashboard":
-    explorer.controls["transfer"].value = "bad"
-    explorer.wait()
-explorer
+warnings.warn("Traceback (most recent call last): only quoted")
+"""
+HIDDEN = """
+import lab, threading, ipywidgets
+thread = threading.Thread(target=lambda: 1 / 0)
+thread.start()
+thread.join()
+with ipywidgets.Output():
+    {}["missing"]
+lab.explore(lab.workload("fill", 8), {"transfer": ["<bad>"]}, devices="cpu")
 """
 
 
-@pytest.fixture
-def report(tmp_path):
+def write(body, kernel="python3"):
     new = nbformat.v4
-    cells = [
-        new.new_code_cell("n = 1\nfault = ''", metadata={"tags": ["parameters"]}),
-        new.new_code_cell(BODY),
-    ]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python", "language": "python"}}
-    nbformat.write(new.new_notebook(cells=cells, metadata=kernel), tmp_path / "my lab.ipynb")
+    parameters = new.new_code_cell("n = 1\nfault = ''", metadata={"tags": ["parameters"]})
+    spec = {"kernelspec": {"name": kernel, "display_name": "Python", "language": "python"}}
+    notebook = new.new_notebook(cells=[parameters, new.new_code_cell(body)], metadata=spec)
+    nbformat.write(notebook, "my lab.ipynb")
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    """Returns the command's complaint, or None."""
+    monkeypatch.chdir(tmp_path)
+    write(BODY)
 
     def run(*args):
-        command = [sys.executable, "-m", "lab", "report", "my lab.ipynb", *args]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        try:
+            cli.app(["report", "my lab.ipynb", *args], standalone_mode=False)
+        except lab.LabError as error:
+            return str(error)
+        return None
 
     return run
 
 
-def test_a_grid_leaves_notebooks_pages_and_a_table_and_a_slowdown_fails(report, tmp_path):
-    assert report("-p", "n", "1Ki,1e4").returncode == 0
-    folder = tmp_path / "report"
-    assert len(list(folder.glob("*.ipynb"))) == 2
-    assert ["data:image/png" in page.read_text("utf-8") for page in folder.glob("*.html")] == [
-        True
-    ] * 2
-    table = pd.read_csv(folder / "results.csv")
-    assert table[["n", "result", "runs"]].values.tolist() == [
-        ["1Ki", "fill", 6],
-        ["10000.0", "fill", 6],
+@pytest.fixture
+def measurements(monkeypatch):
+    """In place of running the notebook, each run takes the next of these: seconds by result."""
+    waiting, trace = [], LazyTrace(lab.recording("naive").trace)
+
+    def run(_self, parameters, _output):
+        return [
+            Point({**parameters, "result": name}, status="wrong", message=seconds, done=True)
+            if isinstance(seconds, str)
+            else Point({**parameters, "result": name}, samples=seconds, done=True, trace=trace)
+            for name, seconds in waiting.pop(0).items()
+        ]
+
+    monkeypatch.setattr(Notebook, "run", run)
+    return waiting
+
+
+def results():
+    return pd.read_csv("report/results.csv").set_index("result")
+
+
+def page():
+    return Path("report/index.html").read_text("utf-8")
+
+
+def test_a_grid_leaves_notebooks_pages_and_a_table(report):
+    subprocess.run(["git", "init", "-q"], check=True)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run(["git", *identity, "commit", "-qm.", "--allow-empty"], check=True)
+    assert report("-p", "n", "1Ki,1e4") is None
+    assert (
+        len(list(Path("report").glob("*.ipynb"))) == len(list(Path("report").glob("my*.html"))) == 2
+    )
+    assert results()[["n", "status", "runs"]].values.tolist() == [
+        ["1Ki", "ok", 6],
+        ["10000.0", "ok", 6],
     ]
-
-    faster = lab.load(folder / "results.jsonl").points
-    faster[0].samples = [1e-9] * 6
-    append_points(tmp_path / "fast.jsonl", faster)
-    slower = report("-p", "n", "1Ki", "--baseline", "fast.jsonl")
-    assert (slower.returncode, "Slower than the baseline" in slower.stderr) == (1, True)
-    assert report("-p", "n", "1Ki", "--baseline", "report", "--tolerance", "1000").returncode == 0
+    assert all(each.trace().chunks for each in lab.load("report/results.jsonl").points)
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)[:12]
+    cpu = lab.devices("cpu")[0]
+    assert all(words in page() for words in ("Passed", commit, cpu.name, cpu.driver_version))
 
 
-def test_wrong_results_and_hidden_errors_fail(report, tmp_path):
-    assert report("-p", "fault", "wrong,thread,output,=dashboard").returncode == 1
-    table = pd.read_csv(tmp_path / "report" / "results.csv").query("result == 'notebook'")
-    assert table[["fault", "status"]].values.tolist() == [
-        ["wrong", "wrong"],
-        ["thread", "error"],
-        ["output", "error"],
-        ["'=dashboard", "error"],
-    ]
+def test_a_wrong_result_does_not_hide_a_slowdown(report):
+    labels = {"fault": "wrong", "result": "fill"}
+    append_points(Path("fast.jsonl"), [Point(labels, samples=[1e-9] * 6, done=True)])
+    told = report("-p", "fault", "wrong", "--baseline", "fast.jsonl")
+    assert told == "Slower than the baseline: 1 of 2 result(s). 1 result(s) failed."
+    assert results()[["status", "runs"]].values.tolist() == [["slower", 18], ["wrong", 0]]
+
+
+def test_errors_that_papermill_passes_are_found_and_a_kernel_can_be_chosen(report):
+    write(HIDDEN, kernel="conda-env-gone")
+    assert "'conda-env-gone' is not installed. Give --kernel one of 'python3'" in report()
+    assert report("-p", "fault", "=1", "--kernel", "python3") == "1 result(s) failed."
+    assert results()[["fault", "status"]].values.tolist() == [["'=1", "error"]]
+    (executed,) = Path("report").glob("*.ipynb")
+    errors = hidden_errors(nbformat.read(executed, as_version=4))
+    for words in ("KeyError", "ZeroDivisionError", "transfer='<bad>' is not known"):
+        assert sum(words in each for each in errors) == 1
+
+
+def test_a_slowdown_is_confirmed_and_then_shows_everywhere(report, measurements):
+    name = "<b>$x$"
+    measurements += [{name: [1.0, 1.0, 1.1], "same": [2.0] * 3, "quick": [2.0] * 3, "gone": [1.0]}]
+    assert report() is None
+    night = {name: [44.0, 44.0, 45.0], "same": [2.0] * 3, "quick": [1.0] * 3, "bad": "<i>\x1b[0m"}
+    measurements += [night] * 3
+    assert "Slower than the baseline: 1 of 4" in report("--baseline", "report")
+    assert not measurements
+    assert results().status.tolist() == ["slower", "ok", "ok", "wrong"]
+    assert results().loc[name, ["ratio", "ratio_low", "ratio_high"]].tolist() == [44, 40, 45]
+    assert {each.status for each in lab.load("report/results.jsonl").points} == {"ok", "wrong"}
+
+    assert page().index("Slower than the baseline") < page().index("44.00×")
+    assert page().count("data:image/png") == 3  # two changes, and the trend
+    assert "lacks: gone." in page()
+    assert not any(markup in page() for markup in ("<b>", "<i>", "http:", "https:"))
+
+    suite = ElementTree.parse("report/junit.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["4", "2", "0"]
+    assert "44× the baseline's time" in suite.find(f"*[@name='{name}']/failure").text
+
+
+def test_one_slow_measurement_is_no_slowdown(report, measurements):
+    measurements += [{"run": [1.0]}, {"run": [1.6]}, {"run": [1.02]}]
+    assert report() is report("--baseline", "report") is None
+    assert not measurements
+    assert "not confirmed (1.6×, 1.02×)" in results().message["run"]
+
+
+def test_the_history_follows_the_baselines_and_starts_from_a_released_store(report, measurements):
+    old = lab.load(Path(__file__).parent / "fixtures" / "sweep-v1.jsonl").points[0]
+    append_points(Path("old.jsonl"), [replace(old, labels={"result": "x"})])
+    measurements += [{"x": old.samples}] * 3
+    for out, baseline in ("monday", "old.jsonl"), ("tuesday", "monday"), ("report", "tuesday"):
+        assert report("--out", out, "--baseline", baseline) is None
+    assert len(lab.load("report/history.jsonl").points) == 4
+
+
+def test_a_baseline_that_matches_nothing_fails(report, measurements):
+    measurements += [{"x": [1.0]}, {"y": [1.0]}]
+    report()
+    assert "no result to compare" in report("--baseline", "report")
+    assert ElementTree.parse("report/junit.xml").find("testsuite").get("errors") == "1"
 
 
 @pytest.mark.parametrize(
-    ("args", "message"), [(["-p", "size", "1"], "It has 'n', 'fault'"), (["-p", "n"], "-p n 1Mi")]
+    ("later", "is_slower"),
+    [
+        ([[1.25] * 3] * 3, True),
+        ([[1.08] * 3] * 3, False),  # within the tolerance and a machine's drift
+        ([[0.9, 1.5, 1.5]] * 3, False),  # its fastest run is as fast as ever
+        ([[1.15] * 3, [1.4] * 3, [1.6] * 3], False),  # the measurements disagree by more
+        ([[3] * 3, [9] * 3, [20] * 3], True),
+    ],
+)
+def test_what_counts_as_a_slowdown(later, is_slower):
+    assert seems_slower([1, 1, 1], later, 0.05) == is_slower
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["-p", "size", "1"], "It has 'n', 'fault'"),
+        (["-p", "n"], "-p n 1Mi"),
+        (["--baseline", "nowhere"], "There is no baseline"),
+        (["--tolerance", "-1"], "must be a fraction"),
+    ],
 )
 def test_bad_parameters(report, args, message):
-    assert message in report(*args).stderr
+    assert message in report(*args)
+
+
+@pytest.mark.parametrize("text", ["", "[]", json.dumps({"cells": 3, "nbformat": 4})])
+def test_a_file_that_is_no_notebook_is_named(report, text):
+    Path("my lab.ipynb").write_text(text)
+    assert "Cannot read the notebook" in report()
 
 
 def test_open_copies_the_notebooks_and_never_over_an_edited_one(tmp_path, monkeypatch):

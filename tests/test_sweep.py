@@ -1,4 +1,6 @@
+import errno
 import json
+import queue
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from jobs import add_job, job_of, spin_job
 
 import lab
 from lab.analysis.intervals import median_interval
+from lab.experiments.sweeping import isolated
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.rounds import Effort
@@ -274,3 +277,23 @@ def test_an_executor_measures_and_says_where(kind, tmp_path):
     assert set(first.table.device) == {lab.devices("cpu")[0].name}
     assert second.samples.equals(first.samples)
     assert second.timeline(share=0.5).wall
+
+
+def test_a_dead_childs_pipe_may_fail_as_it_does_on_windows(monkeypatch):
+    """There the error is EINVAL, and a long wait could not be interrupted."""
+    waits = []
+
+    class Watched(queue.Queue):
+        def get(self, timeout=None):
+            waits.append(timeout)
+            return super().get(timeout=timeout)
+
+    def fail(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(isolated, "calling", lambda _: {"args": [sys.executable, "-c", "exit(3)"]})
+    monkeypatch.setattr(isolated, "_send", fail)
+    monkeypatch.setattr(isolated, "SimpleQueue", Watched)
+    row = lab.sweep(add_job()[0], {"chunks": [1]}, timeout=5, progress=False).table.iloc[0]
+    assert (row.status, "with status 3" in row.message) == ("crashed", True)
+    assert max(waits) < 1

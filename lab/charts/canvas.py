@@ -134,14 +134,17 @@ def title_axes(ax: Axes, title: str, subtitle: str) -> None:
     ax.text(0, 1, subtitle, transform=above, fontsize=8, color=FAINT, parse_math=False)
 
 
-def add_legend(ax: Axes, causes: Iterable[str], extra: Sequence[Artist] = ()) -> None:
+def add_legend(
+    ax: Axes, causes: Iterable[str], extra: Sequence[Artist] = (), columns: int = 0, drop: int = 32
+) -> None:
+    """`drop` is how many points it lies under the axes. By default it is as wide as they are."""
     patches = [Patch(facecolor=COLOURS[cause], label=cause) for cause in causes]
     ax.legend(
         handles=[*patches, *extra],
         loc="upper left",
         bbox_to_anchor=(0, 0),
-        bbox_transform=shifted(ax, -32),
-        ncols=max(int(width_points(ax) / 46), 1),
+        bbox_transform=shifted(ax, -drop),
+        ncols=columns or max(int(width_points(ax) / 46), 1),
         frameon=False,
         fontsize=8,
         borderpad=0,

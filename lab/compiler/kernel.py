@@ -15,6 +15,7 @@ from lab.compiler.kernel_copies import with_copies
 from lab.compiler.source import Source, read_source
 from lab.devices import selectors
 from lab.records.errors import LabError, listed, trying_to
+from lab.records.files import replacing
 from lab.records.units import whole_number
 
 
@@ -32,23 +33,31 @@ class Kernel:
         options: str | Sequence[str] = "",
         *,
         path: Path | None = None,
+        encoding: str | None = None,
     ) -> None:
         if not isinstance(source, str) or (source.strip().endswith(".cl") and "{" not in source):
             raise LabError("Kernel takes OpenCL C source. For a file, use Kernel.from_file(path).")
         self.source = source
         self.name = name
         self.options = options
-        self.assembled = Source.assemble(source, options or "", path)
+        self.assembled = Source.assemble(source, options or "", path, encoding=encoding)
         if names := evident_kernel_names(self.assembled.text):
             self.name = self.pick_from(names)
 
     @classmethod
     def from_file(
-        cls, path: str | PathLike[str], name: str | None = None, options: str | Sequence[str] = ""
+        cls,
+        path: str | PathLike[str],
+        name: str | None = None,
+        options: str | Sequence[str] = "",
+        encoding: str | None = None,
     ) -> "Kernel":
-        """The same from a .cl file. Headers are looked for beside it too."""
+        """The same from a .cl file. Headers are looked for beside it too.
+
+        encoding: of the file and its headers, such as "shift_jis". By default it is UTF-8.
+        """
         file = Path(path).expanduser()
-        return cls(read_source(file), name, options, path=file)
+        return cls(read_source(file, encoding), name, options, path=file, encoding=encoding)
 
     @classmethod
     def from_binary(cls, path: str | PathLike[str], name: str | None = None) -> "Kernel":
@@ -107,8 +116,8 @@ class Kernel:
         count = chosen[0].replicas
         text = self.replicated(count) if count else self.assembled.text
         binary = build_binary(chosen[0].handle, text, self.assembled)
-        with trying_to("write", path):
-            Path(path).expanduser().write_bytes(binary)
+        with replacing(Path(path).expanduser()) as draft:
+            draft.write_bytes(binary)
 
     def pick_from(self, names: Sequence[str]) -> str:
         """Which of the source's kernels is meant."""

@@ -18,6 +18,8 @@ LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""  # a string or a charac
 _COMMENT_OR_LITERAL = re.compile(rf"//(?:\\\n|[^\n])*|/\*.*?\*/|{LITERAL}", re.DOTALL)
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
+# In Shift-JIS, GBK and Big5, a character's second byte may be a backslash's.
+_FALSE_CONTINUATION = re.compile(r"//.*[^\x00-\x7f]\\[ \t]*\n(?![ \t]*(//|\n|\Z))")
 _ENQUEUE = re.compile(r"\benqueue_kernel\s*\(")
 _NEXT_FLAG = re.compile(r'\s+(?=-(?:[DIU]|cl-|Werror|[wg](?:\s|$))(?:[^"()]|"[^"]*"|\(.*\))*$)')
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
@@ -44,10 +46,11 @@ class Source:
         folder: Path = Path(),
         headers: Mapping[str, str] = {},
         name: str = "<source>",
+        encoding: str | None = None,
     ) -> "Source":
         """`folder` is the working directory. `headers` are texts by name, which need no file."""
         defines, folders, others = _sort_options(options)
-        search = _Search(folder, [folder / each for each in folders], headers, {})
+        search = _Search(folder, [folder / each for each in folders], headers, {}, encoding)
         text = "\n".join([*defines, *_expand(text, path or name, search, ())]) + "\n"
         return cls(text, others, tuple(search.files.items()))
 
@@ -72,12 +75,25 @@ class Source:
         return f"{name}, line {number}: {self.line(name, number)}"
 
 
-def read_source(path: Path) -> str:
-    """Bytes that are not UTF-8 can only be in comments and strings, so they are let through."""
-    with trying_to("read", path):
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+def read_source(path: Path, encoding: str | None = None) -> str:
+    """By default, bytes that are not UTF-8 are let through, as only comments can hold them."""
+    try:
+        with trying_to("read", path):
+            text = path.read_text(encoding or "utf-8-sig", "strict" if encoding else "replace")
+    except (LookupError, UnicodeError) as error:
+        raise LabError(f"Cannot read {path} with encoding={encoding!r}: {error}.") from error
     if "\0" in text:
-        raise LabError(f"{path} is UTF-16 or binary, not OpenCL C source. Save it as UTF-8.")
+        raise LabError(
+            f"{path} is UTF-16 or binary, not OpenCL C source. Save it as UTF-8, or give "
+            "from_file its encoding=."
+        )
+    if "\ufffd" in text and (swallowing := _FALSE_CONTINUATION.search(text)):
+        line = text.count("\n", 0, swallowing.start()) + 1
+        raise LabError(
+            f"{path} is not UTF-8, and the comment on line {line} ends in a byte that looks like a "
+            "backslash, which would hide the next line from the compiler. Save it as UTF-8, or "
+            "give from_file its encoding, such as encoding='shift_jis'."
+        )
     return text
 
 
@@ -97,6 +113,7 @@ class _Search(NamedTuple):
     folders: list[Path]
     headers: Mapping[str, str]
     files: dict[str, str]
+    encoding: str | None
 
     def find(self, header: str, beside: Path | str) -> Path | str | None:
         """A file, or the name of one of the headers."""
@@ -126,7 +143,12 @@ def _expand(
         # The rest of a replaced line stays, since a comment may open there.
         if include and header:
             if header not in parents:
-                own = read_source(header) if isinstance(header, Path) else search.headers[header]
+                is_file = isinstance(header, Path)
+                own = (
+                    read_source(Path(header), search.encoding)
+                    if is_file
+                    else search.headers[str(header)]
+                )
                 yield from _expand(own, header, search, parents)
             yield f'#line {number} "{name}"'
             yield line.replace(include[0].strip(), "", 1)

@@ -1,7 +1,7 @@
 """Finding the machine's devices, and what each can do."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,6 +17,7 @@ from lab.records.units import format_bytes
 quirks.help_devices_overlap()  # now, in case the program loads a driver before the lab does
 
 _DRIVERS = {"portable computing": "PoCL", "intel": "Intel", "nvidia": "NVIDIA", "amd": "AMD"}
+undescribed: list[str] = []  # a sentence for each device that `discover` had to leave out
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +45,18 @@ class Device:
     replica: int = field(repr=False, default=0)
     replicas: int = field(repr=False, default=0)
     limits: dict[str, float] = field(repr=False, default_factory=dict)  # once it has been probed
+    vendor_id: int = field(repr=False, default=0)
+    constant_memory: int = field(repr=False, default=0)  # for one argument
 
     @property
     def physical(self) -> "Device":
         """Itself, unless it is a replica."""
         return self.whole or self
+
+    @property
+    def is_mesa(self) -> bool:
+        """Mesa's drivers serve hardware that usually has another driver too."""
+        return self.platform.lower() in ("rusticl", "clover")
 
     def record(self, label: str, clock_error: float | None, routes: dict[str, str]) -> DeviceRecord:
         driver, limits = f"{self.driver} {self.driver_version}", dict(self.limits)
@@ -130,17 +138,27 @@ def discover() -> Devices:
             platforms = cl.get_platforms()
     except cl.Error:  # the loader reports "no platforms" as an error
         platforms = []
-    found: dict[tuple[str, ...], list[cl.Device]] = {}
+    found: dict[tuple[str, ...], list[Device]] = {}
     for platform in platforms:
         with suppress(cl.Error):  # a driver without its hardware
-            handles = platform.get_devices()
+            own = list(_described(platform))
             # A driver that is registered twice is listed twice, but two may also share a name.
-            found.setdefault((platform.name, platform.version, *(h.name for h in handles)), handles)
-    devices = [describe(handle) for handles in found.values() for handle in handles]
+            found.setdefault((platform.name, platform.version, *(each.name for each in own)), own)
+    devices = [device for own in found.values() for device in own]
     for device in devices:
         quirks.make_pocl_barriers_safe(device.handle)
     order = ["cpu", "gpu", "accelerator", "simulator"]
     return Devices(sorted(devices, key=lambda d: (order.index(d.kind), _driver_rank(d))))
+
+
+def _described(platform: cl.Platform) -> Iterator[Device]:
+    for number, handle in enumerate(platform.get_devices()):
+        try:
+            yield describe(handle)
+        except (cl.Error, IndexError, ValueError) as error:  # the last two, from a garbled answer
+            undescribed.append(
+                f"Device {number} of {platform.name} is left out, as it failed a query: {error}"
+            )
 
 
 @cache
@@ -165,12 +183,14 @@ def describe(handle: cl.Device) -> Device:
         max_device_events=handle.max_on_device_events if enqueues else 0,
         max_device_queue=handle.queue_on_device_max_size if enqueues else 0,
         handle=handle,
+        vendor_id=handle.vendor_id,
+        constant_memory=handle.max_constant_buffer_size,
     )
 
 
-def _driver_rank(device: Device) -> bool:
-    """PoCL is the first choice for a CPU; for anything else its maker's driver is."""
-    return (device.driver == "PoCL") != (device.kind == "cpu")
+def _driver_rank(device: Device) -> tuple[bool, bool]:
+    """PoCL is the first choice for a CPU, and its maker's driver for anything else."""
+    return device.is_mesa, (device.driver == "PoCL") != (device.kind == "cpu")
 
 
 def driver_of(platform: str) -> str:

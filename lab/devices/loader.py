@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,16 +16,21 @@ def vendor_folders() -> list[Path]:
     """Where drivers are registered, on Linux."""
     if sys.platform != "linux":
         return []
-    if chosen := os.environ.get(_VARIABLE):
+    if chosen := os.environ.get(_VARIABLE) or os.environ.get("OPENCL_VENDOR_PATH"):
         return [Path(chosen)]
     roots = ["/", sys.prefix] if Path(sys.prefix, "conda-meta").is_dir() else ["/"]
     return [Path(root, "etc/OpenCL/vendors") for root in roots]
 
 
 def registered() -> dict[Path, str]:
-    """The library that each registration file names."""
-    files = [path for folder in vendor_folders() for path in sorted(folder.glob("*.icd"))]
-    return {path: path.read_text(errors="replace").strip() for path in files}
+    """The library that each registration file names, or "" if the file cannot be read."""
+    libraries = {}
+    for folder in vendor_folders():
+        for path in [folder] if folder.suffix == ".icd" else sorted(folder.glob("*.icd")):
+            libraries[path] = ""
+            with suppress(OSError):
+                libraries[path] = path.read_text(errors="replace").strip()
+    return libraries
 
 
 def has_loaded_a_driver() -> bool:
@@ -45,13 +49,12 @@ def wheel_driver_registered() -> Iterator[None]:
     global _has_asked
     _has_asked = True
     library = Path(sys.prefix, "lib/libintelocl.so")
-    if _VARIABLE in os.environ or not library.exists():
+    if os.environ.get(_VARIABLE) or not library.exists():
         yield
         return
     with TemporaryDirectory() as folder:
-        for number, path in enumerate(registered()):
-            shutil.copyfile(path, Path(folder, f"{number}.icd"))
-        Path(folder, "wheel.icd").write_text(f"{library}\n")
+        for number, each in enumerate(filter(None, [*registered().values(), str(library)])):
+            Path(folder, f"{number}.icd").write_text(f"{each}\n")
         os.environ[_VARIABLE] = folder
         try:
             yield

@@ -43,13 +43,16 @@ class Worker:
         self.kernels: cl.CommandQueue = new_queue()
         self.uploads: cl.CommandQueue = owner.uploads if owner else new_queue()
         self.downloads: cl.CommandQueue = self.kernels if owner else new_queue()
-        self.in_host_memory = device.shares_host_memory and quirks.works_in_host_memory(
-            self.kernels
-        )
+        self.alignment = quirks.alignment_in_place(self.kernels) if device.shares_host_memory else 0
+        self.in_host_memory = bool(self.alignment)
         if not owner:
             calibrate(self.kernels)
         self._staging: Staging | None = None
         self._device_queue: tuple[int, cl.CommandQueue] | None = None
+
+    def can_use_in_place(self, address: int, size: int) -> bool:
+        unit = self.alignment
+        return bool(unit) and address % unit == size % min(unit, quirks.CACHE_LINE) == 0
 
     def flush(self) -> None:
         for queue in (self.uploads, self.kernels, self.downloads):

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +21,8 @@ NO_BINARY_CACHE = False
 # On macOS pyopencl is built for OpenCL 1.2, and lacks the names that came later.
 PIPE_QUALIFIER = getattr(cl.kernel_arg_type_qualifier, "PIPE", 0)
 SVM_TYPES = (cl.SVMPointer,) if hasattr(cl, "SVMPointer") else ()
+
+CACHE_LINE, _PAGE = 64, 4096
 
 _set_by_lab: dict[str, str] = {}
 _WARNING_FILTERS = threading.Lock()  # they are the whole process's
@@ -121,15 +124,33 @@ def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) 
         )
 
 
-def works_in_host_memory(queue: cl.CommandQueue) -> bool:
-    """Whether a buffer made over a numpy array *is* that array.
+def alignment_in_place(queue: cl.CommandQueue) -> int:
+    """What an array's address must be a multiple of, for a buffer made over it to *be* it.
 
-    A driver may keep a hidden copy instead, for instance of memory that is not page-aligned.
+    Otherwise the driver keeps a hidden copy, and with 0 it always does. Intel's integrated GPUs
+    need 64, or on older drivers a page. They also need a size that is a multiple of 64.
     """
-    array = np.zeros(1024, np.int32)[1:]
-    memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
-    cl.enqueue_fill_buffer(queue, memory, np.int32(1), 0, array.nbytes).wait()
-    return bool(array.all())
+    room = np.zeros(4 * _PAGE, np.uint8)
+    page = -room.ctypes.data % _PAGE
+    for alignment, start, size in ((1, 4, 1020), (CACHE_LINE, CACHE_LINE, 960), (_PAGE, 0, 960)):
+        array = room[page + start :][:size]
+        array.fill(0)
+        memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+        cl.enqueue_fill_buffer(queue, memory, np.int32(-1), 0, size).wait()
+        is_in_place = array.all()
+        memory.release()
+        if is_in_place:
+            return alignment
+    return 0
+
+
+@cache
+def usual_group_limit(device: cl.Device) -> int:
+    """rusticl's limit for a kernel can be far below its device's, such as 32 against 1,024."""
+    if device.platform.name != "rusticl":
+        return int(device.max_work_group_size)
+    program = cl.Program(cl.Context([device]), "kernel void idle(global int *x) { *x = 0; }")
+    return largest_group(cl.Kernel(program.build(cache_dir=NO_BINARY_CACHE), "idle"), device)
 
 
 def commit_allocation(queue: cl.CommandQueue, memory: cl.Buffer) -> None:

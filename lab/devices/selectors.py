@@ -85,12 +85,18 @@ def _one(name: str) -> Device:
 
 
 def _physical() -> Devices:
-    """One driver for each piece of hardware. Two cards of one model under one driver are two."""
+    """One driver for each piece of hardware. Two cards of one model under one driver are two.
+
+    Drivers give one GPU different names, so each maker's GPUs are all taken from its first driver.
+    """
     real = [device for device in discover() if device.kind != "simulator"] or list(discover())
     platforms: dict[str, str] = {}
+    drivers: dict[object, str] = {}
     chosen: list[Device] = []
     for device in real:
         if device.kind == "cpu" and chosen:
+            continue
+        if drivers.setdefault((device.kind, device.vendor_id), device.driver) != device.driver:
             continue
         if platforms.setdefault(device.name, device.platform) == device.platform:
             chosen.append(device)

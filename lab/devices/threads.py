@@ -3,15 +3,18 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
+from math import inf
 from queue import SimpleQueue
+from time import monotonic
 from typing import TypeVar
 
 T = TypeVar("T")
 
 COPY_THREADS = min(12, os.cpu_count() or 1)  # more only queue for the interpreter lock
+_SLICE_SECONDS = 0.2
 
 
 class Helper:
@@ -35,6 +38,22 @@ def helper(device: object, role: str) -> Helper:
 @cache
 def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(COPY_THREADS, thread_name_prefix="copy")
+
+
+def slices(timeout: float | None) -> Iterator[float]:
+    """Short timeouts that add up to a long one. On Windows, Ctrl-C is seen only between waits."""
+    deadline = inf if timeout is None else monotonic() + timeout
+    while (left := deadline - monotonic()) > _SLICE_SECONDS:
+        yield _SLICE_SECONDS
+    yield max(left, 0)
+
+
+def as_they_end(futures: Iterable[Future[T]]) -> Iterator[Future[T]]:
+    """`as_completed`, but Ctrl-C can interrupt it on Windows too."""
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, _SLICE_SECONDS, "FIRST_COMPLETED")
+        yield from done
 
 
 def in_parallel(function: Callable[[T], object], items: Sequence[T]) -> None:

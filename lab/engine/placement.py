@@ -1,6 +1,6 @@
 """Some tasks set up on some devices: each array's memory and transfer mode, and the kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -90,6 +90,18 @@ class Placement:
     def is_outdated(self) -> bool:
         return any(binding.is_outdated for binding in self._changeable)
 
+    def misalignments(self, labels: Sequence[str]) -> Iterator[str]:
+        """A note for each device that must copy arrays only because of where they lie."""
+        shareable = [store for store, may in self._may_share.items() if may]
+        for index, worker in self.workers.items() if self._wanted in ("auto", "zero-copy") else ():
+            names = [s.name for s in shareable if not worker.can_use_in_place(s.address, s.size)]
+            if names and worker.in_host_memory:
+                yield (
+                    f"{labels[index]} copies {', '.join(names)}: to be used in place, an array "
+                    f"must start at a multiple of {worker.alignment} bytes, and its size must be "
+                    "a multiple of 64"
+                )
+
     def depth(self, index: int) -> int:
         """A chunk for each stage, and one more to hide the time that the host takes to react."""
         return 4 if set(self.routes[index].values()) - {"zero-copy"} else 2
@@ -105,7 +117,8 @@ class Placement:
             return self._wanted
         if not worker.in_host_memory:
             return "staged"  # pinning would lock the whole array
-        return "zero-copy" if self._may_share[store] else "copy"
+        # A window may start at any byte.
+        return "zero-copy" if self._may_share[store] and worker.alignment == 1 else "copy"
 
     def bound(self, task: Task, index: int, recorder: Recorder) -> BoundKernel:
         """Made, with the memory that it needs, on first use."""

@@ -173,7 +173,7 @@ def place(
                 f"the job gives no local_size, so it is {task.binding.geometry.local_size}"
             )
     placement = Placement(tasks, workers, plan, streamed, merges)
-    placement.notes += dict.fromkeys(notes)
+    placement.notes += dict.fromkeys([*notes, *placement.misalignments(recorder.devices.labels)])
     if names := sorted({store.name for store in streamed}):
         placement.notes.append(f"{', '.join(names)} did not fit, and streamed through windows")
     return placement

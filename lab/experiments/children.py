@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+_WINDOWS_FAULTS = 0x80000000  # there a crash gives a status from here up, such as 0xC0000005
+
 
 def calling(function: Callable[..., object], *numbers: int, **variables: str) -> dict[str, Any]:
     """Keywords for `subprocess`: a child that imports as this process does, and makes one call."""
@@ -12,3 +14,10 @@ def calling(function: Callable[..., object], *numbers: int, **variables: str) ->
     program = f"from {function.__module__} import {name}; {name}(*{numbers})"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
     return {"args": [sys.executable, "-c", program], "env": environment}
+
+
+def crash_of(status: int) -> str | None:
+    """How a process crashed, in words to follow "with", or None if it only exited."""
+    if status < 0:
+        return f"signal {-status}"
+    return f"status {status:#X}".replace("0X", "0x") if status >= _WINDOWS_FAULTS else None

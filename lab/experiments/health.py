@@ -6,16 +6,18 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from ctypes.util import find_library
+from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
 from lab.compiler.kernel import Kernel
 from lab.devices import loader
-from lab.devices.discovery import Device, discover
+from lab.devices.discovery import Device, discover, undescribed
 from lab.devices.parts import address_of, at_address
 from lab.devices.recorder import Recorder
 from lab.engine.execute import execute, plan_for
-from lab.experiments.children import calling
+from lab.experiments.children import calling, crash_of
 from lab.jobs.job import Job, Out
 from lab.records.errors import LabError
 from lab.records.paths import KERNELS
@@ -37,9 +39,13 @@ def fault_of(device: Device) -> str | None:
         )
     except subprocess.TimeoutExpired:
         return f"it did not answer in {_PATIENCE_SECONDS} s"
-    if child.returncode < 0:
-        return f"its driver crashed, with signal {-child.returncode}"
-    return str(child.stderr).strip()[-600:] if child.returncode else None
+    if crash := crash_of(child.returncode):
+        advice = " Try it alone: name only its .icd file in OCL_ICD_VENDORS."
+        has_rivals = len(loader.registered()) > 1  # two drivers' copies of LLVM can clash
+        return f"its driver crashed, with {crash}." + advice * has_rivals
+    if not child.returncode:
+        return None
+    return str(child.stderr).strip()[-600:] or f"its process ended with status {child.returncode}"
 
 
 def attempt(*address: int) -> None:
@@ -58,11 +64,21 @@ def hints() -> Iterator[str]:
     present = {device.driver for device in discover()}
     folders = loader.vendor_folders()
     registered = loader.registered()
+    yield from undescribed
     for path, library in registered.items():
+        if not library:
+            yield f"{path} is empty or cannot be read, as when it links to a file that is gone."
+            continue
         try:
             ctypes.CDLL(library)
         except OSError as error:
             yield f"{path} names a driver that does not load ({error}). Reinstall it."
+    is_pocl_here = any("pocl" in Path(library).name for library in registered.values())
+    if is_pocl_here and "PoCL" not in present and (why := _why_unwritable(cache := _pocl_cache())):
+        yield (
+            f"PoCL gives no device without a cache, and {cache} cannot be written ({why}). "
+            "Set POCL_CACHE_DIR to a folder that can."
+        )
     known = " ".join([*registered.values(), os.environ.get("OCL_ICD_FILENAMES", "")])
     for maker, (short, library) in _LIBRARIES.items():
         if folders and maker not in present and find_library(short):
@@ -73,3 +89,17 @@ def hints() -> Iterator[str]:
                     f"{maker}'s driver is installed, but not registered. Cure: "
                     f"mkdir -p {folders[0]}; echo {library} > {folders[0] / f'{short}.icd'}"
                 )
+
+
+def _pocl_cache() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pocl", "kcache")
+    return Path(os.environ.get("POCL_CACHE_DIR") or usual)
+
+
+def _why_unwritable(folder: Path) -> str | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryFile(dir=folder):
+            return None
+    except OSError as error:
+        return error.strerror

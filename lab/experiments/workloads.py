@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.compiler.kernel import Kernel
+from lab.devices import loader, quirks, selectors
+from lab.devices.discovery import discover
+from lab.devices.guard import driver_calls
 from lab.jobs.job import In, InOut, Job, Out
 from lab.jobs.values import LocalMemory
 from lab.jobs.work import Chain, Step, Until
@@ -31,20 +34,36 @@ JobName = Literal[
     "reduce",
 ]
 
+_WITH_FIXED_GROUPS, _USUAL_GROUP = ("gemm", "histogram", "reduce", "jacobi"), 256
+
 
 @overload
-def workload(name: JobName, n: Size = None) -> Job: ...
+def workload(name: JobName, n: Size = None, devices: object = None) -> Job: ...
 @overload
-def workload(name: ChainName, n: Size = None) -> Chain: ...
+def workload(name: ChainName, n: Size = None, devices: object = None) -> Chain: ...
 @overload
-def workload(name: str, n: Size = None) -> Job | Chain: ...
-def workload(name: str, n: Size = None) -> Job | Chain:
-    """A job or chain of about `n` elements, or by default of a size that suits a laptop."""
-    known: dict[str, tuple[Callable[[int], Job | Chain], str]] = {**WORKLOADS, **CHAINS}
+def workload(name: str, n: Size = None, devices: object = None) -> Job | Chain: ...
+def workload(name: str, n: Size = None, devices: object = None) -> Job | Chain:
+    """A job or chain of about `n` elements, or by default of a size that suits a laptop.
+
+    devices: where it will run, if those may need smaller work-groups than "all" do.
+    """
+    known: dict[str, tuple[Callable[..., Job | Chain], str]] = {**WORKLOADS, **CHAINS}
     if name not in known:
         raise LabError(f"There is no workload {name!r}. Choose {listed(known)}.")
     make, default = known[name]
-    return make(parse_size(default if n is None else n))
+    size = parse_size(default if n is None else n)
+    return make(size, _largest_group(devices)) if name in _WITH_FIXED_GROUPS else make(size)
+
+
+def _largest_group(devices: object) -> int:
+    """Drivers are loaded only if they may object, so that a process can still fork afterwards."""
+    may_object = any("rusticl" in library.lower() for library in loader.registered().values())
+    if devices is None and not (may_object and discover()):
+        return _USUAL_GROUP
+    with driver_calls():
+        chosen = selectors.devices("all" if devices is None else devices)
+        return 1 << min(quirks.usual_group_limit(each.handle) for each in chosen).bit_length() - 1
 
 
 def _kernel(name: str, options: str = "") -> Kernel:
@@ -118,11 +137,11 @@ def _nbody(n: int) -> Job:
     return Job(_kernel("nbody"), n, args, reference=reference)
 
 
-def _gemm(n: int) -> Job:
+def _gemm(n: int, most: int) -> Job:
     def reference(a: Array, b: Array, c: Array, _side: int) -> None:
         np.matmul(a, b, out=c)
 
-    tile = 16
+    tile = min(16, 1 << isqrt(most).bit_length() - 1)
     side = _round_up(isqrt(n), tile)
     a, b = (_uniform((side, side), seed) - 0.5 for seed in (0, 1))
     args = [In(a, rows=1), In(b), Out(np.full_like(a, 0), rows=1), side]
@@ -144,12 +163,12 @@ def _blur(n: int) -> Job:
     return Job(kernel, (side, side), args, axis=1, reference=reference)
 
 
-def _histogram(n: int) -> Job:
+def _histogram(n: int, most: int) -> Job:
     def reference(values: Array, bins: Array, n: int) -> None:
         for start in range(0, n, 2**22):  # bincount widens its input to 64 bits
             bins += np.bincount(values[start : start + 2**22], minlength=256).astype(bins.dtype)
 
-    batch, group = 32, 128
+    batch, group = 32, min(128, most)
     values = np.random.default_rng(0).integers(0, 256, n, np.uint8)
     args = [In(values, rows=batch), InOut(np.zeros(256, np.uint32), merge="sum"), n]
     items = _round_up(n, batch * group) // batch
@@ -177,8 +196,8 @@ def _spmv(n: int) -> Job:
     return Job(_kernel("spmv"), n, args, reference=reference)
 
 
-def _reduce(n: int) -> Job:
-    group = 256
+def _reduce(n: int, most: int) -> Job:
+    group = min(256, most)
 
     def reference(values: Array, sums: Array, n: int) -> None:
         sums[:] = np.add.reduceat(values, np.arange(0, n, group))
@@ -224,9 +243,9 @@ def _stencil(n: int) -> Chain:
     )
 
 
-def _jacobi(n: int) -> Chain:
+def _jacobi(n: int, most: int) -> Chain:
     """It sweeps there and back until the residual is a thousandth of the hottest source."""
-    batch, group, diagonal = 16, 128, np.float32(4.25)
+    batch, group, diagonal = 16, min(128, most), np.float32(4.25)
 
     def relax(heat: Array, before: Array, after: Array, side: int, inverse: float) -> None:
         u = np.pad(before, 1)
@@ -261,12 +280,12 @@ def _jacobi(n: int) -> Chain:
     return Chain(jobs, 500, Until(largest, lambda largest: largest.max() < 1e-3, every=5))
 
 
-CHAINS: dict[str, tuple[Callable[[int], Chain], str]] = {
+CHAINS: dict[str, tuple[Callable[..., Chain], str]] = {
     "fft": (_fft, "1Mi"),
     "jacobi": (_jacobi, "256Ki"),
     "stencil": (_stencil, "1Mi"),
 }
-WORKLOADS: dict[str, tuple[Callable[[int], Job], str]] = {
+WORKLOADS: dict[str, tuple[Callable[..., Job], str]] = {
     "vector_add": (_vector_add, "16Mi"),
     "fill": (_fill, "16Mi"),
     "triad": (_triad, "16Mi"),

@@ -7,6 +7,7 @@ from lab.compiler.patterns import reach_of
 from lab.jobs.binding import Binding
 from lab.jobs.usage import Usage
 from lab.records.errors import LabError, SplitError
+from lab.records.units import format_bytes
 
 
 def refuse_overruns(binding: Binding) -> None:
@@ -18,8 +19,22 @@ def refuse_overruns(binding: Binding) -> None:
             )
 
 
+def constant_excesses(binding: Binding) -> Iterator[str]:
+    """A driver need not run such a job, although many do."""
+    smallest = min((each.device for each in binding.kernels), key=lambda d: d.constant_memory)
+    for argument in binding.arguments:
+        spaces = {binding.parameters[position].space for position in argument.positions}
+        if "constant" in spaces and (size := argument.array.nbytes) > smallest.constant_memory:
+            yield (
+                f"{argument.name!r} is `constant` and takes {format_bytes(size)}, but "
+                f"{smallest.name} promises only {format_bytes(smallest.constant_memory)}; "
+                "`global const` has no such limit"
+            )
+
+
 def notes_on(binding: Binding, is_split: bool) -> Iterator[str]:
     """What deserves a word, but no refusal."""
+    yield from constant_excesses(binding)
     if binding.unreadable and not binding.is_whole:
         yield (
             f"the lab cannot tell what {binding.name} touches, so only declarations count: "

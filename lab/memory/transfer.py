@@ -59,7 +59,8 @@ def choose_mode(wanted: str, worker: Worker, store: Store, may_share: bool) -> s
     if wanted in ("copy", "staged") or (wanted == "pinned" and store.can_be_pinned):
         return wanted
     if worker.in_host_memory and wanted != "pinned":
-        return "zero-copy" if may_share else "copy"
+        is_aligned = worker.can_use_in_place(store.address, store.size)
+        return "zero-copy" if may_share and is_aligned else "copy"
     if store.size < SMALL_BYTES:
         return "copy"
     return "pinned" if store.can_be_pinned and store.is_copied_to(worker) else "staged"

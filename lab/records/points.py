@@ -93,7 +93,7 @@ def read_points(path: Path) -> list[Point]:
         for line in lines:
             number += 1
             try:
-                points.append(_point(json.loads(line), path))
+                points.append(point_of(json.loads(line), path))
             except json.JSONDecodeError as error:
                 if line.strip() and not _was_torn(error):
                     raise ValueError(f"{error.msg}, at column {error.colno}") from error
@@ -115,8 +115,7 @@ def append_points(path: Path, points: Iterable[Point]) -> None:
             if file.tell() == 0:
                 file.write(json.dumps({_MARK: STORE_VERSION}))
             for point in points:
-                trace = point.trace and document_of(point.trace())
-                file.write("\n" + json.dumps({**vars(point), "trace": trace}))
+                file.write("\n" + json.dumps(record_of(point)))
             file.flush()
             os.fsync(file.fileno())
 
@@ -129,7 +128,11 @@ def _was_torn(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or bool(_START_OF_A_VALUE.fullmatch(rest))
 
 
-def _point(record: dict[str, Any], path: Path) -> Point:
+def record_of(point: Point) -> dict[str, Any]:
+    return {**vars(point), "trace": point.trace and document_of(point.trace())}
+
+
+def point_of(record: dict[str, Any], path: Path) -> Point:
     if record["status"] not in STATUSES:
         raise ValueError(f"{record['status']!r} is no status")
     names = "key", "status", "message", "host", "device"

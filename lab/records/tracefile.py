@@ -2,15 +2,19 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import lru_cache
+from heapq import heappop, heappush
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from lab.records.errors import LabError, trying_to
+from lab.records.errors import LabError
+from lab.records.files import replacing
 from lab.records.intercept import NeverWaited, read_intercept
 from lab.records.jsonfile import OpenArray, read_text, refuse_if_newer
 from lab.records.trace import (
@@ -59,8 +63,8 @@ def document_of(trace: Trace) -> dict[str, Any]:
 
 
 def write_trace(trace: Trace, path: Path) -> None:
-    with trying_to("write", path):
-        path.write_text(json.dumps(document_of(trace)) + "\n", encoding="utf-8")
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(document_of(trace)) + "\n", encoding="utf-8")
 
 
 def read_trace(path: Path) -> Trace:
@@ -95,18 +99,20 @@ def _events(trace: Trace) -> Iterator[dict[str, Any]]:
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
 
     # Perfetto drops spans that overlap on one track, so a lane takes as many as it needs.
-    lanes: dict[tuple[int, str], list[int]] = {}
-    busy_until: dict[int, float] = {}
+    free: dict[tuple[int, str], list[int]] = defaultdict(list)  # heaps of tracks, by lane
+    busy: dict[tuple[int, str], list[tuple[float, int]]] = defaultdict(list)  # with their ends
+    new_tracks = count(len(names) + 1)
     for span in map(Span._make, trace.spans.itertuples(index=False)):
-        process = span.device - HOST + 1
-        tracks = lanes.setdefault((span.device, span.lane), [])
-        track = next((track for track in tracks if busy_until[track] <= span.start), None)
-        if track is None:
-            track = len(names) + len(busy_until) + 1
-            tracks.append(track)
+        process, lane = span.device - HOST + 1, (span.device, span.lane)
+        while busy[lane] and busy[lane][0][0] <= span.start:
+            heappush(free[lane], heappop(busy[lane])[1])
+        if free[lane]:
+            track = heappop(free[lane])
+        else:
+            track = next(new_tracks)
             label = {"name": span.lane}
             yield {"ph": "M", "name": "thread_name", "pid": process, "tid": track, "args": label}
-        busy_until[track] = span.end
+        heappush(busy[lane], (span.end, track))
         yield {
             "ph": "X",
             "pid": process,

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from lab.devices.activity import Activity, stopped_by
+from lab.devices.threads import slices
 from lab.records.errors import Stopped
 
 Task = Callable[[], None]
@@ -40,7 +41,7 @@ class Background:
         self.submit(task)
 
     def wait(self, timeout: float | None) -> bool:
-        return self._idle.wait(timeout)
+        return any(map(self._idle.wait, slices(timeout)))
 
     def _serve(self) -> None:
         task = None

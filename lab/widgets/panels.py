@@ -18,7 +18,7 @@ from lab.charts.canvas import drawn_for
 from lab.records.errors import message_of
 from lab.records.finding import Findings
 from lab.records.trace import HOST, NO_CHUNK, Trace
-from lab.records.units import format_bytes, format_seconds
+from lab.records.units import format_bytes, format_seconds, time_unit
 from lab.results.display import Shown
 
 _MOST_KERNELS, _MOST_AWAITED = 40, 8
@@ -109,7 +109,9 @@ def span_panel(trace: Trace, row: int, awaited: pd.DataFrame) -> str:
 
 def _facts(trace: Trace, span: Any, awaited: pd.DataFrame) -> Iterator[tuple[str, str]]:
     seconds = span.end - span.start
-    yield "took", f"{format_seconds(seconds)}, from {format_seconds(span.start)}"
+    unit, scale = time_unit(span.start)
+    digits = len(str(int(span.start / max(seconds, 1e-7)))) + 2  # enough to place it to its length
+    yield "took", f"{format_seconds(seconds)}, from {span.start * scale:.{digits}g} {unit}"
     if span.bytes:
         rate = f" at {span.bytes / seconds / 1e9:.3g} GB/s" if seconds else ""
         yield "size", format_bytes(span.bytes) + rate

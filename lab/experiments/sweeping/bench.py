@@ -3,13 +3,14 @@
 import socket
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from lab.devices import selectors
 from lab.devices.guard import driver_calls
 from lab.devices.recorder import Recorder
+from lab.devices.threads import as_they_end
 from lab.devices.timestamps import NANOSECOND
 from lab.engine.execute import execute, plan_for, prepare
 from lab.experiments.sweeping.checking import Rules, inputs_and_answer
@@ -77,7 +78,7 @@ class Bench:
         (subject, plan), setting = self._subject(index), self._settings[index]
         # A build beside its first run would mislead `auto` about a CPU's speed.
         needed = list(self._builds) if plan.policy == "auto" else self._builds.keys() & {index}
-        wait(list(map(self._builds.pop, needed)))
+        list(as_they_end(map(self._builds.pop, needed)))
         _prepare(variant := subject.variant(setting.edits), plan)
         self.begins("first run")  # before verify, which gives an endless kernel more time
         subject.restore(variant, plan)

@@ -11,7 +11,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-from lab.experiments.children import calling
+from lab.devices.threads import slices
+from lab.experiments.children import calling, crash_of
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.checking import Rules
 from lab.experiments.sweeping.grid import Maker, Setting
@@ -65,26 +66,27 @@ class IsolatedBench:
         is_new = self._child is None
         child = self._child = self._child or self._start()
         assert child.stdin
-        with suppress(BrokenPipeError):  # its death is noticed below
+        with suppress(OSError):  # a broken pipe, which is EINVAL on Windows. Its death shows below
             if is_new:
                 _send(child.stdin, self._cargo)
             _send(child.stdin, (method, index))
         what, value = "stage", "make"
         while what == "stage":
-            times, extra = _ALLOWANCES[value]
-            allowed = None if self._timeout is None else times * self._timeout + extra
-            try:
-                what, value = self._answers.get(timeout=allowed)
-            except Empty:
-                raise RunTimeout(
-                    f"It passed the timeout of {self._timeout:g} s ({value})."
-                ) from None
+            what, value = self._answer_in(value)
         if what == "ended":
+            crash = crash_of(status := child.wait()) or f"status {status}"
             raise Crashed(
-                f"The process died with status {child.wait()}. A kernel's stray write does that; "
+                f"The process died with {crash}. A kernel's stray write does that; "
                 "lab.verify(job, sanitize=True) finds the line."
             )
         return what, value
+
+    def _answer_in(self, stage: str) -> tuple[str, Any]:
+        times, extra = _ALLOWANCES[stage]
+        for seconds in slices(None if self._timeout is None else times * self._timeout + extra):
+            with suppress(Empty):
+                return self._answers.get(timeout=seconds)
+        raise RunTimeout(f"It passed the timeout of {self._timeout:g} s ({stage}).")
 
     def _start(self) -> "subprocess.Popen[bytes]":
         child = subprocess.Popen(**calling(serve), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -121,7 +123,7 @@ def _send(stream: IO[bytes], message: object) -> None:
 
 
 def _relay(stream: IO[bytes], queue: SimpleQueue[Any]) -> None:
-    with stream, suppress(EOFError, pickle.UnpicklingError):
+    with stream, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             queue.put(pickle.load(stream))
     queue.put(("ended", None))

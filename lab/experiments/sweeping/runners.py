@@ -3,11 +3,12 @@
 import os
 import pickle
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor, as_completed
+from concurrent.futures import BrokenExecutor
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lab.devices.threads import as_they_end
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.checking import Rules
 from lab.experiments.sweeping.grid import Maker, Setting
@@ -55,7 +56,7 @@ class Elsewhere:
                 rest = shipped(([task.wanted[i] for i in group], task.rules, task.timeout, effort))
                 future = self._executor.submit(_measured, self._job, known, rest, os.urandom(8))
                 futures[future] = [task.points[index] for index in group]
-            for future in as_completed(futures):
+            for future in as_they_end(futures):
                 for place, point in enumerate(futures[future]):
                     self._fill_in(point, future, place)
                     yield point

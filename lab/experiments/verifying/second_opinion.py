@@ -26,7 +26,9 @@ def second_opinion(
     not use only fails the check where PoCL, which is known to get some wrong, compiled a barrier.
     """
     first = (devices := selectors.devices(plan.devices))[0]
-    able = (device for device in (*devices, *others) if device.kind in ("cpu", "gpu"))
+    # Mesa's compiler can crash a process that has also loaded PoCL, so it is used only by choice.
+    unasked = (device for device in others if not device.is_mesa)
+    able = (device for device in (*devices, *unasked) if device.kind in ("cpu", "gpu"))
     other = next((device for device in able if device.driver != first.driver), None)
     depends_on_order = any(atomic.is_used for usage in binding.usages for atomic in usage.atomics)
     if other is None or binding.is_whole or (depends_on_order and other not in devices):

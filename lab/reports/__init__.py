@@ -1,0 +1,1 @@
+"""`splitlab report`: a notebook run over a grid, and held against an earlier report."""

@@ -1,0 +1,112 @@
+"""A report for people: one HTML file that needs no other, with the verdict first."""
+
+import math
+import socket
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from lab.charts.canvas import to_png
+from lab.charts.trend import draw_trend
+from lab.devices.tables import machine
+from lab.records.files import replacing
+from lab.records.points import Point
+from lab.records.units import format_seconds
+from lab.reports.rows import Row, Verdict, name_of
+from lab.results.diff import diff
+from lab.results.timeline import Timeline
+
+TIME, COMMIT = "@time", "@commit"  # the labels that a point gains in the history
+
+_TEMPLATE = Path(__file__).with_name("page.html")
+_MOST_PICTURES = 12
+
+
+def write_page(
+    verdict: Verdict, history: Sequence[Point], title: str, commit: str, path: Path
+) -> None:
+    rows = sorted(verdict.rows, key=_urgency)
+    changed = [row for row in rows if row.is_slower or row.is_faster]
+    template = jinja2.Template(_TEMPLATE.read_text("utf-8"), autoescape=True, trim_blocks=True)
+    page = template.render(
+        title=title,
+        verdict=verdict,
+        rows=rows,
+        changes=[(row, _before_and_after(row)) for row in changed[:_MOST_PICTURES]],
+        undrawn=max(len(changed) - _MOST_PICTURES, 0),
+        trend=_trend(history, rows, changed),
+        facts=_facts(verdict, history, commit),
+        time=lambda point: format_seconds(median(point.samples)) if point and point.samples else "",
+        is_bounded=math.isfinite,
+    )
+    with replacing(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _urgency(row: Row) -> tuple[bool, bool, float]:
+    """Slowdowns come first, the largest at the top, and then failures and gains."""
+    ratio = row.ratio.ratio if row.ratio and row.is_slower else 0
+    return row.status == "ok", not (row.is_slower or row.is_faster), -ratio
+
+
+def _before_and_after(row: Row) -> str | None:
+    if not (row.baseline and row.baseline.trace and row.point.trace):
+        return None
+    return _as_url(diff(Timeline(row.baseline.trace()), Timeline(row.point.trace())).figure())
+
+
+def _trend(history: Sequence[Point], rows: Sequence[Row], changed: Sequence[Row]) -> str | None:
+    def name(point: Point) -> str:
+        labels = {key: each for key, each in point.labels.items() if key not in (TIME, COMMIT)}
+        return name_of(replace(point, labels=labels))
+
+    entries = [(p.labels[TIME], name(p), median(p.samples)) for p in history if p.samples]
+    table = pd.DataFrame(entries, columns=["time", "name", "seconds"])
+    table = table[table.name.isin([row.name for row in rows])]
+    if table.time.nunique() < 2:
+        return None
+    commits = {point.labels[TIME]: str(point.labels.get(COMMIT, ""))[:7] for point in history}
+    seconds = table.pivot_table("seconds", "time", "name").sort_index()
+    seconds.index = [f"{time[:10]}\n{commits[time]}" for time in seconds.index]
+    return _as_url(draw_trend(seconds, [row.name for row in changed]))
+
+
+def _facts(verdict: Verdict, history: Sequence[Point], commit: str) -> dict[str, str]:
+    here = machine()
+    drivers, before = (
+        _drivers(r.point for r in verdict.rows),
+        _drivers(r.baseline for r in verdict.rows),
+    )
+    hosts = {row.baseline.host for row in verdict.rows if row.baseline} - {socket.gethostname(), ""}
+    try:
+        software = f"Splitlab {version('splitlab')}, "
+    except PackageNotFoundError:
+        software = ""
+    facts = {
+        "Made": history[-1].labels[TIME][:16].replace("T", " ") + " UTC"
+        if history
+        else here["date"],
+        "Commit": commit or "not in a git repository",
+        "Machine": f"{socket.gethostname()}: {here['system']}, {here['cores']} cores",
+        "The baseline's machine": ", ".join(sorted(hosts)),
+        "Devices and drivers": drivers,
+        "The baseline's devices and drivers": before if before != drivers else "",
+        "Software": f"{software}pyopencl {here['pyopencl']}, Python {here['python']}",
+    }
+    return {name: words for name, words in facts.items() if words}
+
+
+def _drivers(points: Iterable[Point | None]) -> str:
+    traces = (point.trace() for point in points if point and point.trace)
+    return "; ".join(sorted({f"{d.name}, {d.driver}" for each in traces for d in each.devices}))
+
+
+def _as_url(figure: Any) -> str:
+    return f"data:image/png;base64,{b64encode(to_png(figure)[0]).decode()}"
