@@ -1,5 +1,6 @@
 """The vector add of 200 Mi int32 on a CPU and a GPU."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import lab
@@ -81,8 +82,9 @@ def _typical_split(job: lab.Job) -> lab.Run:
     for _ in range(3):  # each new job has auto try both devices again
         scratch = Scratch(job)
         warm_run(scratch.work, lab.Plan(devices="gpu"), scratch.restore)  # which pins the arrays
-        runs = [lab.run(scratch.work, devices="cpu+gpu") for _ in range(10)]
-        for run in runs:
-            if run.chunks.device.nunique() == 2 and not run.spans.kind.isin(_PAID_ONCE).any():
+        runs = [lab.run(scratch.work, devices="cpu+gpu") for _ in range(25)]
+        for before, run in pairwise(runs):  # after a trial of one device, a run must set up anew
+            are_split = before.chunks.device.nunique() == run.chunks.device.nunique() == 2
+            if are_split and not run.spans.kind.isin(_PAID_ONCE).any():
                 splits.append(run)
     return sorted(splits, key=lambda run: run.wall)[len(splits) // 2]

@@ -6,14 +6,13 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.report import Report
 
-_UNCHANGED, _SLOWED, _SLOWDOWN = 40, 10, 1.25
-# One is bound by arithmetic and one by memory. The variable makes one of them do more work.
-_CELL = f"""
+_UNCHANGED, _SLOWED = 40, 10
+# One is bound by memory and one by arithmetic. A slowed one is run five times in place of four.
+_CELL = """
 import os, lab
-for name, n in ("spmv", 2**20), ("mandelbrot", 2**16):
-    work = {_SLOWDOWN} if os.environ["SLOWED"] == name else 1
-    job = lab.workload(name, int(n * work))
-    lab.keep(name, lab.compare(job, devices="cpu", policy="static", repeats=9))
+for name, n in ("spmv", "512Ki"), ("mandelbrot", "16Ki"):
+    chain = lab.Chain([lab.workload(name, n)], 5 if os.environ["SLOWED"] == name else 4)
+    lab.keep(name, lab.compare(chain, devices="cpu", policy="static", repeats=9))
 """
 
 

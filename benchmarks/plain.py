@@ -75,9 +75,7 @@ def _track(work: lab.Job | lab.Chain, device: str) -> Track | KnownAnswer:
     if isinstance(work, lab.Job):
         return Track.of(work, lab.devices(device)[0])
     result = next(arg.array for arg in work.jobs[1].args if isinstance(arg, lab.Out))
-    start = result.copy()
-    lab.run(lab.Chain(work.jobs, work.repeat, work.until), devices=device, how="wait")
-    return KnownAnswer(result, start, result.copy(), atol=1e-5 * float(np.abs(result).max()))
+    return KnownAnswer.of(work, result, device)
 
 
 def _reading_seconds(run: lab.Run) -> float:

@@ -75,6 +75,13 @@ class KnownAnswer:
     def __init__(self, array: NDArray[Any], start: object, end: object, atol: float = 0) -> None:
         self._array, self._start, self._end, self._atol = array, start, end, atol
 
+    @classmethod
+    def of(cls, chain: lab.Chain, result: NDArray[Any], device: str) -> "KnownAnswer":
+        """The right answer is that of the chain's jobs run one by one."""
+        start = result.copy()
+        lab.run(lab.Chain(chain.jobs, chain.repeat, chain.until), devices=device, how="wait")
+        return cls(result, start, result.copy(), atol=1e-5 * float(np.abs(result).max()))
+
     def reset(self) -> None:
         self._array[...] = self._start
 

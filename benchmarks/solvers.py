@@ -28,17 +28,10 @@ def solvers(report: Report) -> None:
     _halos(report)
 
 
-def _track(chain: lab.Chain, result: np.ndarray, device: str) -> KnownAnswer:
-    """The right answer is that of the jobs run one by one."""
-    start = result.copy()
-    lab.run(lab.Chain(chain.jobs, chain.repeat, chain.until), devices=device, how="wait")
-    return KnownAnswer(result, start, result.copy(), atol=1e-5)
-
-
 def _against_the_best_device(report: Report, name: str, n: str) -> None:
     chain = lab.workload(name, n)
     result = next(arg.array for arg in chain.jobs[0].args if getattr(arg, "halo", 0))
-    track = _track(chain, result, "gpu")
+    track = KnownAnswer.of(chain, result, "gpu")
     pairs = ("gpu", "cpu+gpu")
     runners = {each: first_run(chain, track, devices=each) for each in pairs}
     report.times(f"{name} {n}, a new chain's first run", race(runners, rounds=5))
@@ -52,7 +45,7 @@ def _against_the_best_device(report: Report, name: str, n: str) -> None:
 def _uneven(report: Report) -> None:
     x = np.arange(2**13 * lab.devices("cpu")[0].compute_units, dtype=np.uint32)
     job = lab.Job(lab.Kernel(_UNEVEN), x.size, [lab.InOut(x, rows=1), x.size], 64)
-    track = _track(chain := lab.Chain([job], 40), x, "cpu")
+    track = KnownAnswer.of(chain := lab.Chain([job], 40), x, "cpu")
     fixed = partial(warm, chain, track, devices="cpu/2")
     share = fastest([0.7, 0.66, 0.68, 0.72, 0.74, 0.5], lambda share: fixed(share=share).call)
     runners = {"best share": fixed(share=share), "even": fixed(share=0.5), "auto": fixed()}
@@ -64,7 +57,7 @@ def _uneven(report: Report) -> None:
 
 def _halos(report: Report) -> None:
     chain = lab.Chain(lab.workload("stencil", 256**2).jobs, 50)
-    track = _track(chain, chain.jobs[0].args[0].array, "cpu")
+    track = KnownAnswer.of(chain, chain.jobs[0].args[0].array, "cpu")
     runners = {
         "by hand": Contestant(_linked_by_events(chain), track),
         "lab": with_release(warm(chain, track, devices="cpu/2", share=0.5, transfer="copy")),

@@ -42,7 +42,7 @@ def register(shell: Any) -> None:
 
 
 def _compiled(shell: Any, cell: str) -> tuple[Any, Any]:
-    """Its statements, and apart from them the expression that it ends with."""
+    """A cell's statements, and apart from them the expression that it ends with."""
     blank_lines = len(cell) - len(cell.lstrip("\n"))  # which IPython drops
     code = "\n" * (1 + blank_lines) + shell.transform_cell(cell)  # and one for the magic's own
     file = shell.compile.cache(code, _cell_number(shell))

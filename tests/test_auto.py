@@ -1,10 +1,11 @@
 """policy="auto": on simulated devices, whose speeds are known, and on real ones."""
 
-import heapq
+from collections import defaultdict
 from dataclasses import dataclass
+from time import perf_counter
 from types import SimpleNamespace
+from typing import NamedTuple
 
-import numpy as np
 import pytest
 from jobs import add_job, spin_job
 
@@ -13,7 +14,7 @@ from lab.engine.auto.balancer import Balancer
 from lab.engine.auto.costs import Costs, Profile
 from lab.engine.auto.device_sets import DeviceSets
 from lab.engine.auto.tuner import Tuner
-from lab.engine.policies import State
+from lab.engine.scheduler import Scheduler
 from lab.experiments.warmup import warm_run
 from lab.records.trace import Chunk
 
@@ -36,41 +37,75 @@ class Models(list):
         return [model.name for model in self]
 
 
+class Simulated:
+    """Devices in simulated time. To the real scheduler it is an execution, with all its parts."""
+
+    plan, chunk_count, job = lab.Plan(), 0, 0
+
+    def __init__(self, models, seconds_of):
+        self.devices, self._seconds_of = models, seconds_of
+        self.executor = self.recorder = self.builder = self
+        workers = defaultdict(lambda: SimpleNamespace(owner=None))
+        self.placement = SimpleNamespace(windows={}, workers=workers)
+        self.now, self._free_at = 0.0, [0.0] * len(models)
+
+    @property
+    def origin(self):
+        return perf_counter() - self.now
+
+    def lower(self, chunk):
+        self._chunk = chunk._replace(**self._seconds_of(chunk))
+
+    def take(self):
+        return self._chunk
+
+    def submit(self, chunk, _repetitions, _depth):
+        self.chunk_count += 1
+        end = self._free_at[chunk.device] = (
+            max(self._free_at[chunk.device], self.now) + chunk.seconds
+        )
+        return SimpleNamespace(log=Timed(end, chunk))
+
+    def wait_for(self, *submissions):
+        first = min(submissions, key=lambda each: each.log)
+        self.now = first.log.end
+        return first
+
+    def read_clocks(self):
+        pass
+
+
+class Timed(NamedTuple):
+    end: float
+    chunk: Chunk
+
+    def resolve(self):
+        return self.chunk
+
+
 def simulate(tuner, models, work_before=lambda x: x, contention=1.0, unsettled=()):
-    """One run, two chunks deep, in simulated time. Returns its seconds and chunks."""
-    team = [device for device in tuner.sets.chosen if device not in tuner.resting(unsettled)]
-    policy = tuner.policy(TOTAL, dict.fromkeys(team, 4 * GROUP))
-    now, offset, history, running, active = 0.0, 0, [], [], list(team)
-    free_at, assigned = [0.0] * len(models), [0] * len(models)
-    while offset < TOTAL or running:
-        for device in (1 if tuner.partitions else 2) * list(team):
-            flying = [chunk for _, chunk in running]
-            if (
-                offset == TOTAL
-                or device not in active
-                or [c.device for c in flying].count(device) > 1
-            ):
-                continue
-            left, rates = TOTAL - offset, [None] * len(models)
-            size = policy(
-                State(device, TOTAL, left, GROUP, now, history, rates, flying, assigned, active)
-            )
-            if size == 0:
-                active.remove(device)
-            elif size is not State.LATER:
-                size = min(int(np.ceil(size / GROUP)) * GROUP, left)
-                work = work_before((offset + size) / TOTAL) - work_before(offset / TOTAL)
-                took = 20e-6 + work * models[device].seconds * (contention if len(team) > 1 else 1)
-                stages = (took, 20e-6) if (gap := models[device].gap) else (0, took)
-                took += gap * (4 if len(team) > 1 else 1)  # a busy CPU leaves the host no core
-                free_at[device] = max(free_at[device], now) + took
-                chunk = Chunk(len(history) + len(running), device, offset, size, took, *stages)
-                heapq.heappush(running, (free_at[device], chunk))
-                offset, assigned[device] = offset + size, assigned[device] + size
-        now, chunk = heapq.heappop(running)
-        history.append(chunk)
-    tuner.learn(history, TOTAL, None if unsettled else now, unsettled)
-    return now, history
+    """One run, two chunks deep. Returns its seconds and its chunks."""
+    working = [device for device in tuner.sets.chosen if device not in tuner.resting(unsettled)]
+
+    def seconds_of(chunk):
+        model, is_shared = models[chunk.device], len(working) > 1
+        work = work_before((chunk.offset + chunk.size) / TOTAL) - work_before(chunk.offset / TOTAL)
+        took = 20e-6 + work * model.seconds * (contention if is_shared else 1)
+        upload, kernel = (took, 20e-6) if model.gap else (0, took)
+        took += model.gap * (4 if is_shared else 1)  # a busy CPU leaves the host no core
+        return {"seconds": took, "upload_seconds": upload, "kernel_seconds": kernel}
+
+    devices, exact = (
+        Simulated(models, seconds_of),
+        SimpleNamespace(rate=None, measure=lambda _, c: c),
+    )
+    scheduler = Scheduler(
+        devices, devices.lower, dict.fromkeys(working, 2), dict.fromkeys(working, exact)
+    )
+    policy = tuner.policy(TOTAL, dict.fromkeys(working, 4 * GROUP))
+    scheduler.by_policy(policy, TOTAL, SimpleNamespace(group_size=GROUP))
+    tuner.learn(scheduler.history, TOTAL, None if unsettled else devices.now, unsettled)
+    return devices.now, scheduler.history
 
 
 def runs(count, *seconds, **keywords):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from jobs import add_job, job_of, spin_job
+from timelines import split
 
 import lab
 
@@ -10,14 +11,18 @@ def test_the_figures_agree_with_each_other(pair, plan):
     job, a, _ = add_job(2**20)
     before = a.copy()
     result = lab.compare(job, devices=pair, repeats=3, **plan)
-    alone = result.table.seconds.iloc[:2]
     assert np.array_equal(a, before)
     assert result.together == result.table.seconds["together"] == result.run.wall
-    assert result.ideal == pytest.approx(1 / (1 / alone).sum())
-    assert result.speedup == pytest.approx(alone.min() / result.together)
-    assert result.efficiency == pytest.approx(result.ideal / result.together)
     assert result.losses.sum() == pytest.approx(result.together - result.ideal)
     assert result.headline in repr(result)
+
+
+def test_devices_of_3_and_6_seconds_would_ideally_take_2():
+    def runs(*kernels):
+        return [lab.Timeline(split(*kernels, devices=len(kernels), sizes=[500] * len(kernels)))]
+
+    result = lab.Comparison([runs(3), runs(6), runs(1.5, 2.5)], cold=False)
+    assert (result.ideal, result.speedup, result.efficiency) == pytest.approx((2, 1.2, 0.8))
 
 
 @pytest.mark.alone

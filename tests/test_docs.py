@@ -8,16 +8,19 @@ import lab
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [
-    pytest.param(code, id=page.name)
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-]
+EXAMPLES = {
+    page: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
+}
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code):
-    exec(code, {"lab": lab, "np": np})
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLES[p]], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page, capsys):
+    if page.name == "dashboard.md":
+        pytest.importorskip("anywidget")
+    names = {"lab": lab, "np": np}
+    for code in EXAMPLES[page]:
+        exec(code, names)
+    assert page.name != "guide.md" or "roundtrip, saves" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -60,7 +60,8 @@ def test_a_list_gives_each_job_whole_to_a_free_worker(pair, transfer):
 @pytest.mark.alone
 def test_single_item_tasks_run_at_once():
     jobs = [spin_job(1, 20_000_000) for _ in range(2)]
-    assert max(lab.run(jobs, devices="pocl*2").concurrency for _ in range(4)) > 1.2
+    runs = [lab.run(jobs, devices="pocl*2") for _ in range(6)]
+    assert np.median([run.concurrency for run in runs[1:]]) > 1.2
 
 
 def test_a_list_may_share_only_what_is_read():

@@ -17,7 +17,7 @@ def repeated_allocations(spans: pd.DataFrame) -> pd.DataFrame:
 
 
 def repeated_setup(spans: pd.DataFrame) -> pd.DataFrame:
-    """The same for builds, contexts and queues."""
+    """The builds, contexts and queues that a loop makes again and again."""
     own = spans[spans.kind.isin(["build", "setup"])]
     is_known = (own.kind == "setup") | (own.content > 0)
     is_same = _recur(spans, own, ["name", "content"], _FEWEST_ROUNDS) & is_known

@@ -10,7 +10,7 @@ Times = NDArray[np.float64]
 
 
 class Periods(NamedTuple):
-    """They are in order, and none touches another."""
+    """Stretches of time, in order, of which none touches another."""
 
     starts: Times = np.empty(0)
     ends: Times = np.empty(0)

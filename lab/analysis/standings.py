@@ -57,7 +57,7 @@ def effects(labels: pd.DataFrame, seconds: pd.Series, problems: pd.Series) -> pd
 
 
 def in_order(points: Sequence[Point]) -> list[Point]:
-    """As their grid had them. If they come from several, or do not say, numbers are sorted."""
+    """The points in their grid's order. If that is not known, they are sorted by their numbers."""
     orders = {point.order for point in points}
     if len(orders) == len(points) and None not in orders:
         return sorted(points, key=lambda point: point.order or 0)
@@ -79,7 +79,7 @@ def is_quantity(label: object) -> bool:
 
 
 def numbers_in(label: object) -> tuple[float, ...]:
-    """Of a number, a size such as "4Mi", or a shape such as "(16, 8)". Other labels have none."""
+    """The numbers in a label such as 3, "4Mi" or "(16, 8)". Other labels have none."""
     if isinstance(label, int | float):
         return (label,)
     if isinstance(label, str) and re.fullmatch(r"[(\[][\d, ]+[)\]]", label):

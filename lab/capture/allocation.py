@@ -17,7 +17,7 @@ _TRIES = 5
 
 @driver_calls()
 def new_buffer_limit(device: Device, size: int) -> dict[str, float]:
-    """It is empty if the lab cannot use that device itself."""
+    """What a new buffer costs on the device, as a limit. It is empty if the lab cannot tell."""
     candidates = [device] if device.handle else discover()
     for each in (each for each in candidates if each.name == device.name):
         with suppress(cl.Error):

@@ -51,7 +51,10 @@ class Content:
 
 
 class Contents:
-    """It also names host arrays, so that a download and the upload of its data share a name."""
+    """Tells equal data apart from changed data, and names the host's arrays.
+
+    A download and the later upload of its data thus share a name.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[object, Content] = {}

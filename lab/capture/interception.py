@@ -31,7 +31,7 @@ _UNPROFILED = (
 
 
 def with_profiling(original: Function) -> Function:
-    """For `CommandQueue.__init__`."""
+    """A stand-in for `CommandQueue.__init__` that turns profiling on."""
 
     def make(queue: Any, context: Any, device: Any = None, properties: Any = 0) -> Any:
         flag = cl.command_queue_properties.PROFILING_ENABLE

@@ -59,7 +59,10 @@ class Labels(dict[Label, int]):
 
 
 class Log:
-    """Its times are those of `perf_counter`. It has a journal only if it is to give jobs."""
+    """All that one capture has seen. Its times are those of `perf_counter`.
+
+    It has a journal only if the capture is to give jobs.
+    """
 
     def __init__(self, title: str, snapshot_limit: int | None) -> None:
         self.title, self.is_on = title, False

@@ -13,7 +13,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 class Places:
-    """It keeps each piece of code that it has seen, so that its id stays its own."""
+    """A cache of places. It keeps each code object alive, so that no other can reuse its id."""
 
     def __init__(self) -> None:
         self._code: list[CodeType] = []

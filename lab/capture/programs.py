@@ -35,7 +35,7 @@ class Built:
 
     @cached_property
     def source(self) -> Source | str:
-        """Or why there is none. Its headers are read when this is first asked for."""
+        """The source, or a sentence that says why there is none. Headers are read at first use."""
         if not self.units or not all(unit.text for unit in self.units):
             return _NO_SOURCE
         if any(internal_source("prelude") in unit.text for unit in self.units):
@@ -55,7 +55,7 @@ class Built:
 
 
 class Programs:
-    """By each program's address, which a later one may take over."""
+    """The programs that were built, by their addresses. A later one may take over an address."""
 
     def __init__(self) -> None:
         self.by_address: dict[object, Built] = {}

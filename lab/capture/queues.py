@@ -12,7 +12,7 @@ from lab.capture.log import Lane
 from lab.devices.discovery import describe
 from lab.devices.timestamps import read_many, read_timestamps
 
-# Reading stamps costs as much as enqueueing, so it is put off until after the capture if it can be.
+# Reading timestamps costs as much as enqueueing, so it is put off for as long as it can be.
 # But an event takes up to a kilobyte. Each further queue holds half as many as the one before.
 _MOST_EVENTS, _FEWEST_EVENTS = 2**16, 2**8
 _IN_FULL = 16  # while the program runs, only one in so many gives more than its start and end
@@ -32,21 +32,21 @@ class QueueLane(Lane):
         self._lock = threading.Lock()
 
     def harvest(self, in_full: int = _IN_FULL, regardless: bool = False) -> None:
-        """Take the stamps of the commands that have ended, up to the first that has not."""
+        """Take the timestamps of the commands that have ended, up to the first that has not."""
         with self._lock:
             while batch := self.pending[: _AT_ONCE * _FIELDS]:
                 events, *others = (batch[field::_FIELDS] for field in range(_FIELDS))
                 count = len(events) if regardless else bisect_left(events, True, key=_is_unfinished)
-                stamps = read_many(events[:count], in_full)
+                timestamps = read_many(events[:count], in_full)
                 # On a queue that runs out of order, an earlier one may not have ended.
-                for place in () if regardless else np.flatnonzero(stamps[:, 3] == 0):
+                for place in () if regardless else np.flatnonzero(timestamps[:, 3] == 0):
                     if _is_unfinished(events[place]):
                         count = int(place)
                         break
-                    stamps[place] = read_timestamps(events[place])
+                    timestamps[place] = read_timestamps(events[place])
                 before, after, labels, sizes = (each[:count] for each in others)
                 details = np.array([labels, sizes], np.uint64).T
-                self.rows.frombytes(np.hstack([stamps[:count], details]).tobytes())
+                self.rows.frombytes(np.hstack([timestamps[:count], details]).tobytes())
                 self.brackets.frombytes(np.array([before, after], float).T.tobytes())
                 del self.pending[: count * _FIELDS]
                 if count < len(events):

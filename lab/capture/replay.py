@@ -68,7 +68,7 @@ class Replay:
         return Job(kernel, launch.global_size, args, launch.local_size)
 
     def _kernel(self, launch: Launch) -> tuple[Kernel, list[Parameter]]:
-        """Only a build shows the types of the arguments. Its own device is tried first."""
+        """The launch's kernel and its parameters, from a build. Its own device is tried first."""
         offset = (*(launch.offset or ()), 0, 0, 0)[:3]
         if (key := (launch.program, launch.name, offset)) in self._kernels:
             return self._kernels[key]
@@ -151,7 +151,7 @@ class _Memory:
 
 
 def _bare(step: Step) -> Step:
-    """Without what differs from one time round a loop to the next."""
+    """The step without the details that differ from one time round a loop to the next."""
 
     def bare(each: Any) -> Any:
         return View(*each[:3]) if isinstance(each, View) else each

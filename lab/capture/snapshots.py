@@ -35,7 +35,10 @@ class _Address(int):
 
 
 class Snapshots:
-    """It must be made before any stand-in is in place, so that its own reads go unrecorded."""
+    """Copies buffers before each launch. Make it before any stand-in is in place.
+
+    Otherwise its own reads would be recorded as the program's.
+    """
 
     def __init__(self, journal: Journal, interception: Interception) -> None:
         self._journal, self._interception = journal, interception
@@ -164,7 +167,7 @@ def _after(note: Function) -> Callable[[Function], Function]:
 
 
 def _launch_of(queue: cl.CommandQueue, given: dict[str, Any]) -> Launch:
-    """With only its name and sizes."""
+    """A launch that has only its name and its sizes."""
     local, offset = given["local_work_size"], given.get("global_work_offset")
     local, in_groups = None if local is None else tuple(local), given.get("g_times_l", False)
     if offset is not None:  # pyopencl counts it in groups too

@@ -59,7 +59,7 @@ def trace_of(log: Log) -> Trace:
 
 
 def _elementwise(log: Log, spans: pd.DataFrame) -> tuple[str, ...]:
-    """Only kernels that ran next to another are read, and of those the costliest."""
+    """The elementwise kernels, among the costliest of those that ran next to another."""
     spans = spans.head(_MOST_SPANS_RANKED)
     kernels = spans[["name", "start", "end"]][back_to_back(spans)]
     seconds = (kernels.end - kernels.start).groupby(kernels.name).sum()

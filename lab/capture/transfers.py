@@ -47,7 +47,7 @@ class Transfer(NamedTuple):
 
 
 def arguments_of(function: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """By name. `args` are those after the queue."""
+    """A call's arguments by name. `args` are the ones after the queue."""
     return dict(zip(_PARAMETERS[function], args, strict=False)) | keywords
 
 

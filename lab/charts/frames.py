@@ -54,7 +54,10 @@ def frame(
 
 
 def marked_lanes(trace: Trace, part: Trace, offset: float, marks: Marks) -> list[Bars]:
-    """For `frame`. The marks are about `part`, a window that begins `offset` into the trace."""
+    """The stretches to highlight in each lane of the trace.
+
+    The marks are about `part`, which is a window that begins `offset` seconds into the trace.
+    """
     commands = part.spans.loc[marks.commands, ["device", "lane", "kind", "start", "end"]]
     periods = pd.DataFrame({"start": marks.starts, "end": marks.ends})
 

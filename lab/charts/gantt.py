@@ -98,7 +98,7 @@ def _bursts(trace: Trace) -> Periods:
 
 
 def _draw_bursts(ax: Axes, trace: Trace, bursts: Periods) -> Axes:
-    """They are put end to end, with a band of one width for each gap."""
+    """Draw the bursts end to end, with a band of one width for each gap."""
     chart, scale = layout(trace), 1 / bursts.seconds
     band = 1 / (2 * len(bursts.starts) + 4)
     rows = [lane for lane in chart.lanes if lane.has_commands]

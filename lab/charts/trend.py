@@ -27,7 +27,13 @@ def draw_trend(seconds: pd.DataFrame, changed: Sequence[str]) -> Figure:
         keys += ax.plot(ratios[name].to_numpy(), "o-", color=colour, markersize=3.5, label=label)
     low, high = min(ratios.min().min(), 0.85), max(ratios.max().max(), 1.2)
     ax.set(yscale="log", ylim=(low / 1.05, high * 1.05))
-    steps = (1, 2, 5) if high / low > 5 else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
+    steps = (
+        (1, 2, 5)
+        if high / low > 12
+        else (1, 1.5, 2, 3, 5, 7)
+        if high / low > 3
+        else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
+    )
     ax.yaxis.set_major_locator(LogLocator(subs=steps))
     ax.yaxis.set_major_formatter("{x:g}×")
     ax.yaxis.set_minor_formatter(NullFormatter())

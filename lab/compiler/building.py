@@ -30,7 +30,7 @@ def internal_source(name: str) -> str:
 
 
 def portable_options(options: Iterable[str]) -> tuple[str, ...]:
-    """Those that every driver accepts, and that bear on what the kernel computes."""
+    """The options that every driver accepts, and that bear on what the kernel computes."""
     return tuple(filter(_STANDARD_OPTION.fullmatch, options))
 
 

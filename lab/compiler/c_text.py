@@ -15,7 +15,7 @@ _RANGE = re.compile(r"\bget_(?:global_size|num_groups|global_linear_id)\b")
 
 @lru_cache(maxsize=64)
 def code_of(text: str) -> str:
-    """Without comments, strings or continued lines."""
+    """The text without its comments, strings or continued lines."""
     return re.sub(LITERAL, '""', without_comments(text.replace("\\\n", "")))
 
 

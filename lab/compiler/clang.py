@@ -59,7 +59,7 @@ def compile_kernel(text: str, name: str, options: Sequence[str]) -> str:
 
 
 def c_compiler() -> list[str]:
-    """The same clang, with a linker and the C library's headers."""
+    """The command for the same clang, with a linker and the C library's headers."""
     return _command("cc")
 
 

@@ -179,7 +179,7 @@ class Evaluator:
         return offset
 
     def _load(self, pointer: Operand, arithmetic: Arithmetic, lane: int) -> Form:
-        """Only a struct that is passed by value, and that nothing changes, is known."""
+        """A loaded value. It is known only from a by-value struct that nothing changes."""
         memory, roots = self._memory, self._memory.roots(pointer.value)
         root = min(roots, default="")
         if len(roots) == 1 and pointer.type == "ptr" and root in self._positions:

@@ -8,7 +8,10 @@ from lab.compiler.ir import Function
 
 
 class Flow:
-    """Only blocks that can be reached appear. A loop goes by the name of its header block."""
+    """A function's blocks and loops. Only blocks that can be reached appear.
+
+    A loop goes by the name of its header block.
+    """
 
     def __init__(self, function: Function) -> None:
         self.successors = {

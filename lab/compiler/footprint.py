@@ -167,7 +167,7 @@ class Footprint:
 
     @cached_property
     def _certain(self) -> list[list[_Found]]:
-        """For each solution."""
+        """The touches that are certain to happen, as a list for each solution."""
         by_solution = (
             [each for each in self._found if each.solution is s] for s in self._solutions
         )

@@ -142,7 +142,10 @@ class Sample:
         return follow
 
     def _guess(self, block: str) -> str:
-        """It leaves a loop if it can. What the guess may have changed is unknown from then on."""
+        """Choose a branch whose test is unknown, leaving a loop if possible.
+
+        Whatever the guess may have changed is unknown from then on.
+        """
         flow, last = self._flow, self._function.blocks[block][-1]
         if last not in self.guesses:
             doubtful, pending = set[str](), list(flow.successors[block])

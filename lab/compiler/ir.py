@@ -40,7 +40,7 @@ class Instruction(NamedTuple):
 
     @property
     def operands(self) -> list[Operand]:
-        """For a call, its arguments. A binary operation gives its type only once."""
+        """Its operands, or a call's arguments. A binary operation gives its type only once."""
         if self.opcode == "call":
             call = _CALLEE.search(self.text)
             return [operand(part) for part in split(call[2])] if call else []
@@ -56,7 +56,7 @@ class Instruction(NamedTuple):
 
     @property
     def type(self) -> str:
-        """Of its result, where that is an integer, a pointer or a vector."""
+        """The type of its result, if that is an integer, a pointer or a vector."""
         if self.opcode in CASTS:
             return self.text.rpartition(" to ")[2]
         if self.opcode in ("icmp", "fcmp"):
@@ -131,7 +131,7 @@ class Function:
         return found
 
     def place(self, instruction: Instruction) -> tuple[str, int]:
-        """Its file and line."""
+        """The file and line of an instruction."""
         node = self._node("!dbg", instruction.metadata)
         line = re.search(r"line: (\d+)", node)
         file = re.search(r'filename: "(.*?)"', self._node("file:", self._node("scope:", node)))
@@ -179,7 +179,7 @@ class Function:
         return base, fixed, strides
 
     def dtype(self, type_: str) -> np.dtype[Any]:
-        """For numpy. A union is its widest member."""
+        """An LLVM type as a numpy dtype. A union becomes its widest member."""
         inner, (size, _) = self.structs.get(type_, type_), self.layout(type_)
         if "{" in inner[:2]:
             members = [(offset, member) for offset, member, _ in self.members(inner) if member]
@@ -245,7 +245,7 @@ def split_type(text: str) -> tuple[str, str]:
 
 
 def operand(text: str) -> Operand:
-    """From a type, any attributes, and a value."""
+    """Read an operand from its text: a type, any attributes, and a value."""
     type_, rest = split_type(text)
     if rest.endswith((")", ">")):  # a constant expression or a vector
         start = re.search(r"<|\b(splat|getelementptr|addrspacecast|inttoptr|ptrtoint)\b", rest)

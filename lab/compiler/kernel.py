@@ -52,7 +52,7 @@ class Kernel:
         options: str | Sequence[str] = "",
         encoding: str | None = None,
     ) -> "Kernel":
-        """The same from a .cl file. Headers are looked for beside it too.
+        """Read a kernel from a .cl file. Its headers are also looked for beside that file.
 
         encoding: of the file and its headers, such as "shift_jis". By default it is UTF-8.
         """
@@ -70,7 +70,7 @@ class Kernel:
 
     @classmethod
     def of(cls, assembled: Source, name: str | None) -> "Kernel":
-        """Of a source whose headers and macros have been written into it already."""
+        """A kernel of a source whose headers and macros have been written into it already."""
         kernel = cls("", name)
         kernel.source, kernel.options, kernel.assembled = (
             assembled.text,

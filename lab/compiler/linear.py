@@ -79,7 +79,10 @@ class Form:
         return self + (form - Form.of(symbol)) * factor if factor else self
 
     def simplified(self) -> "Form":
-        """With n · (a / n) + a % n as a. So group id · local size + local id is the global id."""
+        """The form with each n · (a / n) + a % n written as a.
+
+        So group id · local size + local id becomes the global id.
+        """
         for symbol, factor in self.terms.items():
             if (own := symbol.division) and symbol is own.remainder:
                 difference = own.dividend - Form(0, {own.quotient: own.divisor, symbol: 1})
@@ -124,7 +127,7 @@ class Region:
         return self.ranges.get(symbol) or (symbol.low, symbol.high)
 
     def box(self, form: Form) -> tuple[Number, Number]:
-        """Its bounds from the ranges alone."""
+        """A form's least and greatest values, from the ranges alone."""
         low = high = form.constant
         for symbol, factor in form.terms.items():
             least, most = self.range(symbol)

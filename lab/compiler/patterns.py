@@ -52,7 +52,7 @@ class Pattern(NamedTuple):
         return self._replace(low=self.low + by, high=self.high + by, within=within, hull=hull)
 
     def unstrided(self) -> "Pattern":
-        """With the gaps between its rows."""
+        """The pattern widened to take in the gaps between its rows."""
         more = self.pitch * (self.rows - 1)
         within = self.within[0], self.within[1] + more
         return self._replace(high=self.high + more, within=within, pitch=0, rows=1)

@@ -36,7 +36,7 @@ class Program:
     def reading(
         self, name: str, source: Source, parameters: list[Parameter], recorder: Recorder
     ) -> Reading | Unreadable:
-        """Of a kernel of `source`, with the branches that this program's driver took."""
+        """Read a kernel of `source`, with the #if branches that this program's driver took."""
         if name not in self._readings:
             bits = self.handle.devices[0].address_bits
             with recorder.phase("setup", f"read {name}"):

@@ -108,13 +108,13 @@ class Reading:
         return solution
 
     def positions(self, pointer: str) -> set[int]:
-        """Of the array parameters that it may point into."""
+        """The positions of the array parameters that a pointer may point into."""
         roots = self.memory.roots(pointer)
         own = {self.arrays[root] for root in roots if root in self.arrays}
         return own | self.escapes.keys() if UNTRACED in roots else own
 
     def _program_variables(self) -> list[str]:
-        """Those in global memory that this kernel writes, or uses and shares with another."""
+        """The global variables that this kernel writes, or uses and shares with another."""
         memory = self.memory
         used = {root: False for each in memory.operations for root in memory.roots(each.pointer)}
         used |= {

@@ -55,12 +55,12 @@ class Source:
         return cls(text, others, tuple(search.files.items()))
 
     def preceded_by(self, code: str) -> "Source":
-        """The same with code between its macros and its first line."""
+        """This source with some code put between its macros and its first line."""
         defines, start, rest = self.text.partition('#line 1 "')
         return replace(self, text="".join([defines, code, start, rest]))
 
     def defining(self, options: Sequence[str]) -> "Source":
-        """The same with more -D and -U options, which replace any of its own."""
+        """This source with more -D and -U options, which replace any of its own."""
         later = [f"#undef {each[2:].partition('=')[0]}\n" for each in options]
         later += [f"{line}\n" for line in _sort_options(options)[0]]
         return self.preceded_by("".join(later))
@@ -76,7 +76,10 @@ class Source:
 
 
 def read_source(path: Path, encoding: str | None = None) -> str:
-    """By default, bytes that are not UTF-8 are let through, as only comments can hold them."""
+    """The text of a file.
+
+    With no encoding, bytes that are not UTF-8 are let through, as only comments can hold them.
+    """
     try:
         with trying_to("read", path):
             text = path.read_text(encoding or "utf-8-sig", "strict" if encoding else "replace")

@@ -55,7 +55,7 @@ class Touch:
     writes: bool
 
     def patterns(self, axis: Axis) -> list[Pattern] | None:
-        """None if it could be anywhere."""
+        """Its patterns along an axis, or None if it could be anywhere."""
         low, high = self.region.bounds(self.address)
         if not -_FARTHEST < low <= high < _FARTHEST:
             return [] if low > high else None
@@ -123,7 +123,7 @@ class Touch:
 
 
 def find_touches(evaluator: Evaluator, flow: Flow, memory: Memory, arrays: set[str]) -> list[Touch]:
-    """Those of the pointers that are named in `arrays`."""
+    """Every read and write through the pointers that are named in `arrays`."""
     touches = []
     for operation in memory.operations:
         block, roots = operation.instruction.block, memory.roots(operation.pointer)
@@ -154,7 +154,10 @@ def find_touches(evaluator: Evaluator, flow: Flow, memory: Memory, arrays: set[s
 
 
 def certain_touches(touches: list[Touch]) -> Iterator[Touch]:
-    """With a clamp taken each way, and those that lie side by side, as fields do, as one."""
+    """The touches that are sure to happen.
+
+    A clamp is taken each way. Touches that lie side by side, as a struct's fields do, become one.
+    """
 
     def kind(touch: Touch) -> int:
         key = touch.address - touch.address.constant, touch.exact, touch.reads, touch.writes
@@ -236,7 +239,7 @@ def _cases(
 
 
 def _without_quotients(form: Form, region: Region, axis: Axis, parts: Form) -> Form:
-    """With each quotient that follows the group id as a slope in it, plus a bounded rest."""
+    """The form with each quotient of the group id turned into a slope and a bounded rest."""
     for symbol in list(form.terms):
         division = symbol.division
         if not division or symbol is not division.quotient or symbol is axis.group:

@@ -50,7 +50,7 @@ class Device:
 
     @property
     def physical(self) -> "Device":
-        """Itself, unless it is a replica."""
+        """The device that it runs on, which is itself unless it is a replica."""
         return self.whole or self
 
     @property

@@ -45,7 +45,7 @@ def help_devices_overlap() -> None:
 
 @contextmanager
 def users_own_environment() -> Iterator[None]:
-    """Without those variables, which could hide from a capture what it was meant to find."""
+    """Unset the lab's own variables, which could hide from a capture what it was meant to find."""
     try:
         while _set_by_lab:
             name, value = _set_by_lab.popitem()
@@ -106,7 +106,7 @@ def largest_group(kernel: cl.Kernel, device: cl.Device) -> int:
 
 
 def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:
-    """For the launches that `long_ranges` cannot mend."""
+    """Refuse a long launch that the driver would get wrong, and `long_ranges` cannot mend."""
     if max(global_size) < 2**31:
         return
     if "NVIDIA" in device.platform.name:

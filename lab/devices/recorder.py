@@ -147,7 +147,7 @@ class Recorder:
 
     @property
     def chunks(self) -> list[Chunk]:
-        """Those that ended, without their times."""
+        """The chunks that ended, without their times."""
         return [c for log in self.logs for c in log.chunks() if c.number not in self.incomplete]
 
     @property

@@ -20,7 +20,7 @@ _ticks: dict[cl.Device, float] = {}
 
 
 def read_timestamps(event: cl.Event, with_children: bool = False) -> tuple[int, int, int, int]:
-    """When it was queued, submitted, started and ended. All are 0 if it failed or is not done."""
+    """A command's queued, submit, start and end times. All are 0 if it failed or is not done."""
     read, last = event.get_profiling_info, cl.profiling_info.COMPLETE if with_children else _END
     try:
         queued, submit, start, end = read(_QUEUED), read(_SUBMIT), read(_START), read(last)

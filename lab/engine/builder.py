@@ -45,7 +45,7 @@ class Builder:
         self._chunk, self._opened_at = chunk, len(self.commands)
 
     def close_chunk(self, on_kernel: Hook | None = None) -> None:
-        """After its kernels: the hook, and then the downloads."""
+        """Add what follows a chunk's kernels: its hook, and then its downloads."""
         assert self._chunk
         device = self._chunk.device
         if on_kernel:

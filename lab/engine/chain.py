@@ -199,7 +199,7 @@ class _ChainRun:
         return [Chunk(0, *part, job=job) for part in found]
 
     def _begin_step(self, job: int, chunks: list[Chunk] | None) -> Launch:
-        """With no `chunks`, any device may get any piece."""
+        """Start to lower one step. If `chunks` is not given, any device may get any piece."""
         builder, task = self._execution.builder, self._tasks[job]
         parts = dict.fromkeys(() if chunks else self._placement.workers, (0, task.total))
         for chunk in sorted(chunks or (), key=lambda each: each.offset):
@@ -222,7 +222,7 @@ class _ChainRun:
             self._execution.builder.to_host(self._reachable(store))
 
     def _reachable(self, store: Store) -> list[Extent]:
-        """Its holders among this run's devices."""
+        """The parts of an array that this run's devices hold."""
         held = store.holders(0, store.size)
         return [each for each in held if each.copy and each.copy.worker in self._placement.index_of]
 

@@ -38,7 +38,10 @@ class Completions:
     def sleep(
         self, awaited: Mapping[int, tuple[cl.Event, Lane]], is_idle: bool, longest: float
     ) -> Iterator[Outcome]:
-        """Until one of the commands may have ended. `is_idle`: no helper needs the interpreter."""
+        """Wait until one of the commands may have ended.
+
+        is_idle: no helper thread needs the interpreter.
+        """
         fresh = [number for number in awaited if number not in self._watched]
         if fresh and is_idle and not self._by_callback and (len(awaited) == 1 or self._has_core):
             give_up = perf_counter() + (_NAP_SECONDS if self._has_core else _BRIEF_POLL_SECONDS)

@@ -117,7 +117,7 @@ class Launcher:
         builder.close_chunk()
 
     def failure(self) -> tuple[int, str] | None:
-        """Once the device is idle: the step that could not be enqueued, if any, and a message."""
+        """The step that could not be enqueued, if any, with a message. The device must be idle."""
         cl.enqueue_copy(self._worker.kernels, found := np.zeros(3, np.int32), self._failure)
         code, step, job = found.tolist()
         if not code:

@@ -56,7 +56,7 @@ class Execution:
             self.cache.catch_up()
 
     def commands(self, request: Hashable, lower: Callable[[], None]) -> CommandList:
-        """From the cache, or else by `lower`, which uses the builder."""
+        """The commands for a request: from the cache, or else made by `lower` with the builder."""
         commands = self.cache.follow(request)
         if commands is None:
             origin = self.cache.here()

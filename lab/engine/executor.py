@@ -47,7 +47,7 @@ class Submitted(NamedTuple):
 
 
 class Executor:
-    """It serves one run. Commands are numbered in their order of submission."""
+    """Submits the commands of one run, and waits for them. They are numbered as they come."""
 
     def __init__(self, plan: Plan, recorder: Recorder, workers: Collection[Worker]) -> None:
         self._recorder, self._workers = recorder, workers
@@ -160,7 +160,7 @@ class Executor:
                     yield _submitted(submission, number), number in ended
 
     def _enqueue_all(self, submission: Submission) -> None:
-        """The same as `_admit`, for commands that can all be left to the drivers."""
+        """A quicker `_admit`, for commands that can all be left to the drivers."""
         commands, log, numbers, _ = submission
         earlier = map(self._running.get, range(numbers.start - commands.reach, numbers.start))
         events = [running and running[0] for running in earlier]
@@ -255,7 +255,7 @@ class Executor:
         return True
 
     def _help(self, submitted: Submitted, events: list[cl.Event]) -> None:
-        """On a helper thread."""
+        """Run a command that blocks its caller. This is called on a helper thread."""
         try:
             for event in events:
                 event.wait()

@@ -31,7 +31,7 @@ class BoundKernel(NamedTuple):
 
 
 class Placement:
-    """It serves run after run while `is_final`, and owns the command lists that refer to it.
+    """Tasks set up on workers. It serves run after run for as long as `is_final` holds.
 
     workers: by their index among the run's devices.
     merges: the chunks of one task may run in several memories.

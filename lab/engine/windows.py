@@ -18,7 +18,7 @@ _FULL = 0.9  # of a device's memory
 
 
 def stores_to_stream(tasks: Sequence[Task], devices: Sequence[Device], is_list: bool) -> set[Store]:
-    """Those over a device's largest allocation and, if it would be full, the largest others.
+    """The arrays over a device's largest allocation and, if it would be full, the next largest.
 
     An array can stream if it is sliced wherever it is used. In a list, where each job is on one
     device, an array that is not sliced can take a window for as long as its job runs.

@@ -55,7 +55,7 @@ class Measured(NamedTuple):
 
     @property
     def settings(self) -> str:
-        """With the policy that was in force, even if it was only implied."""
+        """Its labels in words, with the policy that was in force even if that was only implied."""
         labels = self.choice.labels
         return spelled(labels | {"policy": labels.get("policy", self.run.plan.policy)})
 
@@ -93,7 +93,7 @@ def doubt_of(one: Measured, other: Measured) -> str:
 
 
 class Exploration:
-    """It keeps a copy of the last job that it made, and runs on that."""
+    """Runs a job for any choice of values. It keeps a copy of the last job, and runs on that."""
 
     def __init__(self, job: Maker, names: Iterable[str]) -> None:
         self.job = job

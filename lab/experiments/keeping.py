@@ -1,10 +1,8 @@
 """Marking a notebook's results for `splitlab report`."""
 
-import json
 import socket
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 
 from lab.experiments.compare import Comparison
 from lab.records.errors import LabError
@@ -18,25 +16,29 @@ _MOST_SPANS = 5000  # of the timelines that one call leaves in the notebook
 
 def keep(name: str, result: Comparison | Sweep | Timeline) -> None:
     """Leave a result's timings and timeline in the notebook, for a report. It shows nothing."""
-    if isinstance(result, Sweep):
-        points = result.points
-    elif isinstance(result, Comparison | Timeline):
-        runs = result.samples[-1] if isinstance(result, Comparison) else [result]
-        device = " + ".join(dict.fromkeys(each.name for each in runs[0].devices))
-        typical = result.run if isinstance(result, Comparison) else result
-        samples, trace = [run.wall for run in runs], LazyTrace(typical.trace)
-        points = [Point({}, host=socket.gethostname(), device=device, samples=samples, trace=trace)]
-    else:
-        raise LabError(f"keep takes a run, a comparison or a sweep, not a {type(result).__name__}.")
-    if "ipykernel" in sys.modules and find_spec("scrapbook"):  # or no report can be running
-        import scrapbook
+    points = _points_of(result)
+    if "ipykernel" not in sys.modules:  # then no report can be running
+        return
+    from IPython.display import display
 
-        most = _MOST_SPANS // max(len(points), 1)
-        small = [
-            p if p.trace and len(p.trace().spans) <= most else replace(p, trace=None)
-            for p in points
-        ]
-        # Through text, since scrapbook takes lists and no tuples.
-        scrapbook.glue(
-            SCRAP_PREFIX + name, json.loads(json.dumps(list(map(record_of, small)))), "json"
-        )
+    most = _MOST_SPANS // max(len(points), 1)
+    small = (
+        p if p.trace and len(p.trace().spans) <= most else replace(p, trace=None) for p in points
+    )
+    # This is what scrapbook.glue writes. Importing scrapbook would take seconds.
+    name = SCRAP_PREFIX + name
+    scrap = {"name": name, "data": list(map(record_of, small)), "encoder": "json", "version": 1}
+    metadata = {"scrapbook": {"name": name, "data": True, "display": False}}
+    display({"application/scrapbook.scrap.json+json": scrap}, metadata=metadata, raw=True)
+
+
+def _points_of(result: Comparison | Sweep | Timeline) -> list[Point]:
+    if isinstance(result, Sweep):
+        return result.points
+    if not isinstance(result, Comparison | Timeline):
+        raise LabError(f"keep takes a run, a comparison or a sweep, not a {type(result).__name__}.")
+    runs = result.samples[-1] if isinstance(result, Comparison) else [result]
+    typical = result.run if isinstance(result, Comparison) else result
+    device = " + ".join(dict.fromkeys(each.name for each in typical.devices))
+    samples, trace = [run.wall for run in runs], LazyTrace(typical.trace)
+    return [Point({}, host=socket.gethostname(), device=device, samples=samples, trace=trace)]

@@ -182,7 +182,7 @@ class _Bench:
         return memory
 
     def _on_the_host(self, size: int) -> cl.Buffer:
-        """As a job's arrays are: numpy asks for huge pages, and a driver may not."""
+        """A buffer over numpy's memory, as a job has. Unlike a driver, numpy uses huge pages."""
         host = page_aligned(size)
         return cl.Buffer(self._worker.context.handle, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
 
@@ -209,7 +209,7 @@ def _median(call: Callable[[], object], count: int) -> float:
 
 
 def _device_seconds(launch: Callable[[], cl.Event]) -> float:
-    """By the host's clock, if the driver's timestamps are not real."""
+    """How long a launch took. The host's clock is used if the timestamps are not real."""
     before, event = perf_counter(), launch()
     event.wait()
     waited, (*_, start, end) = perf_counter() - before, read_timestamps(event)

@@ -63,7 +63,7 @@ def _is_python(path: Path) -> bool:
 
 
 def _status_of(run: Callable[[], object]) -> int:
-    """As the interpreter would end it, but with no frame of the lab's in a traceback."""
+    """Run a script and return its exit status. A traceback shows none of the lab's frames."""
     try:
         run()
         status = 0

@@ -244,7 +244,7 @@ def _stencil(n: int) -> Chain:
 
 
 def _jacobi(n: int, most: int) -> Chain:
-    """It sweeps there and back until the residual is a thousandth of the hottest source."""
+    """A solver that sweeps until the residual is a thousandth of the hottest source."""
     batch, group, diagonal = 16, min(128, most), np.float32(4.25)
 
     def relax(heat: Array, before: Array, after: Array, side: int, inverse: float) -> None:

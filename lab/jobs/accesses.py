@@ -79,7 +79,7 @@ def _in_words(patterns: Sequence[Pattern], usage: Usage, geometry: Geometry) -> 
 
 
 def _simplified(patterns: Sequence[Pattern]) -> list[Pattern]:
-    """With a stencil's rows as one pattern, and without what a clamp adds at the edges."""
+    """The patterns for a reader: a stencil's rows as one, and no extras for clamped edges."""
     found: list[Pattern] = []
     for new in sorted(patterns, key=lambda each: (not each.slope, each.slope, each.rows, each.low)):
         if any(old.slope and not new.slope and _is_edge(new, old) for old in found):

@@ -76,7 +76,7 @@ class Binding:
         )
 
     def resources(self) -> Resources:
-        """On its first device."""
+        """What the built kernel needs on the first device."""
         worker, kernel = next(iter(self.kernels.items()))
         info, device = cl.kernel_work_group_info, worker.device.handle
         return Resources(
@@ -204,7 +204,7 @@ def bind(
 
 @driver_calls()
 def parameters_of(job: Job, device: Device) -> list[Parameter]:
-    """Of its kernel, whatever its arguments are."""
+    """The parameters of a job's kernel, whatever its arguments are."""
     recorder, source = Recorder(), job.kernel.assembled
     recorder.devices = Devices([device])
     worker = PROCESS_POOL.worker(device, (device,), recorder)

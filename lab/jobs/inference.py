@@ -46,12 +46,12 @@ class Inference:
 
     @property
     def reading(self) -> Reading | None:
-        """As the first device compiles it."""
+        """The kernel's reading, as the first device compiles it."""
         return self._readings[0] if self._readings and not self.unreadable else None
 
     @property
     def parameters(self) -> list[Parameter]:
-        """With what the driver does not say of them."""
+        """The kernel's parameters, with the facts that the driver does not give."""
         readings = self._readings
         return [
             replace(
@@ -106,7 +106,7 @@ class Inference:
 
 
 def _cost(geometry: Geometry, usages: Sequence[Usage]) -> int:
-    """Of a piece in the middle. An axis with few work-groups has large pieces, so costs more."""
+    """What a piece in the middle costs to move. An axis with few groups has large pieces."""
     first, cost = geometry.groups // 2, 0.0
     count = max(geometry.groups // _PIECES, 1)
     scale = max(geometry.groups, _PIECES) / _PIECES / count  # undoes the rounding of the count

@@ -17,7 +17,7 @@ from lab.records.boxes import Span, hull_of
 
 @dataclass(frozen=True, eq=False)
 class Usage:
-    """Its patterns and spans are bytes of the array.
+    """How a kernel uses one array. The patterns and spans count the array's bytes.
 
     is_sliced: each piece of the range touches a part, and no two may write the same bytes.
     covered: what the whole launch is certain to write, so that it need not be uploaded.
@@ -45,11 +45,11 @@ class Usage:
 
     @property
     def element(self) -> np.dtype[Any]:
-        """As the copies merge. An inferred merge follows the type of the atomics."""
+        """The type by which copies are merged. An inferred merge follows the atomics' type."""
         return self.atomics[0].dtype if self.merge != self.argument.merge else self.argument.element
 
     def unsliced(self, groups: int) -> "Usage":
-        """With every piece touching all that any touches."""
+        """This usage as if every piece touched all that any piece touches."""
         reads, writes = (
             [Pattern.fixed(reach_of(own, groups), groups)] if own else []
             for own in (self.reads, self.writes)

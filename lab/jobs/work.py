@@ -55,7 +55,7 @@ class Until:
 
     @property
     def view(self) -> BufferView:
-        """Once the chain's arrays have been given their stores."""
+        """The tested array's view. It exists once the chain's arrays have their stores."""
         view: BufferView = self.x.view if isinstance(self.x, Resident) else self.x
         return view
 
@@ -112,7 +112,7 @@ def data_in(work: Work) -> list[Any]:
 
 
 def written_in(work: Work) -> list[Any]:
-    """Those of them that are not declared to be only read."""
+    """The data that is not declared to be only read."""
     args = [arg for job in jobs_of(work) for arg in job.args]
     return [data_of(arg) for arg in args if not isinstance(arg, Declaration) or arg.writes]
 

@@ -13,7 +13,10 @@ _MANY_EDGES = 16  # from which it pays to look for a rectangle
 
 
 class Ranges:
-    """Its edges alternate start, end: a byte is in the set if an odd number lie at or before it."""
+    """A set of bytes, kept as edges that alternate between a start and an end.
+
+    A byte is in the set if an odd number of edges lie at or before it.
+    """
 
     __slots__ = ("_edges",)
 

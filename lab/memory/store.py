@@ -147,7 +147,7 @@ class Store:
         return self.on_host.edges, self.written_back.edges, on_devices
 
     def restore(self, state: Any = None) -> None:
-        """With no state, only the user's array is trusted, as they may have changed it."""
+        """Go back to a `state`. With none, trust only the user's array, which may have changed."""
         whole = 0, self.size
         self.on_host.edges, self.written_back.edges, held = state or (whole, whole, ())
         for copy in self.copies:

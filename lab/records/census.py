@@ -78,7 +78,7 @@ class Placed(NamedTuple):
 
     @property
     def fraction(self) -> float:
-        """Of its roof. It is only a lower limit if the flops are unknown."""
+        """The fraction of its roof that it reaches. It is a lower limit if flops are unknown."""
         return max(self.limits.values()) / self.seconds
 
     @property

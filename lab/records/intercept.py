@@ -45,7 +45,7 @@ class _Event(NamedTuple):
 
 
 class _Process:
-    """Its threads' and queues' numbers, its ids and its clock's origin are its own."""
+    """One traced process. It has its own numbers for threads and queues, and its own clock."""
 
     def __init__(self) -> None:
         self.name, self.origin = "", 0.0
@@ -126,7 +126,7 @@ def _command_rows(
     queues: dict[str, str],
     identities: dict[tuple[str, ...], int],
 ) -> list[tuple[Any, ...]]:
-    """It numbers in `identities` each device that it meets."""
+    """A row for each command. Each device that it meets is given a number in `identities`."""
     known = list(dict.fromkeys(map(_device_of, queues.values())))
     queued = {call.id: call.start for call in calls if call.id is not None}
     submitted: dict[object, float] = {}
@@ -190,7 +190,7 @@ def _device_of(queue: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def _command(full_name: str) -> tuple[str, str, str | None, int]:
-    """Its name, stage, kind and bytes. A marker or a barrier has no kind."""
+    """A command's name, stage, kind and bytes. A marker or a barrier has no kind."""
     staged, size = _STAGE.fullmatch(full_name), _BYTES.search(full_name)
     name, stage = staged.groups() if staged else (full_name, "")
     if not name.startswith("clEnqueue") or re.search("NDRange|Task|Kernel|CommandBuffer", name):

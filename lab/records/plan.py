@@ -28,7 +28,7 @@ CHOICES = {
 
 
 class UntimedKeywords(TypedDict, total=False):
-    """For a function that has a `timeout` of its own."""
+    """A plan's keywords without `timeout`, for a function that has a timeout of its own."""
 
     devices: Selector
     policy: PolicyName | Callable[[Any], object] | None

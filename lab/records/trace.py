@@ -145,7 +145,10 @@ def span_order(table: pd.DataFrame) -> Any:
 
 
 def tidy_spans(table: pd.DataFrame) -> pd.DataFrame:
-    """In order of start. It empties `table` a column at a time, so as never to hold both."""
+    """The spans with their types, in order of start.
+
+    It empties `table` a column at a time, so that both tables are never in memory whole.
+    """
     order, columns = span_order(table), {}
     for name, kind in _TYPES.items():
         if name not in table:

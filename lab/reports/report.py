@@ -123,7 +123,7 @@ def _entries(points: Sequence[Point], made: datetime, commit: str) -> list[Point
 
 
 def _commit(folder: Path) -> str:
-    """That of the working directory, or else of the notebook's."""
+    """The git commit of the working directory, or else of the notebook's folder."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     for place in (Path.cwd(), folder):
         with suppress(OSError, subprocess.CalledProcessError):

@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
     @property
     def line(self) -> str:
-        """For a terminal."""
+        """The row as one line for a terminal."""
         time = format_seconds(median(self.point.samples)) if self.point.samples else ""
         ratio = f"{self.ratio.ratio:.2f}×" if self.ratio else ""
         return f"{self.status:8}{time:>9}{ratio:>8}  {self.name}  {self.message}".rstrip()

@@ -15,7 +15,7 @@ class Buffer(Resident):
 
     @property
     def timeline(self) -> Timeline:
-        """Its own transfers so far."""
+        """The timeline of this buffer's own transfers so far."""
         return Timeline(self._trace())
 
     def _repr_html_(self) -> str:

@@ -115,7 +115,7 @@ def capture(
 def capture_executable(
     command: Sequence[str], jobs: bool, snapshot_limit: int | str
 ) -> tuple[Capture, int]:
-    """With its exit status."""
+    """Capture an executable, and also return its exit status."""
     log = _new_log(Path(command[0]).name, jobs, snapshot_limit)
     return _capture_of(log), run_under_layer(command, log)
 

@@ -49,7 +49,7 @@ class CodeWriter:
         return self._name(value, role)
 
     def _name(self, value: Any, role: str) -> str:
-        """Those with an underscore first are IPython's, which change with every cell."""
+        """A variable that holds the value. IPython's own, which start with _, keep changing."""
         for name, held in list(self._namespace.items()):
             if held is value and not name.startswith("_"):
                 return name

@@ -182,7 +182,7 @@ class Controls(dict[str, Any]):
         return {}
 
     def _device_count(self, devices: Any) -> int | None:
-        """None if they are not on this machine. The run will say so."""
+        """How many devices a selector names, or None if they are not on this machine."""
         with suppress(LabError):
             return len(selectors.devices(self._default_devices if devices is None else devices))
         return None
@@ -237,7 +237,7 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _place_of(value: Any, label: str, options: list[tuple[str, Any]]) -> int | None:
-    """By its value if that is there, and otherwise by its label."""
+    """The index of the option with that value or, failing that, with that label."""
     by_value = (place for place, (_, option) in enumerate(options) if _is_same(option, value))
     by_label = (place for place, (own, _) in enumerate(options) if own == label)
     return next(by_value, next(by_label, None))

@@ -89,7 +89,7 @@ class Explorer(Pictured):
         return self._writer.line(self.controls.choice)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Until it has caught up with its controls. False if that took too long."""
+        """Wait until it has caught up with its controls. Returns False if that took too long."""
         return self._background.wait(timeout)
 
     def still(self) -> list[Shown | str]:
@@ -160,7 +160,7 @@ class Explorer(Pictured):
         self._refresh()
 
     def _ask_sweep(self) -> None:
-        """It follows the run that is under way, so that the chart above it is not left behind."""
+        """Queue a sweep behind the run that is under way, so that the chart is up to date."""
         name, choice = self.swept.value, self.controls.choice
         with self._lock:
             if self._progress.startswith(("Sweeping", "Stop")):
@@ -178,7 +178,7 @@ class Explorer(Pictured):
             self._background.submit(self._tabs.redraw)
 
     def _follow_cells(self) -> None:
-        """When its cell is run again it stops, or it would slow later timings unseen."""
+        """Stop when its cell is run again, or it would slow later timings unseen."""
         shell: Any = get_ipython()
         if not (hasattr(shell, "get_parent") and (request := shell.get_parent())):
             return

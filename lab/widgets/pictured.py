@@ -46,7 +46,7 @@ class Pictured(ipywidgets.VBox):  # type: ignore[misc]
             self._stills.append(handle)
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        """For a host that takes one output."""
+        """The widget and its picture in one bundle, for a host that takes only one output."""
         bundle, metadata = self._still_bundle()
         return super()._repr_mimebundle_(**kwargs) | bundle, metadata
 

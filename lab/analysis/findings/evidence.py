@@ -61,7 +61,7 @@ class Evidence:
         return pd.DataFrame({"start": start, "fed": fed, "end": commands.start})
 
     def without(self, commands: pd.DataFrame) -> Edit:
-        """Those commands are never enqueued, so the host neither pays for them nor waits for them.
+        """An edit in which the commands are never enqueued, so the host neither pays nor waits.
 
         The timeline does not show how long a call took. It is given the idle time on either side,
         up to the usual gap or the command's own length.
@@ -91,7 +91,7 @@ def where(spans: pd.DataFrame) -> str:
 
 
 def costliest(spans: pd.DataFrame) -> pd.DataFrame:
-    """Those with the name that took the most time."""
+    """The spans of the one name that took the most time."""
     return spans[spans.name == (spans.end - spans.start).groupby(spans.name).sum().idxmax()]
 
 

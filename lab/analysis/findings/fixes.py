@@ -16,7 +16,7 @@ _MOST_SPLITS = 2
 
 
 def plan_findings(evidence: Evidence, model: Model, marks: dict[str, Marks]) -> list[Finding]:
-    """It also adds what each finding is about to `marks`."""
+    """The changes to the plan that are worth making. What each is about is added to `marks`."""
 
     def saving(each: Change | Finding) -> float:
         return model.saved_by_fix(each.fix).middle

@@ -35,7 +35,7 @@ def marks_of_proposal(evidence: Evidence, proposal: Proposal) -> Marks:
 
 
 def marks_of_causes(evidence: Evidence, causes: Collection[str]) -> Marks:
-    """For a change to the plan, which may mend several causes at once."""
+    """The marks of a change to the plan, which may mend several causes at once."""
     kinds = [kind for cause in causes for kind in _SIGNS.get(cause, ())]
     idle, commands = _idle(evidence, kinds), evidence.commands
     is_marked = commands.kind.isin(kinds)

@@ -20,7 +20,7 @@ _DYNAMIC_CHUNKS = 16  # for each device, by default
 
 
 class Saving(NamedTuple):
-    """In seconds, by the cautious simulation and by the hopeful one."""
+    """The seconds that a fix saves, by the cautious simulation and by the hopeful one."""
 
     least: float
     most: float
@@ -88,7 +88,7 @@ class Model:
         return twins / (twins + len(used))
 
     def _base(self, fix: Fix) -> Schedule:
-        """All of a plan but its split."""
+        """The schedule under a fix, leaving out how the work is split."""
         plan, is_list = {**self._trace.plan, **fix}, self._trace.work.kind == "list"
         has_hooks = any(plan.get(name) for name in HOOKS)
         is_alone = len(self._trace.devices) == 1 or "devices" in fix

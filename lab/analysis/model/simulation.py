@@ -109,7 +109,7 @@ def fitted(rates: Rates, observed: Schedule, wall: float) -> Fit:
     """What makes the simulation of the run's own schedule take the run's own time."""
 
     def fit_at(place: float) -> Fit:
-        """From a host that costs nothing, at -1, to a delay as long as the run, at 1."""
+        """A fit along a scale: at -1 the host costs nothing, and at 1 its delay is the run's."""
         delay = max(place, 0) ** 3 * wall / rates.repetitions
         return Fit(observed, rates.command * min(1 + place, 1), delay)
 

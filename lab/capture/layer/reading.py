@@ -45,7 +45,7 @@ def read_logs(log: Log, folder: Path) -> int:
 
 
 class _Process:
-    """Its addresses mean nothing in another, so the log knows each with the process's number."""
+    """The log of one process. Its addresses mean nothing in another, so each gets its number."""
 
     def __init__(self, log: Log, folder: Path, devices: dict[object, Device]) -> None:
         self._log, self._folder, self._all_devices = log, folder, devices

@@ -178,7 +178,7 @@ class Balancer:
         return cuts
 
     def _seconds(self, cuts: Array, moving: Array) -> float:
-        """For one repetition. Data moves between jobs whose cuts differ."""
+        """The time of one repetition. Data must move between jobs whose cuts differ."""
         total = (np.abs(cuts - np.roll(cuts, 1, axis=0)).sum(axis=1) * moving).sum()
         for own, edges in zip(self._table, cuts, strict=True):
             total += max(

@@ -52,11 +52,17 @@ class DeviceCost(NamedTuple):
 
     @property
     def at_best(self) -> float:
-        """The same, if it never waited for the host: alone, it needs few chunks and gets a core."""
+        """Its time alone if it never waited for the host.
+
+        Alone, a device needs few chunks, and the host has a core to feed it with.
+        """
         return self.once + self.working / self.speed
 
     def pieces(self, seconds: float) -> int:
-        """With n chunks a run loses exposed/n at its two ends, and n × overhead in between."""
+        """The best number of chunks.
+
+        With n chunks a run loses exposed/n at its two ends, and n × overhead in between.
+        """
         return max(round(math.sqrt(self.exposed * seconds / (self.latency + LAUNCH_SECONDS))), 1)
 
 
@@ -82,7 +88,10 @@ class Costs(NamedTuple):
         return not known or later.devices[device].speed > 2 * known.speed
 
     def corrected(self, chunks: Sequence[Chunk], weight: float) -> "Costs":
-        """After a run of chunks too large to show a profile: speeds move toward what it showed."""
+        """The costs after a run whose chunks were too large to show a profile.
+
+        The speeds move toward those that the run showed.
+        """
         speeds = {
             device: speed**weight * self.devices[device].speed ** (1 - weight)
             for device, speed in self._mean_speeds(chunks).items()
@@ -90,7 +99,7 @@ class Costs(NamedTuple):
         return Costs(self.profile, self._with(speeds, chunks))
 
     def updated(self, chunks: Sequence[Chunk]) -> "Costs":
-        """After a run: speeds by the old profile, then the profile by the new speeds."""
+        """The costs after a run: speeds from the old profile, then a profile from those speeds."""
         ordered = sorted(chunks, key=lambda chunk: chunk.offset)
         speeds = self._speeds_side_by_side(ordered)
         # A wait for the host says nothing of a chunk's items, so it is spread over all of them.
@@ -162,7 +171,7 @@ def _by_device(chunks: Sequence[Chunk]) -> dict[int, list[Chunk]]:
 
 
 def finish_together(work: float, devices: Sequence[tuple[float, float]]) -> float:
-    """When `work` is done at best, by devices given as (seconds until free, speed)."""
+    """The earliest end of `work`, shared by devices given as (seconds until free, speed)."""
     finish, speeds = math.inf, 0.0
     for free_in, speed in sorted(devices):
         if free_in >= finish:

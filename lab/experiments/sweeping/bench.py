@@ -31,7 +31,7 @@ _BUILDERS = 4  # the others can read while one builds
 
 
 class Bench:
-    """Its methods take a point's index. `begins` is told of each stage."""
+    """Checks and times a sweep's points, by their indices. `begins` is told of each stage."""
 
     def __init__(self, job: Maker, settings: Sequence[Setting], rules: Rules = _USUAL) -> None:
         self._settings, self._rules = settings, rules
@@ -154,7 +154,7 @@ def _prepare(work: Work, plan: Plan) -> None:
 
 
 def _kernel_seconds(recorder: Recorder) -> float:
-    """Of the device that spent the most in kernels."""
+    """The time in kernels of the device that spent the most in them."""
     busy = Counter[int]()
     for command in recorder.resolve():
         if command.label.kind in ("kernel", "parent"):

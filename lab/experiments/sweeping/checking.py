@@ -41,7 +41,7 @@ class Rules(NamedTuple):
     first_edits: tuple[Edits, ...] = ()
 
     def tuning(self, edits: Edits) -> Edits:
-        """Those of a point's edits that must not change the answer."""
+        """The edits of a point that must not change the answer."""
         return tuple(each for each in edits if each[0] not in self.changes_answer)
 
     def meant(self, edits: Edits) -> Edits:

@@ -41,7 +41,7 @@ class Setting(NamedTuple):
         return {name.removeprefix(_FOR_JOB): value for name, value in self.for_job.items()}
 
     def make(self, job: Maker) -> Work:
-        """Without its edits."""
+        """Make the point's job, without its edits."""
         return job(**self.parameters) if callable(job) else job
 
 

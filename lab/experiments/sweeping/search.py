@@ -82,7 +82,7 @@ def searched(
 
 
 def _finals(measure: Measure, tried: Mapping[int, Point], effort: Effort) -> Iterator[Point]:
-    """It goes on while a point that has had only a few runs would be ranked first."""
+    """Time the best points properly, until none with only a few runs is ranked first."""
     while True:
         ranked: dict[str, list[int]] = {}
         for index in sorted(tried, key=lambda i: median(tried[i].samples or [math.inf])):

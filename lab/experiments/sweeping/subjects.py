@@ -62,7 +62,7 @@ class Subject:
         return self._standard
 
     def counts(self, edits: Edits, plan: Plan) -> dict[str, Any]:
-        """Its variants do the same job, so the first one's counts serve for all."""
+        """The job's operations and bytes. The first variant's counts serve for all."""
         if self._counts is None and isinstance(self.work, Job):
             job = edited(Scratch(self.work, as_arrays=True).work, self._rules.tuning(edits))
             census = census_of(prepare(job, plan))

@@ -34,7 +34,7 @@ def edited(work: Work, edits: Edits) -> Any:
 
 
 def refuse_idle_macros(work: Work, names: Iterable[str]) -> None:
-    """If a macro can have no effect, a sweep would rank one kernel against itself."""
+    """Refuse a macro that can have no effect, or a sweep would rank one kernel against itself."""
     sources = [job.kernel.assembled for job in jobs_of(work)]
     text = without_comments("\n".join(text for each in sources for _, text in each.files))
     whole = without_comments("\n".join(each.text for each in sources))

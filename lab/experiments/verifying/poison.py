@@ -36,7 +36,10 @@ def poison(array: NDArray[Any], element: np.dtype[Any], is_read: bool = True) ->
 
 
 def quiet_poison(array: NDArray[Any], element: np.dtype[Any]) -> NDArray[Any]:
-    """For what `poison` gets past: fmax and comparisons swallow NaN, and `x != 0` any far end."""
+    """Poison for kernels that `poison` gets past.
+
+    fmax and comparisons swallow NaN, and `x != 0` swallows either end of a range.
+    """
     wrong = array.copy()
     for field in fields_of(element):
         values = field.view(as_bytes(wrong), element.itemsize)

@@ -74,7 +74,7 @@ class Unsplit:
         queue.finish()
 
     def _wait(self, event: cl.Event, timeout: float | None) -> None:
-        """It polls, since a stranger's kernel may never end on this device."""
+        """Wait by polling, since a stranger's kernel may never end on this device."""
         start = perf_counter()
         while event.command_execution_status > 0:
             check()
