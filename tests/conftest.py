@@ -1,8 +1,14 @@
+import os
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
 
 import lab
+from lab.devices import loader
 
 matplotlib.use("Agg")
 settings.register_profile(
@@ -13,6 +19,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Hide Mesa, whose LLVM crashes other drivers' compilers. test_rusticl.py runs it alone."""
+    libraries = list(loader.registered().values())
+    others = [each for each in libraries if not re.search("Mesa|Rusticl", each)]
+    if others != libraries and "OCL_ICD_VENDORS" not in os.environ:
+        folder = TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        for number, library in enumerate(others):
+            Path(folder.name, f"{number}.icd").write_text(f"{library}\n")
+        os.environ["OPENCL_VENDOR_PATH"] = folder.name
 
 
 def present(selector):

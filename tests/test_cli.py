@@ -1,9 +1,10 @@
-import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import lab
+from lab import cli
 
 JOB_FILE = """
 import numpy as np, lab
@@ -13,19 +14,31 @@ def make(n=100):
 """
 
 
-def splitlab(*args, cwd=None):
-    command = [sys.executable, "-m", "lab", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+@pytest.fixture
+def splitlab(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["splitlab", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        code, (out, err) = ended.value.code, capsys.readouterr()
+        is_message = isinstance(code, str)  # which Python prints, and then exits with 1
+        return SimpleNamespace(returncode=is_message or code, stdout=out, stderr=err + str(code))
+
+    return run
 
 
-def test_devices():
+def test_devices(splitlab):
     lines = splitlab("devices").stdout.splitlines()
     assert lines[0].startswith(f"0  {lab.devices()[0].name} (")
     assert "0: works" in lines
     assert max(map(len, lines)) <= 100
 
 
-def test_the_main_job(tmp_path):
+def test_the_main_job(splitlab, tmp_path):
     trace, plot = tmp_path / "t.json", tmp_path / "g.png"
     flags = ["--devices", "cpu/2", "--share", 0.25, "--check", "--trace", trace, "--plot", plot]
     result = splitlab("run", "vector_add", "--n", "1Mi", *flags)
@@ -38,7 +51,7 @@ def test_the_main_job(tmp_path):
 @pytest.mark.parametrize(
     ("ending", "flags", "n"), [("job = make()", [], 100), ("job = make", ["--n", "1k"], 1000)]
 )
-def test_a_file_that_defines_a_job(tmp_path, ending, flags, n):
+def test_a_file_that_defines_a_job(splitlab, tmp_path, ending, flags, n):
     path = tmp_path / "my job.py"
     path.write_text(JOB_FILE + ending, encoding="utf-8-sig", newline="\r\n")
     result = splitlab("run", path, "--check", "--trace", tmp_path / "t.json", *flags)
@@ -59,11 +72,11 @@ def test_a_file_that_defines_a_job(tmp_path, ending, flags, n):
         (["wrong.py", "--check"], "differs from its reference"),
     ],
 )
-def test_a_refusal_is_a_message_and_a_failing_status(tmp_path, args, message):
+def test_a_refusal_is_a_message_and_a_failing_status(splitlab, tmp_path, args, message):
     (tmp_path / "empty.py").touch()
     wrong = "job = lab.Job(kernel, 9, make(9).args, reference=lambda x: x.fill(1))"
     (tmp_path / "wrong.py").write_text(JOB_FILE + wrong)
-    result = splitlab("run", *args, cwd=tmp_path)
+    result = splitlab("run", *args)
     assert result.returncode == 1
     assert message in result.stderr
     assert "Traceback" not in result.stderr

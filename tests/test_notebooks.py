@@ -12,11 +12,12 @@ from lab.reports.notebooks import hidden_errors  # noqa: E402
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 PATHS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}
+SIZES = {"03": "2Ki", "08": 520}  # in notebook 08, n counts repetitions and not elements
+QUICK = {"trials": 3, "budget": 0}
 RUNS = [
-    # In notebook 08, n counts repetitions and not elements.
-    *((path, 600 if number == "08" else "16Ki", "pair") for number, path in PATHS.items()),
+    *((path, SIZES.get(number, "16Ki"), "pair") for number, path in PATHS.items()),
     # One device, and a size as papermill's -p gives it, where the notebook has a branch for that.
-    *((PATHS[number], n, "cpu") for number, n in (("01", 1e4), ("08", 1e3), ("10", 1e4))),
+    *((PATHS[number], n, "cpu") for number, n in (("01", 1e4), ("08", 1e2), ("10", 1e4))),
 ]
 
 
@@ -39,7 +40,7 @@ def with_each_cell_twice(path, parameters, folder):
 def test_a_notebook_runs_and_draws_and_any_cell_can_run_again(path, n, devices, tmp_path):
     declared, parameters = papermill.inspect_notebook(path), {"n": n, "devices": devices}
     assert set(parameters) <= set(declared)
-    parameters |= {"trials": 3} if "trials" in declared else {}
+    parameters |= {name: value for name, value in QUICK.items() if name in declared}
     source = with_each_cell_twice(path, parameters, tmp_path) if devices == "pair" else path
     done = papermill.execute_notebook(
         source, tmp_path / path.name, parameters, progress_bar=False, cwd=tmp_path

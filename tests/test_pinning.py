@@ -16,7 +16,7 @@ from lab.memory import store
 
 @pytest.fixture(autouse=True)
 def discrete(monkeypatch):
-    monkeypatch.setattr(quirks, "works_in_host_memory", lambda _queue: False)
+    monkeypatch.setattr(quirks, "alignment_in_place", lambda _queue: 0)
     monkeypatch.setattr(PROCESS_POOL, "_workers", {})
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,10 @@ class Intervals(NamedTuple):
     causes: NDArray[np.intp]  # indices into CAUSES, one between each pair of edges
 
 
+_MOST_SPANS_KEPT = 100_000
+_known: WeakKeyDictionary[Trace, dict[int, Intervals]] = WeakKeyDictionary()
+
+
 class _Claim(NamedTuple):
     cause: str
     starts: ArrayLike
@@ -39,6 +44,14 @@ def breakdown(trace: Trace) -> pd.DataFrame:
 
 
 def intervals(trace: Trace, device: int) -> Intervals:
+    """Each view of a timeline needs them, so those of a small one are kept."""
+    known = _known.setdefault(trace, {}) if len(trace.spans) <= _MOST_SPANS_KEPT else {}
+    if device not in known:
+        known[device] = _intervals(trace, device)
+    return known[device]
+
+
+def _intervals(trace: Trace, device: int) -> Intervals:
     claims = _claims(trace, device)
     times = [np.ravel(times) for claim in claims for times in (claim.starts, claim.ends)]
     edges = np.unique(np.concatenate([[0.0, trace.wall], *times]).clip(0, trace.wall))
