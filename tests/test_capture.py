@@ -150,7 +150,7 @@ def test_an_empty_capture_and_misuse():
 
 SCRIPT = f"""
 import sys, numpy as np, pyopencl as cl
-queue = cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
+queue = cl.CommandQueue(context := cl.Context(cl.get_platforms()[0].get_devices()[:1]))
 memory = cl.Buffer(queue.context, 0, 64)
 cl.Program(queue.context, "{TWICE}").build().twice(queue, (4,), None, memory)
 """

@@ -47,10 +47,10 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
         sharing[device.physical][label] = own
         records.append(device.record(label, error, recorder.routes.get(index, {})))
     for by_label in sharing.values():  # a replica that waits for another is not compiling
-        both = pd.concat(by_label.values(), ignore_index=True).sort_values("start")
+        both = _joined([*by_label.values()]).sort_values("start")
         may_compile = both.chunk.isin(recorder.first_launches)
         tables.append(compile_pauses(both, may_compile, next(iter(by_label))))
-    spans = pd.concat(tables, ignore_index=True)
+    spans = _joined(tables)
     spans = spans.take(span_order(spans)).reset_index(drop=True)
     whole = tuple(sorted({command.label.name for command in commands if command.label.is_whole}))
     overlapped = OVERLAPPED * recorder.has_overlapped
@@ -68,6 +68,13 @@ def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
         notes=tuple(filter(None, notes)),
         sources=recorder.sources,
     )
+
+
+def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """pandas 2 warns of empty tables, so only their columns are kept."""
+    columns = list(dict.fromkeys(name for table in tables for name in table))
+    filled = [table for table in tables if len(table)] or tables[:1]
+    return pd.concat(filled, ignore_index=True).reindex(columns=columns)
 
 
 def machine() -> dict[str, Any]:

@@ -17,7 +17,8 @@ _MOST_SPANS = 5000  # of the timelines that one call leaves in the notebook
 def keep(name: str, result: Comparison | Sweep | Timeline) -> None:
     """Leave a result's timings and timeline in the notebook, for a report. It shows nothing."""
     points = _points_of(result)
-    if "ipykernel" not in sys.modules:  # then no report can be running
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if not hasattr(shell, "kernel"):  # then no report can be running
         return
     from IPython.display import display
 
