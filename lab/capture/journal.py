@@ -29,7 +29,7 @@ _LACKS = {
 }
 
 
-class Region(NamedTuple):
+class BufferRange(NamedTuple):
     """Bytes of a buffer, which is known by its address and its whole size."""
 
     address: object
@@ -41,7 +41,7 @@ class Region(NamedTuple):
 class Taken(NamedTuple):
     """A region with its snapshot's number, or else with a key of `_LACKS`."""
 
-    region: Region
+    region: BufferRange
     snapshot: int | None
     lack: str = ""
 
@@ -66,7 +66,7 @@ class Journal:
         self._changed = defaultdict[int, Ranges](Ranges)  # by the host, since their last use
         self._known = defaultdict[int, Ranges](Ranges)  # what replaying the steps would reproduce
 
-    def has_room(self, region: Region, is_first_launch: bool) -> bool:
+    def has_room(self, region: BufferRange, is_first_launch: bool) -> bool:
         """Part of the limit is kept for each kernel's first launch, and part for the chain."""
         is_needed = self._known[self._number(region)].gaps(region.start, region.end)
         quarters = 4 if is_first_launch else 3 if is_needed else 2
@@ -84,20 +84,20 @@ class Journal:
             snapshots.append(data)
             return len(snapshots) - 1
 
-    def made(self, region: Region) -> None:
+    def made(self, region: BufferRange) -> None:
         """A new buffer may have the address of an old one."""
         self._numbers[region[:2]] = next(self._count)
 
-    def changed(self, region: Region) -> None:
+    def changed(self, region: BufferRange) -> None:
         with self._lock:
             self._changed[number := self._number(region)].add(region.start, region.end)
             self._known[number].remove(region.start, region.end)
 
-    def filled(self, region: Region, pattern: bytes) -> None:
+    def filled(self, region: BufferRange, pattern: bytes) -> None:
         with self._lock:
             self._add(Fill(self._overwritten(region), pattern))
 
-    def copied(self, source: Taken, target: Region) -> None:
+    def copied(self, source: Taken, target: BufferRange) -> None:
         with self._lock:
             self._add(Copy(self._read(source), self._overwritten(target)))
 
@@ -130,7 +130,7 @@ class Journal:
         self.lacks.add(words := _LACKS[lack].format(format_bytes(self.limit)))
         return words
 
-    def _number(self, region: Region) -> int:
+    def _number(self, region: BufferRange) -> int:
         with self._lock:
             if region[:2] not in self._numbers:
                 self.made(region)
@@ -143,7 +143,7 @@ class Journal:
         uploads = tuple((box[0], box[1]) for box in self._changed[number].within(start, end))
         return self._overwritten(taken.region)._replace(snapshot=taken.snapshot, uploads=uploads)
 
-    def _overwritten(self, region: Region) -> View:
+    def _overwritten(self, region: BufferRange) -> View:
         self._changed[number := self._number(region)].remove(region.start, region.end)
         self._known[number].add(region.start, region.end)
         return View(number, region.start, region.end)

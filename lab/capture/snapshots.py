@@ -13,7 +13,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from lab.capture.interception import Interception, sizes_of
-from lab.capture.journal import IMAGE, SAMPLER, SNAPSHOTS, SVM, UNSET, Journal, Region, Taken
+from lab.capture.journal import IMAGE, SAMPLER, SNAPSHOTS, SVM, UNSET, BufferRange, Journal, Taken
 from lab.capture.patching import Function, Wrappers
 from lab.capture.transfers import arguments_of, size_of
 from lab.devices import quirks
@@ -178,10 +178,10 @@ def _launch_of(queue: cl.CommandQueue, given: dict[str, Any]) -> Launch:
     )
 
 
-def _region(buffer: Any, offset: int = 0, size: int | None = None) -> Region:
+def _region(buffer: Any, offset: int = 0, size: int | None = None) -> BufferRange:
     whole, start = buffer.associated_memobject or buffer, buffer.offset + int(offset)
     end = start + (buffer.size if size is None else int(size))
-    return Region(whole.int_ptr, whole.size, start, end)
+    return BufferRange(whole.int_ptr, whole.size, start, end)
 
 
 def _argument(value: Any) -> Any:

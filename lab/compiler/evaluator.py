@@ -35,7 +35,7 @@ _FROM_MEMORY, _FROM_FLOAT = "a value that is read from memory", "a float"
 _IRREGULAR = "a variable that a loop changes by no fixed step"
 
 
-class Launch(NamedTuple):
+class Invocation(NamedTuple):
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     scalars: Mapping[int, bytes]  # by position; one that is missing may have any value
@@ -45,7 +45,12 @@ class Evaluator:
     """`is_rough`: every variable of a loop is unknown, which is how the steps are found."""
 
     def __init__(
-        self, function: Function, flow: Flow, memory: Memory, launch: Launch, is_rough: bool = False
+        self,
+        function: Function,
+        flow: Flow,
+        memory: Memory,
+        launch: Invocation,
+        is_rough: bool = False,
     ) -> None:
         self._function, self._flow, self._memory, self._launch = function, flow, memory, launch
         self._rough = None if is_rough else Evaluator(function, flow, memory, launch, True)

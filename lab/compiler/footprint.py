@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     groups: int
 
 
-class Evidence(NamedTuple):
+class Reason(NamedTuple):
     what: str
     line: str  # of the source, with its place
 
@@ -95,16 +95,16 @@ class Footprint:
         return not self._escapes and all(each.touch.operation.atomic for each in self._found)
 
     @cached_property
-    def why_whole(self) -> Evidence:
+    def why_whole(self) -> Reason:
         """The access that is most to blame if the array is not sliced."""
         if self._escapes:
-            return Evidence("its pointer goes where the lab cannot follow", self._escapes[0])
+            return Reason("its pointer goes where the lab cannot follow", self._escapes[0])
         own = [pair for pair in self._patterns if pair[0].touch.writes] or self._patterns
         found, _ = max(own, key=lambda pair: (any_collide(pair[1]), self._bytes(pair[1])))
         if found.touch.address.unknown:
-            return Evidence(f"its index depends on {found.touch.address.unknown}", found.line)
+            return Reason(f"its index depends on {found.touch.address.unknown}", found.line)
         verb = "write" if found.touch.writes else "read"
-        return Evidence(f"several work-groups may {verb} the same elements", found.line)
+        return Reason(f"several work-groups may {verb} the same elements", found.line)
 
     @cached_property
     def crossing_read(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.compiler.evaluator import Launch
+from lab.compiler.evaluator import Invocation
 from lab.compiler.ir import NAMES, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.operations import Operation
 from lab.compiler.reading import Reading
@@ -35,7 +35,7 @@ class Sample:
     """
 
     def __init__(
-        self, reading: Reading, launch: Launch, arrays: Mapping[int, NDArray[Any]]
+        self, reading: Reading, launch: Invocation, arrays: Mapping[int, NDArray[Any]]
     ) -> None:
         """`arrays` are bytes, by their parameters' positions."""
         self._reading, self._launch, self._arrays = reading, launch, arrays
@@ -269,7 +269,7 @@ class Sample:
                 yield name, list(numbers) if type_[0] == "<" else numbers[0]
 
 
-def _sampled_ids(launch: Launch) -> tuple[NDArray[np.int64], NDArray[np.bool]]:
+def _sampled_ids(launch: Invocation) -> tuple[NDArray[np.int64], NDArray[np.bool]]:
     """Warps from all over the range, as 3 × work-items, and which of those places are filled."""
     sizes, local = (np.array((*each, 1, 1)[:3]) for each in launch[:2])
     groups, items = -(-sizes // local), prod(local.tolist())

@@ -9,7 +9,7 @@ from typing import Any
 from lab.compiler import branches
 from lab.compiler.atomics import Atomic, find_atomics
 from lab.compiler.clang import Unreadable, compile_kernel
-from lab.compiler.evaluator import Evaluator, Launch
+from lab.compiler.evaluator import Evaluator, Invocation
 from lab.compiler.flow import Flow
 from lab.compiler.ir import Function, Instruction
 from lab.compiler.operations import UNTRACED, Memory, alignment_of
@@ -28,7 +28,7 @@ class Solution:
     scalars: those of the launch that it depends on.
     """
 
-    def __init__(self, reading: "Reading", launch: Launch) -> None:
+    def __init__(self, reading: "Reading", launch: Invocation) -> None:
         self._evaluator = Evaluator(reading.function, reading.flow, reading.memory, launch)
         self.quote, self.escapes, names = reading.quote, reading.escapes, set(reading.arrays)
         self.touches: dict[int, list[Touch]] = {
@@ -91,7 +91,7 @@ class Reading:
     def quote(self, instruction: Instruction) -> str:
         return self._source.quote(*self.function.place(instruction))
 
-    def solve(self, launch: Launch) -> Solution:
+    def solve(self, launch: Invocation) -> Solution:
         """An earlier solution serves, if only scalars that decide no address differ."""
         sizes = launch.global_size, self.asks_about_group and launch.local_size
         for each in tuple(self._solutions):

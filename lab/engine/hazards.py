@@ -12,8 +12,8 @@ from lab.memory.store import Extent
 
 _MOST_ENTRIES = 8  # for a lane in one memory; the oldest are joined, which can only add waits
 
-Place = tuple[int, int, int, int]  # start, end, pitch and width
-Entry = tuple[Place, int]  # with the command's number
+Rectangle = tuple[int, int, int, int]  # start, end, pitch and width
+Entry = tuple[Rectangle, int]  # with the command's number
 Table = dict[int, dict[tuple[Lane, bool], list[Entry]]]  # by memory, then lane and "it wrote"
 
 
@@ -77,14 +77,14 @@ class Hazards:
             self._earlier.setdefault(memory, {})[key] = own
 
 
-def _located(extent: Extent) -> tuple[int, Place]:
+def _located(extent: Extent) -> tuple[int, Rectangle]:
     store, copy, start, end, pitch, width = extent
     if copy is None or copy.mode == "zero-copy":
         return id(store), (start, end, pitch, width)
     return id(copy.memory), (start - copy.base, end - copy.base, pitch, width)
 
 
-def _share_columns(one: Place, other: Place) -> bool:
+def _share_columns(one: Rectangle, other: Rectangle) -> bool:
     """Whether two boxes whose hulls overlap may meet. One of them is a rectangle."""
     pitch = one[2] or other[2]
     ours, theirs = (width or end - start for start, end, _, width in (one, other))
@@ -92,7 +92,9 @@ def _share_columns(one: Place, other: Place) -> bool:
     return other[2] not in (0, pitch) or distance < ours or pitch - distance < theirs
 
 
-def _enter(table: Table, memory: int, key: tuple[Lane, bool], place: Place, number: int) -> None:
+def _enter(
+    table: Table, memory: int, key: tuple[Lane, bool], place: Rectangle, number: int
+) -> None:
     lanes, (start, end, pitch, _) = table.setdefault(memory, {}), place
     entries = [
         (old, own)
@@ -105,7 +107,7 @@ def _enter(table: Table, memory: int, key: tuple[Lane, bool], place: Place, numb
     lanes[key] = [*entries, (place, number)]
 
 
-def _around(one: Place, other: Place) -> Place:
+def _around(one: Rectangle, other: Rectangle) -> Rectangle:
     """A box that holds both: a rectangle, if they are columns of the same rows."""
     start, end, pitch = min(one[0], other[0]), max(one[1], other[1]), one[2]
     if pitch and pitch == other[2]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.compiler.evaluator import Launch
+from lab.compiler.evaluator import Invocation
 from lab.compiler.interpreter import NOWHERE, Sample
 from lab.compiler.patterns import Pattern
 from lab.compiler.reading import Reading
@@ -15,7 +15,7 @@ from lab.jobs.binding import Binding
 from lab.memory.elements import as_bytes
 from lab.memory.ranges import Ranges
 from lab.records.boxes import size_of
-from lab.records.census import Access, Census
+from lab.records.census import Census, CountedAccess
 
 _SURPRISES = LookupError, ValueError, TypeError, OverflowError  # IR in a form not met before
 _SAYS_DOUBLE = re.compile(r"double|printf")
@@ -37,7 +37,7 @@ def census_of(binding: Binding) -> Census:
         for position in argument.positions
     }
     try:
-        sample = Sample(binding.reading, Launch(*census[4:6], scalars), arrays)
+        sample = Sample(binding.reading, Invocation(*census[4:6], scalars), arrays)
     except _SURPRISES as error:
         return census._replace(doubt=f"its IR has a form that the lab does not know ({error!r})")
     census = census._replace(accesses=tuple(_accesses(binding, binding.reading, sample)))
@@ -100,7 +100,7 @@ def _within_accesses(census: Census, binding: Binding) -> Census:
     )
 
 
-def _accesses(binding: Binding, reading: Reading, sample: Sample) -> Iterator[Access]:
+def _accesses(binding: Binding, reading: Reading, sample: Sample) -> Iterator[CountedAccess]:
     names = {position: each.name for each in binding.arguments for position in each.positions}
     for operation, kept in sample.addresses.items():
         kind = "atomic" if operation.atomic else "write" if operation.writes else "read"
@@ -108,11 +108,11 @@ def _accesses(binding: Binding, reading: Reading, sample: Sample) -> Iterator[Ac
         arrays = {names[i] for i in reading.positions(operation.pointer) if i in names}
         for name in sorted(arrays) if count else ():
             line = reading.quote(operation.instruction)
-            access = Access(name, line, kind, operation.size, count / len(arrays))
+            access = CountedAccess(name, line, kind, operation.size, count / len(arrays))
             yield _with_distances(access, np.array(kept)) if kept else access
 
 
-def _with_distances(access: Access, addresses: NDArray[np.int64]) -> Access:
+def _with_distances(access: CountedAccess, addresses: NDArray[np.int64]) -> CountedAccess:
     """`addresses` are by time, warp and work-item."""
 
     def distances(axis: int) -> NDArray[np.int64]:

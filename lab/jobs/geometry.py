@@ -25,7 +25,7 @@ class Limits(NamedTuple):
     only_cpus: bool
 
 
-class Launch(NamedTuple):
+class NDRange(NamedTuple):
     offset: tuple[int, ...]
     size: tuple[int, ...]
     local: tuple[int, ...]
@@ -57,16 +57,16 @@ class Geometry:
         groups = [-(-size // local) for size, local in sizes]
         return -(-compute_units // (prod(groups) // groups[self.axis])) * self.group_size
 
-    def launches(self, offset: int, size: int) -> list[Launch]:
+    def launches(self, offset: int, size: int) -> list[NDRange]:
         plain = self._launches(offset, size)
         if not self.is_shortened:
             return plain
-        return [Launch(*short) for launch in plain for short in long_ranges.shortened(*launch)]
+        return [NDRange(*short) for launch in plain for short in long_ranges.shortened(*launch)]
 
-    def _launches(self, offset: int, size: int) -> list[Launch]:
+    def _launches(self, offset: int, size: int) -> list[NDRange]:
         """One launch, and more for any remainder where the groups do not divide the range."""
         if len(self.local_size) == 1 and size % self.group_size == 0:  # the usual case, quickly
-            return [Launch((offset,), (size,), self.local_size)]
+            return [NDRange((offset,), (size,), self.local_size)]
         spans = []
         for dimension, local in enumerate(self.local_size):
             is_cut = dimension == self.axis
@@ -76,7 +76,7 @@ class Geometry:
             rest_local = 1 if len(self.local_size) == 1 else rest
             parts = [(first, count - rest, local), (first + count - rest, rest, rest_local)]
             spans.append([part for part in parts if part[1]])
-        return [Launch(*zip(*box, strict=True)) for box in product(*spans)]
+        return [NDRange(*zip(*box, strict=True)) for box in product(*spans)]
 
     def rows_touched(self, argument: ArrayArgument) -> int:
         """How many of an array's rows its declaration lets the whole range touch."""

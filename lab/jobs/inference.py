@@ -6,7 +6,7 @@ from math import gcd, lcm
 from threading import Lock
 
 from lab.compiler.clang import Unreadable
-from lab.compiler.evaluator import Launch
+from lab.compiler.evaluator import Invocation
 from lab.compiler.footprint import Footprint, Layout
 from lab.compiler.reading import Reading
 from lab.compiler.signature import Parameter
@@ -86,7 +86,7 @@ class Inference:
     def _footprints(
         self, geometry: Geometry, scalars: Mapping[int, bytes]
     ) -> Callable[[ArrayArgument], Footprint | None]:
-        launch, solutions = Launch(geometry.global_size, geometry.local_size, scalars), []
+        launch, solutions = Invocation(geometry.global_size, geometry.local_size, scalars), []
         try:
             for reading in self._readings:
                 solutions.append(solution := reading.solve(launch))

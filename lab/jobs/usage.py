@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lab.compiler.atomics import Atomic
-from lab.compiler.footprint import Evidence, Footprint
+from lab.compiler.footprint import Footprint, Reason
 from lab.compiler.patterns import Pattern, reach_of
 from lab.jobs.arguments import ArrayArgument
 from lab.jobs.geometry import Geometry
@@ -32,7 +32,7 @@ class Usage:
     is_sliced: bool
     is_declared: bool = False  # its patterns are
     merge: str | None = None
-    falsehood: Evidence | None = None  # of its declaration
+    falsehood: Reason | None = None  # of its declaration
     may_have_atomics: bool = False  # so two devices' equal values may still be two changes
 
     @property
@@ -134,20 +134,20 @@ def _merge_of(
     return None if argument.array.nbytes % atomics[0].dtype.itemsize else atomics[0].merge
 
 
-def _falsehood(declared: Usage, footprint: Footprint, groups: int) -> Evidence | None:
+def _falsehood(declared: Usage, footprint: Footprint, groups: int) -> Reason | None:
     argument = declared.argument
     size = argument.array.nbytes
     for found, _ in footprint.sure(0, groups):
         if found.touch.writes and not argument.writes:
-            return Evidence("is declared lab.In, but is written", found.line)
+            return Reason("is declared lab.In, but is written", found.line)
         if found.touch.reads and not argument.reads:
-            return Evidence("is declared lab.Out, but is read", found.line)
+            return Reason("is declared lab.Out, but is read", found.line)
     for group in sorted({0, groups // 2, groups - 1}) if argument.rows else ():
         low, high = hull_of([*declared.reads, *declared.writes][0].boxes(group, group + 1))
         for found, certain in footprint.sure(group, group + 1):
             inside = [(max(start, 0), min(end, size)) for start, end in certain.parts]
             if any(start < end and not low <= start < end <= high for start, end in inside):
-                return Evidence("is touched outside its rows= and halo=", found.line)
+                return Reason("is touched outside its rows= and halo=", found.line)
     if argument.reads:
         return None
     written = Ranges()
@@ -157,5 +157,5 @@ def _falsehood(declared: Usage, footprint: Footprint, groups: int) -> Evidence |
     line = None if argument.element.names else footprint.leaves_gaps
     if line or written.gaps(*declared.covered[0]):
         line = line or (footprint.why_whole.line if footprint.writes else "")
-        return Evidence("is declared lab.Out, but is not all written", line)
+        return Reason("is declared lab.Out, but is not all written", line)
     return None

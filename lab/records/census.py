@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Access(NamedTuple):
+class CountedAccess(NamedTuple):
     """One instruction on a global array. Distances are bytes, and None where they are unknown."""
 
     array: str
@@ -31,7 +31,7 @@ class Census(NamedTuple):
     local_size: tuple[int, ...]
     doubles: float = 0  # those of the flops that are in double precision
     widened: tuple[str, ...] = ()  # lines that take a float to a double, and do not say so
-    accesses: tuple[Access, ...] = ()
+    accesses: tuple[CountedAccess, ...] = ()
     is_sampled: bool = False  # the work-items differ, and only some were followed
     doubt: str = ""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from math import ceil, prod
 
-from lab.records.census import NEAR_THE_ROOF, Access, Placed
+from lab.records.census import NEAR_THE_ROOF, CountedAccess, Placed
 from lab.records.finding import Finding, Findings
 from lab.records.units import format_bytes, format_seconds
 
@@ -69,7 +69,7 @@ def _findings(placed: Placed) -> Iterator[tuple[str, float, str]]:
             yield cause, above, text
 
 
-def _strided(placed: Placed, accesses: list[Access]) -> Iterator[str]:
+def _strided(placed: Placed, accesses: list[CountedAccess]) -> Iterator[str]:
     for each in accesses:
         # A core runs one work-item's loop before the next's, so there its own steps count.
         is_served = placed.kind == "cpu" and each.step is not None and each.step < _CACHE_LINE
@@ -85,7 +85,7 @@ def _strided(placed: Placed, accesses: list[Access]) -> Iterator[str]:
             )
 
 
-def _atomics(accesses: list[Access]) -> Iterator[str]:
+def _atomics(accesses: list[CountedAccess]) -> Iterator[str]:
     for each in accesses:
         if each.kind == "atomic" and each.addresses < 1 / _MANY_TIMES:
             yield (
@@ -99,7 +99,7 @@ def _rereads(placed: Placed) -> Iterator[str]:
     # A compiler keeps in a register what a loop reads from one place.
     reads = [each for each in census.accesses if each.kind == "read" and each.step != 0]
 
-    def traffic(each: Access) -> float:
+    def traffic(each: CountedAccess) -> float:
         """A GPU serves neighbours that read one address with one access."""
         return each.times * each.size / (each.sharing if placed.kind == "gpu" else 1)
 

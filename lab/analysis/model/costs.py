@@ -8,7 +8,7 @@ one, and the truth should lie between the simulations that use them.
 import math
 from typing import NamedTuple
 
-from lab.analysis.model.rates import MOST_FIXED, DeviceRates, Rates, Step, Traffic
+from lab.analysis.model.rates import MOST_FIXED, DeviceRates, Rates, StepRates, Traffic
 
 
 class Schedule(NamedTuple):
@@ -39,7 +39,7 @@ class ChunkCosts(NamedTuple):
     download: float
 
 
-class Costs:
+class CostModel:
     def __init__(self, rates: Rates, fit: Fit, schedule: Schedule, hopeful: bool) -> None:
         self._rates, self._new, self._old = rates, schedule, fit.observed
         self._pick, self._fitted_command = min if hopeful else max, fit.command
@@ -90,14 +90,14 @@ class Costs:
         # The time of a merge includes its downloads.
         return {d: self._once(d, Traffic() if merges else w, s) for d, (w, s) in last.items()}
 
-    def before_step(self, step: Step, device: int) -> float:
+    def before_step(self, step: StepRates, device: int) -> float:
         """The seconds for the whole arrays that a chain moves in each step."""
         whole = step.parts[device].whole
         if not self._repeats_copies(step):
             return 0.0
         return self._copy(device, whole, 1, whole.copies, is_merged=bool(step.merge))
 
-    def chunk(self, step: Step, device: int, size: float, work: float) -> ChunkCosts:
+    def chunk(self, step: StepRates, device: int, size: float, work: float) -> ChunkCosts:
         part, own = step.parts[device], self._rates.devices[device]
         commands = launches = 1 if self._loses_partners else part.launches / part.chunks
         growth = work * part.chunks / part.work
@@ -131,7 +131,7 @@ class Costs:
         seconds = self._copy(device, sliced, ratio, sliced.copies)
         return seconds + self._copy(device, whole, 1, whole.copies)
 
-    def _repeats_copies(self, step: Step) -> bool:
+    def _repeats_copies(self, step: StepRates) -> bool:
         """A chain that keeps its data on the devices copies only what another device needs."""
         if self._new.how in (None, "roundtrip"):
             return True

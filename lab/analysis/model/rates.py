@@ -51,7 +51,7 @@ class Part(NamedTuple):
     whole: Traffic  # of the other arrays, where a chain moves them again in each step
 
 
-class Step(NamedTuple):
+class StepRates(NamedTuple):
     """A job, or the mean of a chain's repetitions of one."""
 
     parts: dict[int, Part]
@@ -81,7 +81,7 @@ class DeviceRates(NamedTuple):
 
 
 class Rates(NamedTuple):
-    steps: list[Step]
+    steps: list[StepRates]
     repetitions: int
     devices: dict[int, DeviceRates]
     lead: float  # the host's seconds before the first enqueue
@@ -175,7 +175,7 @@ def _step(
     chunks: pd.DataFrame,
     commands: pd.DataFrame,
     merge: float,
-) -> Step:
+) -> StepRates:
     repetitions, kernels = chunks.repetition.nunique(), commands[commands.kind == "kernel"]
     total = chunks["size"].sum() / repetitions
     seconds = kernels.seconds.groupby(kernels.chunk).sum().reindex(chunks.index, fill_value=0)
@@ -217,7 +217,7 @@ def _step(
     groups = sum(prod(size) / prod(local) * count for (size, local), count in sizes) / repetitions
     local = max((max(local) for local in kernels.local_size.dropna().unique()), default=1)
     is_list = trace.work.kind == "list"
-    return Step(
+    return StepRates(
         parts,
         list(map(Piece, latest.device, latest.offset / total, latest["size"])),
         np.append(0, along["size"].cumsum()),

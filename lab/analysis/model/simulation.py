@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lab.analysis.model.costs import Costs, Fit, Schedule
-from lab.analysis.model.rates import Piece, Rates, Step
+from lab.analysis.model.costs import CostModel, Fit, Schedule
+from lab.analysis.model.rates import Piece, Rates, StepRates
 
 _MOST_CHUNKS = 128  # more are simulated in bundles
 _MOST_REPETITIONS = 3  # later ones are like the last of these
@@ -23,7 +23,7 @@ class Simulation:
 
     def __init__(self, rates: Rates, fit: Fit, schedule: Schedule, hopeful: bool) -> None:
         self._rates, self._schedule = rates, schedule
-        self._costs = costs = Costs(rates, fit, schedule, hopeful)
+        self._costs = costs = CostModel(rates, fit, schedule, hopeful)
         self._depth = schedule.depth or (math.inf if schedule.is_replayed else _USUAL_DEPTH)
         first, last = costs.before_steps(), costs.after_steps()
         self._host = 0.0
@@ -39,7 +39,7 @@ class Simulation:
         ended += left * max(ended - ended_before, self._host - host_before)
         self.seconds = (costs.ends + ended + max(last.values())) * fit.scale
 
-    def _step(self, step: Step, ready: float, is_counted: bool) -> float:
+    def _step(self, step: StepRates, ready: float, is_counted: bool) -> float:
         """Returns when it ends. The step before it ended at `ready`."""
         costs, depth, ended = self._costs, self._depth, ready
         if self._schedule.how in ("wait", "roundtrip") or not self._schedule.is_replayed:
@@ -71,7 +71,7 @@ class Simulation:
         return ended
 
     def _bundles(
-        self, step: Step, flying: Mapping[int, deque[float]]
+        self, step: StepRates, flying: Mapping[int, deque[float]]
     ) -> Iterator[tuple[Piece, float]]:
         """The pieces of the range in their order, each with how many chunks it stands for."""
         shares, chunks = self._schedule.shares, min(self._schedule.chunks or 0, step.most_chunks)

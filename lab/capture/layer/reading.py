@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lab.capture.contents import HostData
-from lab.capture.journal import IMAGE, SAMPLER, SVM, UNSET, Journal, Region, Taken
+from lab.capture.journal import IMAGE, SAMPLER, SVM, UNSET, BufferRange, Journal, Taken
 from lab.capture.log import BLOCKED_SECONDS, Label, Lane, Log, failed
 from lab.capture.programs import Built, Unit
 from lab.devices.discovery import Device, driver_of, kind_of
@@ -119,8 +119,8 @@ class _Process:
         log.phase(label._replace(lane=self._thread(note["thread"])), *times)
 
     def _step(self, journal: Journal, note: dict[str, Any]) -> None:
-        def region(address: int, *rest: int) -> Region:
-            return Region((self._number, address), *rest)
+        def region(address: int, *rest: int) -> BufferRange:
+            return BufferRange((self._number, address), *rest)
 
         def taken(view: dict[str, Any]) -> Taken:
             if (offset := view["snapshot"]) and offset not in self._snapshots:

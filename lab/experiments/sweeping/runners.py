@@ -21,7 +21,7 @@ from lab.records.points import Point
 _FIRST_PROCESS = os.getpid()
 
 
-class Task(NamedTuple):
+class SweepInput(NamedTuple):
     job: Maker
     wanted: Sequence[Setting]
     points: Sequence[Point]  # one for each of those, to be filled in
@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
 
 class Here:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SweepInput) -> None:
         self._task, self._bench = task, _bench_for(task)
 
     def measure(self, indices: Sequence[int], effort: Effort, together: bool) -> Iterator[Point]:
@@ -44,7 +44,7 @@ class Here:
 
 
 class Elsewhere:
-    def __init__(self, task: Task, executor: Any) -> None:
+    def __init__(self, task: SweepInput, executor: Any) -> None:
         self._task, self._job = task, shipped(task.job)
         self._executor = executor.get_executor() if hasattr(executor, "get_executor") else executor
 
@@ -79,14 +79,14 @@ class Elsewhere:
             point.trace = self._task.known[point.key].trace
 
 
-def _bench_for(task: Task) -> Bench | IsolatedBench:
+def _bench_for(task: SweepInput) -> Bench | IsolatedBench:
     # A driver's threads do not survive a fork, so a forked worker needs a child of its own.
     if task.timeout or os.getpid() != _FIRST_PROCESS:
         return IsolatedBench(task.job, task.wanted, task.rules, task.timeout)
     return Bench(task.job, task.wanted, task.rules)
 
 
-def _remember(task: Task, indices: Sequence[int]) -> None:
+def _remember(task: SweepInput, indices: Sequence[int]) -> None:
     points = (task.points[index] for index in indices)
     task.known.update({each.key: each for each in points if each.status == "ok" and each.samples})
 
@@ -95,7 +95,7 @@ def _measured(job: bytes, known: bytes, rest: bytes, _unique: bytes) -> list[Poi
     """`_unique` keeps dask from answering with the result of an equal call."""
     wanted, rules, timeout, effort = pickle.loads(rest)
     points = [Point(setting.labels) for setting in wanted]
-    task = Task(pickle.loads(job), wanted, points, pickle.loads(known), rules, timeout)
+    task = SweepInput(pickle.loads(job), wanted, points, pickle.loads(known), rules, timeout)
     with closing(Here(task)) as runner:
         for _ in runner.measure(range(len(points)), effort, together=True):
             pass

@@ -26,7 +26,7 @@ from lab.experiments.sweeping.grid import (
     settings,
 )
 from lab.experiments.sweeping.rounds import Effort
-from lab.experiments.sweeping.runners import Elsewhere, Here, Task
+from lab.experiments.sweeping.runners import Elsewhere, Here, SweepInput
 from lab.experiments.sweeping.search import Search, searched
 from lab.experiments.sweeping.variants import edited, refuse_idle_macros
 from lab.experiments.verifying.mismatch import Tolerance
@@ -91,7 +91,10 @@ def sweep(
 
     points = [Point(setting.labels, order=order) for order, setting in enumerate(wanted)]
     known = {point.key: point for point in stored if point.status == "ok" and point.samples}
-    task, effort = Task(job, wanted, points, known, rules, timeout), Effort(repeats, budget, seed)
+    task, effort = (
+        SweepInput(job, wanted, points, known, rules, timeout),
+        Effort(repeats, budget, seed),
+    )
     count = min(trials or len(points), len(points))
 
     def changes() -> Generator[Point, None, None]:
