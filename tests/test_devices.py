@@ -63,6 +63,12 @@ def test_an_impossible_cut_gives_the_limit(selector):
         lab.devices(selector)
 
 
+def with_only_the_drivers_in(folder):
+    environment = os.environ | {"OCL_ICD_VENDORS": str(folder)}
+    environment.pop("OCL_ICD_FILENAMES", None)  # another way to name a driver
+    return environment
+
+
 def test_without_a_driver_recordings_work_and_runs_say_what_to_install(tmp_path):
     script = """
 import lab
@@ -70,7 +76,7 @@ assert len(lab.devices()) == 0
 assert lab.recording("naive").figure()
 lab.run(lab.workload("fill", 10))
 """
-    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}
+    environment = with_only_the_drivers_in(tmp_path)
     child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert b"LabError: No OpenCL device was found. Install" in child.stderr
 
@@ -86,7 +92,7 @@ assert not {"matplotlib", "IPython", "ipywidgets"} & set(sys.modules)
 
 def test_the_command_names_a_driver_that_does_not_load(tmp_path):
     (tmp_path / "gone.icd").write_text("libgone.so.1\n")
-    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}
+    environment = with_only_the_drivers_in(tmp_path)
     child = subprocess.run(
         [sys.executable, "-m", "lab", "devices"], env=environment, capture_output=True
     )

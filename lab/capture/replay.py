@@ -26,9 +26,8 @@ from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View
 from lab.records.units import Bytes
 
 _LONG_CHAIN = 64  # steps; a loop of more is quicker to prepare and to balance as repetitions
-_C_TYPES = {
-    code: name for name, code in SCALARS.items() if name != "half"
-}  # half needs an extension
+# half is left out because it needs an extension.
+_C_TYPES = {code: name for name, code in SCALARS.items() if name != "half"}
 
 
 class Replay:

@@ -233,10 +233,9 @@ class Evaluator:
             return None
         if not 0 <= (d := dimension.constant) < 3:
             return None
-        symbols = self.ids[d], *self.group_and_local(d, local[d])
-        if symbol := dict(zip(("global_id", "group_id", "local_id"), symbols, strict=True)).get(
-            what
-        ):
+        group, within = self.group_and_local(d, local[d])
+        symbols = {"global_id": self.ids[d], "group_id": group, "local_id": within}
+        if symbol := symbols.get(what):
             return Form.of(symbol) if symbol.high else Form()
         numbers = {"global_size": sizes[d], "num_groups": sizes[d] // local[d], "global_offset": 0}
         numbers |= dict.fromkeys(["local_size", "enqueued_local_size"], local[d])

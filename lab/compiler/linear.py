@@ -60,8 +60,9 @@ class Form:
         return self + -other
 
     def __eq__(self, other: object) -> bool:
-        is_form = isinstance(other, Form)
-        return is_form and (self.constant, self.terms) == (other.constant, other.terms)  # type: ignore[attr-defined]
+        if not isinstance(other, Form):
+            return False
+        return self.constant == other.constant and self.terms == other.terms
 
     def __hash__(self) -> int:
         return hash((self.constant, frozenset(self.terms.items())))

@@ -309,9 +309,8 @@ class Executor:
         self._unread.append(log)
         self._unread_events += len(numbers)
         while self._unread_events > _MOST_EVENTS:
-            self._unread_events -= len((oldest := self._unread.popleft()).repetitions) * len(
-                oldest.owners
-            )
+            oldest = self._unread.popleft()
+            self._unread_events -= len(oldest.repetitions) * len(oldest.owners)
             oldest.resolve()
 
     def _failure(self, submitted: Submitted, error: Exception) -> RunError:

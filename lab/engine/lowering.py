@@ -178,9 +178,8 @@ class Launch:
         undo, (lane, queue) = builder.written(results), builder.queue_for(index, "kernels")
         label = Label(index, "parent" if binding.has_children else "kernel", binding.name, 0, queue)
         for origin, sizes, local in binding.geometry.launches(offset, size):
-            if (
-                shape := (lane.worker, local, any(origin), max(sizes) < 2**16)
-            ) not in binding.launched:
+            shape = (lane.worker, local, any(origin), max(sizes) < 2**16)
+            if shape not in binding.launched:
                 binding.launched.add(shape)
                 builder.may_compile = True
             range_ = sizes, local, origin if any(origin) else None

@@ -120,10 +120,8 @@ class Scheduler:
         if size == 0:
             self._active.remove(device)
             return None
-        size, placement = (
-            min(math.ceil(size / group) * group, total - offset),
-            self._execution.placement,
-        )
+        size = min(math.ceil(size / group) * group, total - offset)
+        placement = self._execution.placement
         windows = placement.windows.get(placement.workers[device].owner)
         return offset, windows.most_items(task, offset, size) if windows and task else size
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -97,6 +97,24 @@ class DeviceRecord:
     routes: dict[str, str] = field(default_factory=dict)  # how each array travelled
     limits: dict[str, float] = field(default_factory=dict)  # as `lab.probe` measured them
     compute_units: int = 0  # 0 if it is not known
+
+
+class _Hardware(Protocol):
+    """What a device and its record have in common."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def driver(self) -> str: ...
+    @property
+    def compute_units(self) -> int: ...
+
+
+def model_of(device: _Hardware) -> str:
+    """Devices of one model are taken to be equally fast."""
+    return f"{device.name} {device.kind} {device.driver} {device.compute_units}"
 
 
 @dataclass(frozen=True)

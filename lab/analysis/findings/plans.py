@@ -10,9 +10,9 @@ from typing import NamedTuple
 from lab.analysis.findings.evidence import Evidence, seconds_of
 from lab.analysis.findings.transfers import traffic
 from lab.analysis.model.model import CHUNK_COUNTS, Fix, Model
-from lab.analysis.model.rates import HOOKS, MOVES, SLOW_ROUTES, model_of
+from lab.analysis.model.rates import HOOKS, MOVES, SLOW_ROUTES
 from lab.records.plan import CHOICES
-from lab.records.trace import Trace
+from lab.records.trace import Trace, model_of
 from lab.records.units import format_seconds
 
 _TO_AUTO: Fix = {"policy": "auto", "share": None, "chunks": None}

@@ -8,9 +8,8 @@ import pandas as pd
 
 from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence, Proposal, seconds_of
 from lab.analysis.model.graph import Edit
-from lab.analysis.model.rates import model_of
 from lab.analysis.periods import Periods
-from lab.records.trace import NO_CHUNK
+from lab.records.trace import NO_CHUNK, model_of
 from lab.records.units import format_seconds
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from lab.analysis.model.costs import Fit, Schedule
 from lab.analysis.model.graph import Edit, Graph
-from lab.analysis.model.rates import HOOKS, Rates, model_of, rates_of
+from lab.analysis.model.rates import HOOKS, Rates, rates_of
 from lab.analysis.model.simulation import Simulation, fitted
 from lab.analysis.periods import Periods
 from lab.records.plan import Plan
-from lab.records.trace import Trace
+from lab.records.trace import Trace, model_of
 
 Fix = dict[str, Any]
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from lab.analysis.model.graph import Graph
 from lab.analysis.periods import Periods, Times
-from lab.records.trace import HOST, NO_CHUNK, Chunk, DeviceRecord, Trace
+from lab.records.trace import HOST, NO_CHUNK, Chunk, DeviceRecord, Trace, model_of
 
 MOVES = ("upload", "download")
 SLOW_ROUTES = ("copy", "staged")
@@ -226,11 +226,6 @@ def _step(
         max(round(total if is_list else min(groups or total, total / local)), len(latest)),
         merge,
     )
-
-
-def model_of(record: DeviceRecord) -> str:
-    """Devices of one model are taken to be equally fast."""
-    return f"{record.name} {record.kind} {record.driver} {record.compute_units}"
 
 
 def _traffic(moves: pd.DataFrame, repetitions: int = 1) -> Traffic:

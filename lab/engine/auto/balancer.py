@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from lab.devices.discovery import Devices
 from lab.engine.auto import history
 from lab.engine.auto.costs import SHORTEST_SECONDS
-from lab.engine.auto.device_sets import LEAST_SHARE, DeviceSet, DeviceSets, model_of, slowdown
+from lab.engine.auto.device_sets import LEAST_SHARE, DeviceSet, DeviceSets, slowdown
 from lab.engine.placement import Placement
 from lab.jobs.work import Chain
-from lab.records.trace import Chunk
+from lab.records.trace import Chunk, model_of
 
 Shares = tuple[tuple[float, ...], ...]  # for each job, one for each device
 Array = NDArray[Any]

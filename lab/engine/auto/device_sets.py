@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import median
 
-from lab.devices.discovery import Device, Devices
+from lab.devices.discovery import Devices
+from lab.records.trace import model_of
 from lab.records.units import format_seconds
 
 DeviceSet = tuple[int, ...]
@@ -21,11 +22,6 @@ _TIME_SLICE_SECONDS = 3e-3  # any one run may lose this much to another program
 # Beside others, a device may look this much slower than it is alone. More if memory is the limit.
 _SLOWDOWN, _SLOWDOWN_IF_STREAMING = 1.3, 2.2
 _STREAMING_BYTES_A_SECOND = 10e9
-
-
-def model_of(device: Device) -> object:
-    """Devices of one model are taken to be equally fast."""
-    return device.name, device.driver, device.compute_units
 
 
 def is_streaming(data_bytes: int, seconds: float) -> bool:

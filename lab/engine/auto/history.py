@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from lab.devices.discovery import Device, Devices
 from lab.engine.auto.costs import SHORTEST_SECONDS
-from lab.engine.auto.device_sets import LEAST_SHARE, model_of
+from lab.engine.auto.device_sets import LEAST_SHARE
 from lab.jobs.job import Job
-from lab.records.trace import Chunk
+from lab.records.trace import Chunk, model_of
 
 _MOST_KERNELS = 256
 _BUILD_SECONDS = 0.3  # about what a CPU's driver takes to compile a kernel and launch it once
