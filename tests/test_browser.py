@@ -260,8 +260,8 @@ def test_each_control_and_button_of_the_dashboard(page):
     view.get_by_role("tab", name="Breakdown").click()
     settled(view)
     if path := os.environ.get("SCREENSHOT"):
-        page.mouse.move(*point(view, 0.3, 1))
-        view.locator(".lab-dashboard").screenshot(path=path)
+        margin = ".lab-dashboard { padding: 12px }"
+        view.locator(".lab-dashboard").screenshot(path=path, style=margin)
     button(view, "Unpin").click()
     expect(view.locator("canvas")).to_have_count(1)
 
