@@ -199,6 +199,27 @@ def test_a_file_that_is_no_notebook_is_named(report, text):
     assert "Cannot read the notebook" in report()
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ('"cell_type": "code"', '"cell_type": "CODE"', "invalid at cells/0"),
+        ('"parameters"', '"parameters", "parameters"', "invalid at cells/0/metadata/tags"),
+        ('"nbformat": 4', '"nbformat": 4.0', "version is not a whole number"),
+    ],
+)
+def test_an_invalid_notebook_is_refused_before_it_runs(report, right, wrong, message):
+    path = Path("my lab.ipynb")
+    path.write_text(path.read_text().replace(right, wrong))
+    assert message in report()
+    assert not list(Path().glob("*/*.ipynb"))
+
+
+def test_a_notebook_may_lack_what_the_run_fills_in(report):
+    path = Path("my lab.ipynb")
+    path.write_text(path.read_text().replace('"execution_count": null,', ""))
+    assert Notebook(path, None).parameters == ["n", "fault"]
+
+
 def test_open_copies_the_notebooks_and_never_over_an_edited_one(tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(subprocess, "call", lambda command: started.append(command) or 0)

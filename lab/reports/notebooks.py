@@ -37,10 +37,7 @@ class Notebook:
 
     def __init__(self, path: Path, kernel: str | None) -> None:
         self.path = path
-        try:
-            self._document = nbformat.reads(read_text(path), as_version=4)
-        except (AttributeError, TypeError, ValueError, nbformat.ValidationError) as error:
-            raise LabError(f"Cannot read the notebook {path}: {error}") from error
+        self._document = _read(path)
         kernels = KernelSpecManager().get_all_specs()
         kernel = kernel or self._document.metadata.get("kernelspec", {}).get("name")
         if kernel not in kernels:
@@ -52,6 +49,7 @@ class Notebook:
             raise LabError(f"Cannot run {path}. {fault}. Give --kernel one of {listed(kernels)}.")
         known = {key: kernels[kernel]["spec"][key] for key in ("display_name", "language")}
         self._document.metadata["kernelspec"] = nbformat.from_dict({"name": kernel, **known})
+        _check_schema(self._document, path)
         with TemporaryDirectory() as folder:
             self.parameters = list(papermill.inspect_notebook(self._copy_in(Path(folder))))
 
@@ -88,6 +86,29 @@ class Notebook:
         except RuntimeError as error:  # nbclient's word for a dead kernel is one of these
             return "crashed", str(error)
         return "ok", ""
+
+
+def _read(path: Path) -> Any:
+    try:
+        return nbformat.reads(read_text(path), as_version=4)
+    except AssertionError as error:  # all that nbformat says of a version such as 4.0
+        raise LabError(
+            f"Cannot read the notebook {path}: its format's version is not a whole number."
+        ) from error
+    except (AttributeError, TypeError, ValueError, nbformat.ValidationError) as error:
+        raise LabError(f"Cannot read the notebook {path}: {error}") from error
+
+
+def _check_schema(notebook: Any, path: Path) -> None:
+    """papermill runs an invalid notebook, but no page could be made of it afterwards."""
+    for cell in notebook.cells:
+        if cell.get("cell_type") == "code":
+            cell.update(outputs=[], execution_count=None)  # the run replaces both
+    try:
+        nbformat.validate(notebook, relax_add_props=True)
+    except nbformat.ValidationError as error:
+        place = "/".join(map(str, error.absolute_path)) or "its top level"
+        raise LabError(f"The notebook {path} is invalid at {place}: {error.message}") from error
 
 
 def hidden_errors(notebook: Any) -> list[str]:
