@@ -6,8 +6,9 @@ from time import perf_counter
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
-from jobs import add_job, spin_job
+from jobs import add_job, job_of, spin_job
 
 import lab
 from lab.engine.auto.balancer import Balancer
@@ -265,3 +266,19 @@ def test_a_wait_for_the_host_does_not_pass_for_a_costly_part_of_the_range():
     costs = Costs(Profile.even(TOTAL), {}).updated([probe, rest])
     assert costs.profile.work_in(probe) < 1e-3
     assert costs.devices[0].alone == pytest.approx(4e-3)
+
+
+@pytest.mark.alone
+def test_a_job_whose_data_has_made_it_slow_is_cut_anew():
+    source = """kernel void k(global uint *out, global const uint *steps) {
+        uint x = get_global_id(0);
+        for (uint k = 0; k < *steps; k++) x = (x ^ (x >> 7)) * 2654435761u + k;
+        out[get_global_id(0)] = x;
+    }"""
+    steps = np.ones(1, np.uint32)
+    job = job_of(source, 2**14, [np.zeros(2**14, np.uint32), steps])
+    quick = settled(job, devices="cpu")[-1]
+    assert len(quick.chunks) == 1
+    while lab.run(job, devices="cpu").wall < 0.3:
+        steps *= 4
+    assert len([lab.run(job, devices="cpu") for _ in range(3)][-1].chunks) > 1

@@ -331,3 +331,9 @@ def test_a_clang_that_is_missing_is_named(monkeypatch):
     monkeypatch.setenv("SPLITLAB_CLANG", "no-such-clang")
     with pytest.raises(lab.LabError, match=r"no-such-clang.*SPLITLAB_CLANG"):
         lab.run(job_of(kernel("out[i] = 20261227;"), N, [*arrays(), 0]))
+
+
+def test_another_local_size_touches_other_elements():
+    source = kernel("if (me == 0) out[group] = in[i] + 1;")
+    for local in (64, 4, 16):
+        agrees(source, (N,), (local,), [*arrays(), N], **HALVES)

@@ -13,7 +13,10 @@ from lab.records.boxes import spans_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
 N, ARRAYS = 600, 10
-WRITING = "#define AT(x, index) x[index] = 1\n"
+ACCESSES = {
+    "writes": "#define AT(x, index) x[index] = 1\n",
+    "reads": "#define AT(x, index) { volatile int seen = x[index]; }\n",
+}
 # Each group has a row, whose last element says that it went outside the array.
 RECORDING = """
 #define AT(x, index) { long at = index; x[get_group_id(AXIS) * (N + 1) + (at < 0 || at >= N ? N : at)] = 1; }
@@ -28,7 +31,7 @@ def elements(boxes):
     return inside
 
 
-def check(seed):
+def check(seed, kind):
     """Returns how many arrays were found to be sliced, and how many to have a certain access."""
     random = Random(seed)
     size, local = random.choice(RANGES)
@@ -43,7 +46,7 @@ def check(seed):
     records = plain_launch(RECORDING + body, size, local, rows + rest, device)
 
     arrays = list(np.zeros((ARRAYS, N), np.int32))
-    job = lab.Job(lab.Kernel(WRITING + body), size, arrays + rest, local, axis)
+    job = lab.Job(lab.Kernel(ACCESSES[kind] + body), size, arrays + rest, local, axis)
     binding = prepare(job, lab.Plan(devices=device))
     assert not binding.unreadable
     sliced = certain = 0
@@ -51,7 +54,8 @@ def check(seed):
         hit, footprint = record[:, :N] > 0, usage.footprint
         for first, end in [(0, groups), (1, groups - 1), *((g, g + 1) for g in range(groups))]:
             real = hit[first:end].any(axis=0)
-            may = elements(box for each in footprint.writes for box in each.boxes(first, end))
+            patterns = getattr(footprint, kind)
+            may = elements(box for each in patterns for box in each.boxes(first, end))
             must = elements(part for _, sure in footprint.sure(first, end) for part in sure.parts)
             assert not (real & ~may).any(), f"groups {first} to {end} touch more: {line}"
             assert not (must & ~real).any(), f"groups {first} to {end} touch less: {line}"
@@ -67,8 +71,9 @@ def check(seed):
     return sliced, certain
 
 
-@pytest.mark.parametrize("first_seed", [0, 15])
-def test_every_access_lies_in_its_inferred_range_and_every_certain_one_happens(first_seed):
-    sliced, certain = np.sum([check(seed) for seed in range(first_seed, first_seed + 15)], axis=0)
+@pytest.mark.parametrize(("first_seed", "kind"), [(0, "writes"), (15, "writes"), (30, "reads")])
+def test_every_access_lies_in_its_inferred_range_and_every_certain_one_happens(first_seed, kind):
+    seeds = range(first_seed, first_seed + 15)
+    sliced, certain = np.sum([check(seed, kind) for seed in seeds], axis=0)
     assert sliced >= 5  # or "anywhere" would pass
     assert certain >= 30
