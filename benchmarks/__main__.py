@@ -19,12 +19,13 @@ from benchmarks import (
     plain,
     soak,
     solvers,
+    strangers,
     tracing,
     tuning,
     workloads,
 )
 from benchmarks.report import Report
-from lab.experiments.workloads import WORKLOADS
+from lab.workloads import WORKLOADS
 
 _ONLY_BY_NAME = ("soak-short", "tuning", "libraries", "report")
 
@@ -36,7 +37,10 @@ def main(
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     device: Annotated[
         str | None,
-        typer.Option(help="For workloads, chains, findings, tuning, capture, layer: only this."),
+        typer.Option(help="For workloads, chains, findings, tuning, capture, layer, lives."),
+    ] = None,
+    cases: Annotated[
+        Path | None, typer.Option(help="For lives: a Python file of other kernels to use.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the random plans of findings.")] = 2,
     cache: Annotated[
@@ -55,6 +59,7 @@ def main(
         if any(each.max_device_events for each in lab.devices()):
             chains.record(record)
         return
+    one = "gpu" if any(each.kind == "gpu" for each in lab.devices()) else "cpu"
     known = {
         "add": lambda: main_job.add(report),
         "workloads": lambda: workloads.every_workload(report, names, device),
@@ -63,6 +68,11 @@ def main(
         "tiny": lambda: overhead.tiny(report),
         "chunk": lambda: overhead.one_more_chunk(report),
         "first": lambda: first_runs.first_runs(report),
+        "new": lambda: first_runs.new_jobs(report, one),
+        "script": lambda: first_runs.script(report, one),
+        "lives": lambda: strangers.lives(
+            report, strangers.cases_of(cases, workload), one, device or "all", 1 if cases else 3
+        ),
         "scaling": lambda: overhead.scaling(report),
         "findings": lambda: advice.random_plans(report, device or "pair", seed),
         "capture": lambda: tracing.tracing(report, device or "all"),
@@ -80,7 +90,7 @@ def main(
         "soak-short": lambda: soak.soak(report, 1000),
         "million": lambda: tracing.million(report),
     }
-    if not any(device.kind == "gpu" for device in lab.devices()):
+    if one != "gpu":
         del known["add"], known["chunk"], known["first"]
     if unknown := set(sections or ()) - set(known):
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(known)}.")

@@ -12,11 +12,11 @@ import pandas as pd
 
 import lab
 from benchmarks.report import Report
-from lab.engine.execute import plan_for
+from lab.engine.run import plan_for
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
-from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.jobs.work import Work, written_in
+from lab.workloads import CHAINS, WORKLOADS
 
 Keywords = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from benchmarks.handwritten import Call, Host, is_array
 from benchmarks.race import Contestant, KnownAnswer, Track, fastest
 from lab.devices.discovery import Device
 from lab.devices.parts import leaving_cores_for
-from lab.engine.execute import plan_for
+from lab.engine.run import plan_for
 from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, afresh
 

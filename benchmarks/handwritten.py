@@ -5,6 +5,7 @@ beforehand is, so a timed call does nothing but enqueue and wait.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, product
 from typing import Any
 
@@ -177,6 +178,49 @@ class Host:
             self.down.finish()
 
         return call
+
+    def staged(self, threads: int, items: int) -> Call:
+        """Threads pass pageable arrays through pinned blocks, for a job with rows=1 throughout."""
+        memories, pool, total = (
+            self._memories(),
+            ThreadPoolExecutor(threads),
+            self.job.global_size[0],
+        )
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+
+        def pinned(dtype: np.dtype) -> np.ndarray:
+            memory = cl.Buffer(self.context, FLAGS.ALLOC_HOST_PTR, items * dtype.itemsize)
+            return cl.enqueue_map_buffer(self.up, memory, access, 0, items, dtype)[0]
+
+        kits = [
+            (
+                cl.CommandQueue(self.context),
+                self.kernel(memories),
+                {place: pinned(arg.array.dtype) for place, arg in self.arrays.items()},
+            )
+            for _ in range(threads)
+        ]
+
+        def work(number: int) -> None:
+            queue, kernel, blocks = kits[number]
+            for first in range(number * items, total, threads * items):
+                size, events = min(items, total - first), []
+                for place, arg in self.arrays.items():
+                    if arg.reads:
+                        block, at = blocks[place][:size], first * arg.array.itemsize
+                        block[:] = arg.array[first : first + size]
+                        ends = memories[place], block
+                        events.append(
+                            cl.enqueue_copy(queue, *ends, dst_offset=at, is_blocking=False)
+                        )
+                cl.enqueue_nd_range_kernel(queue, kernel, (size,), None, (first,))
+                for place, arg in self.arrays.items():
+                    if arg.writes:
+                        block, at = blocks[place][:size], first * arg.array.itemsize
+                        cl.enqueue_copy(queue, block, memories[place], src_offset=at)
+                        arg.array[first : first + size] = block
+
+        return lambda: list(pool.map(work, range(threads)))
 
     def duplex_floor(self) -> Call:
         """All of the pinned copies at once, in both directions, with nothing to wait for."""

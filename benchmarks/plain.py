@@ -12,12 +12,12 @@ import lab
 from benchmarks.contestants import first_run, warm
 from benchmarks.race import KnownAnswer, Track, race
 from benchmarks.report import Report
-from lab.engine.execute import prepare
+from lab.engine.run import prepare
 from lab.engine.task import Task
-from lab.experiments.workloads import CHAINS, WORKLOADS
 from lab.jobs.job import data_of
 from lab.jobs.work import jobs_of
 from lab.memory.store import Store
+from lab.workloads import CHAINS, WORKLOADS
 
 _ON_A_GPU = {  # each takes 10 to 50 ms there
     "vector_add": "96Mi", "fill": "192Mi", "triad": "96Mi", "mandelbrot": "16Mi", "nbody": "128Ki",
@@ -109,7 +109,7 @@ def _one_more_chunk(report: Report, name: str) -> None:
 
     binding = prepare(job, lab.Plan(devices=device))
     task = Task(binding, [Store(each.array, each.name, True) for each in binding.arguments])
-    size = max(task.total // many // task.group_size, 1) * task.group_size
+    size = max(task.total // many // task.unit, 1) * task.unit
 
     def work_out() -> None:
         for offset in range(0, many * size, size):

@@ -135,6 +135,11 @@ def race(
     return timings
 
 
+def timed(call: Call, track: Track) -> float:
+    """The seconds of one call, whose result is checked."""
+    return race({"A run": Contestant(call, track)}, rounds=1)["A run"].seconds[0]
+
+
 def _trial(call: Call, beat: float = np.inf) -> float:
     """A quick time, for a search. What is far behind the time to `beat` gets no more tries."""
     call()

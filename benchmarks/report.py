@@ -16,7 +16,7 @@ _TESTS = {"≤": operator.le, "≥": operator.ge, "<": operator.lt, ">": operato
 
 class Report:
     def __init__(self) -> None:
-        self._console = Console(markup=False, width=140)
+        self._console = Console(markup=False, width=160, soft_wrap=True)
         self._targets = _table("what", "target", "measured", "")
 
     def say(self, text: object) -> None:

@@ -13,7 +13,7 @@ from benchmarks.race import Track, race
 from benchmarks.report import Report
 from lab.devices.discovery import Device
 from lab.experiments.warmup import warm_run
-from lab.experiments.workloads import WORKLOADS
+from lab.workloads import WORKLOADS
 
 _LEAST_SECONDS = 0.020
 _HOPELESS_SECONDS = 2.0

@@ -1,41 +1,42 @@
 """Splitlab: run any OpenCL kernel across a machine's devices, and see where the time went."""
 
 import sys
-from typing import TYPE_CHECKING, Unpack, overload
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from lab.compiler.kernel import Kernel
 from lab.devices.discovery import Device
 from lab.devices.selectors import devices
-from lab.engine.policies import State
-from lab.experiments.advise import advise
-from lab.experiments.compare import Comparison, compare
-from lab.experiments.keeping import keep
-from lab.experiments.probe import probe
-from lab.experiments.roofline import Roofline, roofline
-from lab.experiments.sweeping.grid import Grid, Maker
-from lab.experiments.sweeping.sweep import sweep
-from lab.experiments.verifying.verify import verify
-from lab.experiments.workloads import workload
 from lab.jobs.job import In, InOut, Job, Out
 from lab.jobs.work import STEP, Chain, Step, Until
-from lab.magic import register as load_ipython_extension
 from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
-from lab.records.finding import Finding
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Chunk
 from lab.records.units import format_seconds, format_size, parse_size
 from lab.results.buffer import Buffer
-from lab.results.capture import Capture, capture, span
-from lab.results.diff import diff
-from lab.results.loading import load
 from lab.results.run import Run, run
-from lab.results.speedup import speedup
-from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, recording
+from lab.scheduling.scheduler import State
 
 if TYPE_CHECKING:
+    from lab.experiments.advise import advise
+    from lab.experiments.compare import Comparison, compare
+    from lab.experiments.keeping import keep
+    from lab.experiments.probe import probe
+    from lab.experiments.roofline import Roofline, roofline
+    from lab.experiments.sweeping.grid import Grid, Maker
+    from lab.experiments.sweeping.sweep import sweep
+    from lab.experiments.verifying.verify import verify
+    from lab.magic import load_ipython_extension
+    from lab.records.finding import Finding
+    from lab.results.capture import Capture, capture, span
+    from lab.results.diff import diff
+    from lab.results.loading import load
+    from lab.results.speedup import speedup
+    from lab.results.sweep import Sweep
     from lab.widgets.explorer import Explorer
     from lab.widgets.views import GanttView, SweepView
+    from lab.workloads import workload
 
 __all__ = [
     "STEP",
@@ -88,28 +89,65 @@ __all__ = [
     "workload",
 ]
 
+# These load pandas, which takes longer than a script's whole run, so they wait for their first use.
+_LATER = {
+    "experiments.advise": ["advise"],
+    "experiments.compare": ["Comparison", "compare"],
+    "experiments.keeping": ["keep"],
+    "experiments.probe": ["probe"],
+    "experiments.roofline": ["Roofline", "roofline"],
+    "experiments.sweeping.sweep": ["sweep"],
+    "experiments.verifying.verify": ["verify"],
+    "magic": ["load_ipython_extension"],
+    "records.finding": ["Finding"],
+    "results.capture": ["Capture", "capture", "span"],
+    "results.diff": ["diff"],
+    "results.loading": ["load"],
+    "results.speedup": ["speedup"],
+    "results.sweep": ["Sweep"],
+    "workloads": ["workload"],
+}
+import_module("lab.capture")  # now, or loading the package later would hide the function
+del globals()["capture"]
+
+
+def _load(name: str) -> Any:
+    for module, names in _LATER.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"lab.{module}"), name))
+    raise AttributeError(f"module 'lab' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # which would then take any name for an attribute
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
 if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
-    load_ipython_extension(_shell)
+    _load("load_ipython_extension")(_shell)
 
 
 @overload
-def explore(job: Sweep) -> "SweepView": ...
+def explore(job: "Sweep") -> "SweepView": ...
 @overload
 def explore(job: Timeline) -> "GanttView": ...
 @overload
 def explore(
-    job: Maker,
-    grid: Grid | None = None,
+    job: "Maker",
+    grid: "Grid | None" = None,
     *,
     plan: Plan | None = None,
     **keywords: Unpack[PlanKeywords],
 ) -> "Explorer": ...
 @overload
-def explore(job: Maker, grid: Grid | None = None, **keywords: object) -> "Explorer": ...
+def explore(job: "Maker", grid: "Grid | None" = None, **keywords: object) -> "Explorer": ...
 @takes_a_plan
 def explore(
-    job: Maker | Sweep | Timeline,
-    grid: Grid | None = None,
+    job: "Maker | Sweep | Timeline",
+    grid: "Grid | None" = None,
     *,
     plan: object = None,
     **keywords: object,
@@ -127,6 +165,8 @@ def explore(
         raise LabError(
             f"lab.explore needs {error.name}: pip install 'splitlab[notebooks]'."
         ) from error
+    from lab.results.sweep import Sweep
+
     if isinstance(job, Sweep):
         return views.SweepView(job)
     if isinstance(job, Timeline):

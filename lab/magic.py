@@ -9,7 +9,7 @@ from lab.records.errors import LabError
 from lab.results.capture import capture
 
 
-def register(shell: Any) -> None:
+def load_ipython_extension(shell: Any) -> None:
     def lab(line: str, cell: str) -> object:
         """Capture the cell's pyopencl calls, and show the timeline and its findings.
 

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 import lab
 
+_sources = count()
 ADD = lab.Kernel(
     "kernel void add(global int *a, global const int *b)"
     "{ size_t i = get_global_id(0); a[i] += b[i]; }"
@@ -31,6 +32,15 @@ def add_job(n=100_000):
 
 def spin_job(n=2**15, steps=2000):
     return lab.Job(SPIN, n, [lab.Out(np.zeros(n, np.uint32), rows=1), steps])
+
+
+def unseen(kernel):
+    """The same kernel in a source that the lab has not met. A driver's cache may have."""
+    return lab.Kernel(f"{kernel.source}\n// {next(_sources)}", kernel.name, kernel.options)
+
+
+def unseen_spin_job(n=2**15, steps=2000):
+    return replace(spin_job(n, steps), kernel=unseen(SPIN))
 
 
 def mixing(repeat, n=64):
@@ -83,7 +93,7 @@ def failing(at, error, otherwise=None):
 
 
 def fail(stage, at, error, monkeypatch):
-    """Have the driver refuse one upload, kernel or download. Commands made earlier are spared."""
+    """Have the driver refuse one upload, kernel or download."""
     name = "enqueue_nd_range_kernel" if stage == "kernel" else "enqueue_copy"
     real, check = getattr(cl, name), failing(at, error)
 

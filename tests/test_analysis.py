@@ -10,7 +10,7 @@ from lab.analysis.breakdown import breakdown, overlap
 from lab.analysis.clocks import align
 from lab.analysis.headlines import run_headline
 from lab.analysis.losses import ideal_seconds, losses
-from lab.memory.ranges import Ranges
+from lab.records.boxes import Box, Ranges
 from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk, DeviceRecord
 
 
@@ -118,9 +118,9 @@ BOUNDS = st.tuples(st.integers(0, 20), st.integers(0, 20))
 def test_ranges_behave_as_a_set_of_bytes(steps, asked):
     ranges, model = Ranges(), set()
     for adding, bounds in steps:
-        (ranges.add if adding else ranges.remove)(*bounds)
+        ranges = (ranges.plus if adding else ranges.minus)(Box(*bounds))
         model = model | set(range(*bounds)) if adding else model - set(range(*bounds))
-    gaps = ranges.gaps(*asked)
+    gaps = [gap[:2] for gap in ranges.gaps(Box(*asked))]
     assert [byte for gap in gaps for byte in range(*gap)] == sorted(set(range(*asked)) - model)
     assert all(start < end for start, end in gaps)
 

@@ -1,25 +1,22 @@
 """policy="auto": on simulated devices, whose speeds are known, and on real ones."""
 
-from collections import defaultdict
 from dataclasses import dataclass
-from time import perf_counter
-from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from jobs import add_job, job_of, spin_job
+from jobs import add_job, job_of, unseen_spin_job
 
 import lab
-from lab.engine.auto.balancer import Balancer
-from lab.engine.auto.costs import Costs, Profile
-from lab.engine.auto.device_sets import DeviceSets
-from lab.engine.auto.tuner import Tuner
-from lab.engine.scheduler import Scheduler
 from lab.experiments.warmup import warm_run
 from lab.records.trace import Chunk
+from lab.scheduling.auto import AutoJob
+from lab.scheduling.balancer import Balancer, Traffic
+from lab.scheduling.costs import Costs, DeviceCost
+from lab.scheduling.scheduler import Range, Scheduler
+from lab.scheduling.teams import Teams
 
 TOTAL, GROUP = 2**24, 256
+WHOLE = Range(TOTAL, GROUP)
 
 
 @dataclass
@@ -28,6 +25,7 @@ class Model:
     seconds: float  # for the whole job alone
     kind: str = "cpu"
     gap: float = 0.0  # in each chunk, while the host wakes to make a pageable copy
+    fill: int = 4 * GROUP  # a smaller chunk takes as long as one of this size
     driver = "simulated"
     compute_units = 4
 
@@ -39,81 +37,62 @@ class Models(list):
 
 
 class Simulated:
-    """Devices in simulated time. To the real scheduler it is an execution, with all its parts."""
+    """Devices in simulated time, as the real scheduler's backend."""
 
-    plan, chunk_count, job = lab.Plan(), 0, 0
+    def __init__(self, timed):
+        self._timed, self.now, self._in_flight = timed, 0.0, []
 
-    def __init__(self, models, seconds_of):
-        self.devices, self._seconds_of = models, seconds_of
-        self.executor = self.recorder = self.builder = self
-        workers = defaultdict(lambda: SimpleNamespace(owner=None))
-        self.placement = SimpleNamespace(windows={}, workers=workers)
-        self.now, self._free_at = 0.0, [0.0] * len(models)
+    def elapsed(self):
+        return self.now
 
-    @property
-    def origin(self):
-        return perf_counter() - self.now
+    def most_items(self, part):
+        return part.size
 
-    def lower(self, chunk):
-        self._chunk = chunk._replace(**self._seconds_of(chunk))
+    def start(self, part):
+        chunk = self._timed(Chunk(0, *part))
+        ends = [end for end, other in self._in_flight if other.device == part.device]
+        self._in_flight.append((max([self.now, *ends]) + chunk.seconds, chunk))
+        return chunk
 
-    def take(self):
-        return self._chunk
-
-    def submit(self, chunk, _repetitions, _depth):
-        self.chunk_count += 1
-        end = self._free_at[chunk.device] = (
-            max(self._free_at[chunk.device], self.now) + chunk.seconds
-        )
-        return SimpleNamespace(log=Timed(end, chunk))
-
-    def wait_for(self, *submissions):
-        first = min(submissions, key=lambda each: each.log)
-        self.now = first.log.end
-        return first
-
-    def read_clocks(self):
-        pass
+    def wait(self):
+        self._in_flight.sort()
+        self.now, chunk = self._in_flight.pop(0)
+        return chunk
 
 
-class Timed(NamedTuple):
-    end: float
-    chunk: Chunk
-
-    def resolve(self):
-        return self.chunk
+def auto_for(models, data_bytes=0):
+    """With every device at work from the start."""
+    return AutoJob(models, tuple(range(len(models))), WHOLE, data_bytes, 300e-6)
 
 
-def simulate(tuner, models, work_before=lambda x: x, contention=1.0, unsettled=()):
+def simulate(auto, models, work_before=lambda x: x, contention=1.0, unsettled=()):
     """One run, two chunks deep. Returns its seconds and its chunks."""
-    working = [device for device in tuner.sets.chosen if device not in tuner.resting(unsettled)]
+    chosen = auto.teams.chosen
+    unsettled = {*unsettled} & {*chosen}
+    working, cut = auto.cut({device: models[device].fill for device in chosen}, unsettled)
 
-    def seconds_of(chunk):
+    def timed(chunk):
         model, is_shared = models[chunk.device], len(working) > 1
         work = work_before((chunk.offset + chunk.size) / TOTAL) - work_before(chunk.offset / TOTAL)
+        work *= max(model.fill / chunk.size, 1)
         took = 20e-6 + work * model.seconds * (contention if is_shared else 1)
         upload, kernel = (took, 20e-6) if model.gap else (0, took)
         took += model.gap * (4 if is_shared else 1)  # a busy CPU leaves the host no core
-        return {"seconds": took, "upload_seconds": upload, "kernel_seconds": kernel}
+        return chunk._replace(seconds=took, upload_seconds=upload, kernel_seconds=kernel)
 
-    devices, exact = (
-        Simulated(models, seconds_of),
-        SimpleNamespace(rate=None, measure=lambda _, c: c),
-    )
-    scheduler = Scheduler(
-        devices, devices.lower, dict.fromkeys(working, 2), dict.fromkeys(working, exact)
-    )
-    policy = tuner.policy(TOTAL, dict.fromkeys(working, 4 * GROUP))
-    scheduler.by_policy(policy, TOTAL, SimpleNamespace(group_size=GROUP))
-    tuner.learn(scheduler.history, TOTAL, None if unsettled else devices.now, unsettled)
-    return devices.now, scheduler.history
+    devices = Simulated(timed)
+    chunks = Scheduler(WHOLE, dict.fromkeys(working, 2), len(models)).run(devices, cut)
+    assert sum(chunk.size for chunk in chunks) == TOTAL
+    devices.now += 300e-6 * (len(working) > 1)
+    if unsettled or not auto.repeated(devices.now):
+        auto.learn(chunks, None if unsettled else devices.now)
+    return devices.now, chunks
 
 
 def runs(count, *seconds, **keywords):
     models = Models(Model(f"device {index}", each) for index, each in enumerate(seconds))
-    tuner = Tuner(models, {})
-    tuner.data_bytes = 2**30 if "contention" in keywords else 0
-    return tuner, [simulate(tuner, models, **keywords) for _ in range(count)]
+    auto = auto_for(models, 2**30 if "contention" in keywords else 0)
+    return auto, [simulate(auto, models, **keywords) for _ in range(count)]
 
 
 @pytest.mark.parametrize("work_before", [lambda x: x, lambda x: x**3, lambda x: 1 - (1 - x) ** 3])
@@ -126,8 +105,16 @@ def test_devices_end_together_wherever_the_work_lies(seconds, work_before):
 
 
 def test_no_chunk_of_a_long_job_holds_a_device_for_long():
-    for _, chunks in runs(3, 20, 5)[1]:
+    for _, chunks in [*runs(3, 20, 5)[1], *runs(3, 20)[1]]:
         assert max(chunk.seconds for chunk in chunks) < 0.15
+
+
+@pytest.mark.parametrize("fill", [2 * TOTAL, TOTAL, 3 * TOTAL // 4, TOTAL // 4, 1000 * GROUP])
+def test_no_chunk_is_too_small_to_fill_its_device(fill):
+    models = Models([Model("gpu", 0.5, "gpu", fill=fill)])
+    auto = auto_for(models, 2**30)
+    for _ in range(4):
+        assert min(chunk.size for chunk in simulate(auto, models)[1]) >= min(fill, TOTAL)
 
 
 @pytest.mark.parametrize(
@@ -135,9 +122,9 @@ def test_no_chunk_of_a_long_job_holds_a_device_for_long():
     [((9, 0.03), 1, "only 0.3%"), ((3e-4, 2e-4), 1, "too small"), ((0.05, 0.04), 2.1, "took")],
 )
 def test_a_device_that_does_not_help_is_dropped_with_the_reason(seconds, contention, reason):
-    tuner, _ = runs(20, *seconds, contention=contention)
-    assert (tuner.sets.chosen, tuner.sets.is_trial) == ((1,), False)
-    assert reason in tuner.sets.notes[0]
+    auto, _ = runs(20, *seconds, contention=contention)
+    assert (auto.teams.chosen, auto.teams.is_trial) == ((1,), False)
+    assert reason in auto.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -148,69 +135,76 @@ def test_a_gpu_rests_while_it_is_pinned_only_if_staging_would_slow_a_faster_cpu(
     seconds, data_bytes, rests
 ):
     models = Models(map(Model, ["cpu", "gpu"], seconds))
-    tuner = Tuner(models, {})
-    tuner.data_bytes = data_bytes
+    auto = auto_for(models, data_bytes)
 
     def devices_used(unsettled):
-        return {chunk.device for chunk in simulate(tuner, models, unsettled=unsettled)[1]}
+        return {chunk.device for chunk in simulate(auto, models, unsettled=unsettled)[1]}
 
     assert devices_used({1}) == {0, 1}
     assert [devices_used({1}) for _ in range(3)] == [{0} if rests else {0, 1}] * 3
     assert devices_used(()) == {0, 1}
 
 
-def test_a_partition_is_repeated_only_if_it_ended_evenly():
-    tuner, _ = runs(20, 0.05, 0.04)
-    assert (tuner.partitions, tuner.was_even) == (True, True)
-    simulate(tuner, Models([Model("slowed", 0.08), Model("as before", 0.04)]))
-    assert not tuner.was_even
+@pytest.mark.parametrize("cpu", [0.002, 0.02, 0.05, 0.3, 20])
+def test_no_run_with_a_rehearsed_cpu_is_slower_than_the_gpu_alone(cpu):
+    models = Models([Model("cpu", cpu), Model("gpu", 0.04, "gpu")])
+    auto = AutoJob(models, (1,), WHOLE, 2**30, 300e-6)
+    simulate(auto, models)
+    auto.admit({0: DeviceCost(cpu / 2, 20e-6)})  # a small sample flatters it
+    seconds = [simulate(auto, models)[0] for _ in range(20)]
+    assert max(seconds) < 1.2 * 0.04
+    assert seconds[-1] < 1.05 / (1 / cpu + 1 / 0.04) + 300e-6
+
+
+def test_a_cut_is_repeated_until_it_slows_down():
+    def cut_of(models):
+        return sorted(chunk[1:4] for chunk in simulate(auto, models)[1])
+
+    auto, _ = runs(20, 0.05, 0.04)
+    usual, slowed = (Models([Model("a", first), Model("b", 0.04)]) for first in (0.05, 0.08))
+    assert cut_of(usual) == cut_of(usual) == cut_of(slowed) != cut_of(slowed)
+    assert [simulate(auto, slowed)[0] for _ in range(12)][-1] < 1.05 / (1 / 0.08 + 1 / 0.04)
 
 
 def test_one_unlucky_run_does_not_rule_a_device_out():
-    sets = DeviceSets(Models([Model("a", 0), Model("b", 0)]), {})
-    sets.try_alone([0])
+    teams = Teams(Models([Model("a", 0), Model("b", 0)]), (0, 1), 0)
+    costs = Costs({0: DeviceCost(9e-4), 1: DeviceCost(2e-3)})
     seconds = {(0, 1): [1e-3] * 3, (0,): [3e-3, 2e-4, 2e-4]}
-    sets.choose()
-    while sets.is_trial:
-        sets.walls[sets.chosen].append(seconds[sets.chosen].pop(0))
-        sets.choose()
-    assert sets.chosen == (0,)
+    teams.choose(costs, 0)
+    while teams.is_trial:
+        teams.record(teams.chosen, seconds[teams.chosen].pop(0), is_settled=True)
+        teams.choose(costs, 0)
+    assert teams.chosen == (0,)
 
 
 def test_a_gpu_that_stalled_once_is_timed_again_with_chunks_that_suit_it():
     cpu = Model("cpu", 0.013)
-    tuner = Tuner(Models([cpu, Model("gpu", 0, "gpu")]), {})
-    simulate(tuner, Models([cpu, Model("gpu", 5, "gpu")]))
-    assert (tuner.sets.full, tuner.is_settled) == ((0,), False)
+    auto = auto_for(stalled := Models([cpu, Model("gpu", 5, "gpu")]))
+    simulate(auto, stalled)
+    assert not auto.is_settled
     recovered = Models([cpu, Model("gpu", 0.002, "gpu")])
-    while not tuner.is_settled:
-        simulate(tuner, recovered)
-    assert tuner.sets.chosen == (1,)
-    assert max(tuner.sets.walls[1,]) == pytest.approx(0.002, rel=0.02)
+    seconds = [simulate(auto, recovered)[0] for _ in range(25)]
+    assert auto.is_settled
+    assert seconds[-1] < 1.02 * 0.002
 
 
 @pytest.mark.parametrize("gap", [2e-4, 6e-4, 1.5e-3])
 @pytest.mark.parametrize("cpu", [0.008, 0.017, 0.1])
 def test_a_gpu_whose_chunks_each_wait_for_the_host_ends_up_alone_with_one_chunk(cpu, gap):
     models = Models([Model("cpu", cpu), Model("gpu", 7e-4, "gpu", gap)])
-    tuner = Tuner(models, {})
-    tuner.data_bytes = 2**25
+    auto = auto_for(models, 2**25)
     for _ in range(20):
-        if tuner.is_settled:  # from then on, its commands are only repeated
-            break
-        _, chunks = simulate(tuner, models)
+        _, chunks = simulate(auto, models)
     assert [chunk.device for chunk in chunks] == [1]
 
 
 def test_a_chain_s_partition_follows_a_slowdown_only_once_it_is_repeated():
-    chain = lab.Chain([add_job(64)[0]], 1000)
-    placement = SimpleNamespace(routes={}, tasks=[SimpleNamespace(accesses=[])])
-    balancer = Balancer(lab.devices("cpu/2"), 1, {})
-    balancer.begin_run()
+    balancer = Balancer(lab.devices("cpu/2"), (0, 1), [64], 0)
+    balancer.begin(0, 0)
 
     def first_share_after(*seconds):
         halves = [Chunk(d, d, 32 * d, 32, kernel_seconds=s) for d, s in enumerate(seconds)]
-        balancer.learn(chain, placement, [halves], 1, 0)
+        balancer.learn([halves], [Traffic()], range(1, 1000), 0, 0)
         return balancer.shares[0][0]
 
     timings = [(1, 1), (3, 1), (1, 1), (3, 1), (3, 1)]
@@ -255,7 +249,7 @@ def test_a_job_that_has_settled_on_two_devices_still_reads_new_data(pair):
 
 @pytest.mark.alone
 def test_a_job_s_second_run_starts_from_what_the_first_learned():
-    job = spin_job(2**16, 200)
+    job = unseen_spin_job(2**16, 200)
     first, second = (lab.run(job, devices="cpu").chunks["size"] for _ in range(2))
     assert second[0] > 8 * first[0]
 
@@ -263,8 +257,8 @@ def test_a_job_s_second_run_starts_from_what_the_first_learned():
 def test_a_wait_for_the_host_does_not_pass_for_a_costly_part_of_the_range():
     probe = Chunk(0, 0, 0, 256, seconds=1e-3, kernel_seconds=1e-6)
     rest = Chunk(1, 0, 256, TOTAL - 256, seconds=3e-3, kernel_seconds=3e-3)
-    costs = Costs(Profile.even(TOTAL), {}).updated([probe, rest])
-    assert costs.profile.work_in(probe) < 1e-3
+    costs = Costs({}).updated([probe, rest], TOTAL)
+    assert costs.profile.work_in(0, 256, TOTAL) < 1e-3
     assert costs.devices[0].alone == pytest.approx(4e-3)
 
 

@@ -1,11 +1,12 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyopencl as cl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import ADD, job_of, moved
+from jobs import ADD, MIX, job_of, moved
 
 import lab
 
@@ -50,7 +51,8 @@ def test_collection_writes_only_what_a_device_wrote():
     lab.run(lab.Job(ADD, 8, [np.zeros(8, np.int32), lab.In(read_only)]))
     lab.run(fill(partly[2:], 5))
     x[:] = 1
-    del read_only, partly
+    with pytest.warns(UserWarning, match="value of the kernel"):
+        del read_only, partly
     gc.collect()
     assert x.tolist() == [1, 1, 1, 1, 1, 1, 5, 5]
 
@@ -205,3 +207,86 @@ def test_any_sequence_of_runs_and_visits_matches_numpy(pair, steps):
             models[1][part] = edged[:-2] + edged[2:]
             buffers, models = buffers[::-1], models[::-1]
     assert all(np.array_equal(b.get(), m) for b, m in zip(buffers, models, strict=True))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "kernel void k(global void *m)",
+        "kernel void k(global int *const restrict m __attribute__((unused)))",
+        "#define ARGS global int *m\nkernel void k(ARGS)",
+        "struct m { int m; };\nkernel void k(global struct m *m)",
+        "typedef global int *P;\n#define KERNEL kernel void\nKERNEL k(P m)",
+        "#ifdef A\nkernel\n#else\nkernel __attribute__((vec_type_hint(int)))\n#endif\n"
+        "void k(global int m[])",
+        "#ifndef __OPENCL_VERSION__\nkernel void k(global int *m) {}\n#endif\n"
+        'constant char s[] = "größe {";\nkernel void k(global int *m)',
+    ],
+)
+def test_a_view_works_however_the_parameters_are_written(head, device):
+    kernel = lab.Kernel(head + "{ ((global int *)m)[get_global_id(0)] = 1; }", "k")
+    x = np.zeros(11, np.int32)
+    with lab.Buffer(x) as buffer:
+        lab.run(lab.Job(kernel, 8, [buffer[3:]]), devices=device)
+    assert x.tolist() == [0] * 3 + [1] * 8
+
+
+def test_a_chain_passes_any_element_by_value():
+    x, y = np.arange(64, dtype=np.uint32), np.zeros(64, np.uint32)
+    lab.run(lab.Chain([lab.Job(MIX, 64, [x, 1]), lab.Job(MIX, 64, [y, x[5:6]])]), devices="cpu")
+    assert (y == 5 * 31 + 1).all()
+
+
+def test_until_tests_a_buffer_that_a_device_outside_the_run_holds_some_of():
+    x, (first, second) = np.zeros(64, np.uint32), lab.devices("cpu/2")
+    with lab.Buffer(x) as buffer:
+        lab.run(lab.Job(MIX, 64, [buffer, 1]), devices=first, context="separate")
+        until = lab.Until(buffer, lambda x: x[63] == 1 and x[0] > 99)
+        chain = lab.Chain([lab.Job(MIX, 32, [buffer, 1])], 5, until)
+        assert lab.run(chain, devices=second, context="separate").repetitions == 2
+
+
+@pytest.mark.parametrize("x", [np.zeros(8, "i4"), np.zeros(16, "i4")[::2], np.zeros(8, ">i4")])
+def test_a_direct_write_is_kept_and_reaches_the_devices(x):
+    with lab.Buffer(x):
+        x[:] = 5
+    assert (x == 5).all()
+    with lab.Buffer(x) as buffer:
+        lab.run(fill(buffer[4:], 1))
+        x[:2] = 7
+        assert buffer.get().tolist() == [7, 7, 5, 5, 1, 1, 1, 1]
+        lab.run(lab.Job(ADD, 8, [buffer, buffer]))
+    assert x.tolist() == [14, 14, 10, 10, 2, 2, 2, 2]
+
+
+def test_an_element_that_a_kernel_and_a_direct_write_both_changed_is_an_error():
+    x = np.zeros(8, np.int32)
+    lab.run(fill(buffer := lab.Buffer(x), 1))
+    x[3] = 9
+    with pytest.raises(lab.LabError, match=r"element \[3\].*buf.host"):
+        buffer.close()
+    assert x.tolist() == [1, 1, 1, 9, 1, 1, 1, 1]
+
+
+def test_an_array_may_be_refilled_for_a_new_buffer():
+    x = np.zeros(8, np.int32)
+    for start in (1, 2, 3):
+        x[:] = start
+        buffer = lab.Buffer(x)
+        lab.run(lab.Job(ADD, 8, [buffer, buffer]))
+    assert (buffer.get() == 6).all()
+
+
+def test_threads_take_turns_with_a_buffer():
+    x = np.zeros(4096, np.int32)
+
+    def add_ones(selector):
+        job = lab.Job(ADD, x.size, [buffer, np.ones_like(x)])
+        for _ in range(50):
+            lab.run(job, devices=selector, chunks=3)
+            with buffer.host() as view:
+                view += 1
+
+    with lab.Buffer(x) as buffer, ThreadPoolExecutor(2) as pool:
+        list(pool.map(add_ones, ["cpu", "cpu/2"]))
+    assert (x == 200).all()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import lab
-from lab import cli
+from lab.cli import commands as cli
 
 JOB_FILE = """
 import numpy as np, lab

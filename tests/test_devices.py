@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
+from jobs import unseen
 
 import lab
+from lab.cli import health
 from lab.devices import discovery, loader, selectors
 from lab.devices.discovery import discover
 from lab.devices.pool import PROCESS_POOL
-from lab.experiments import health
 
 
 def test_a_listing_shows_as_a_table():
@@ -211,7 +212,7 @@ def test_a_device_that_needs_aligned_memory_uses_in_place_only_what_is(monkeypat
         int i = get_global_id(0);
         good[i] = shifted[i] = odd[i] = 7;
     }""")
-    run = lab.run(lab.Job(kernel, 256, arrays), devices="cpu")
+    run = lab.run(lab.Job(unseen(kernel), 256, arrays), devices="cpu")
     assert run.devices[0].routes == {"good": "zero-copy", "shifted": "copy", "odd": "copy"}
     assert all((array[:256] == 7).all() for array in arrays)
     assert re.match(f"cpu copies shifted, odd: .* multiple of {alignment} ", run.notes[0])

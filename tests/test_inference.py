@@ -10,8 +10,8 @@ import pytest
 from jobs import ADD, cramped, job_of, moved, plain_launch
 
 import lab
-from lab.experiments.workloads import WORKLOADS
 from lab.jobs.job import data_of
+from lab.workloads import WORKLOADS
 
 N = 1024
 COPIED = {"share": 0.5, "transfer": "copy"}
@@ -131,7 +131,13 @@ def test_a_source_that_clang_rejects_runs_whole_with_a_note():
 
 def test_a_header_that_only_the_driver_finds_is_not_read_with_other_macros(tmp_path):
     (tmp_path / "at.h").write_text("#ifdef __SPIR__\n#define AT i\n#else\n#define AT 2 * i\n#endif")
-    source = kernel("out[AT] = 1;", f'#define HEADER "{tmp_path}/at.h"\n#include HEADER')
+    head = f"""#ifdef __OPENCL_VERSION__
+        #define HEADER "{tmp_path}/at.h"
+        #else
+        #define HEADER "elsewhere.h"
+        #endif
+        #include HEADER"""
+    source = kernel("out[AT] = 1;", head)
     run = agrees(source, (N,), (64,), [*arrays(), 0], **HALVES)
     assert any("#include" in note for note in run.notes)
 

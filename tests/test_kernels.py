@@ -291,3 +291,81 @@ def test_a_barrier_in_a_loop_that_breaks_is_compiled_correctly(pair):
     out = np.zeros((4, 32), np.int32)
     lab.run(job_of(source, 128, [out, 3], local_size=32), devices=pair, share=0.5)
     assert out.tolist() == [[0] * 3 + [8] * 26 + [0] * 3] * 4
+
+
+VARIABLES = """global int base;
+kernel void init(int value) { base = value; }
+kernel void use(global int *x) { x[get_global_id(0)] = base + get_global_size(0); }"""
+
+
+def test_kernels_of_one_source_share_its_variables_whatever_their_sizes(able):
+    init, use = (lab.Kernel(VARIABLES, name, "-cl-std=CL2.0") for name in ("init", "use"))
+    x = np.zeros(65, np.int32)
+    chain = lab.Chain([lab.Job(init, 1, [1000]), lab.Job(use, 64, [x])])
+    lab.verify(chain, devices=able)
+    lab.run(chain, devices=able)
+    assert x[0] == 1064
+    with lab.Buffer(x) as buffer, pytest.raises(lab.LabError, match="would not share"):
+        lab.run(lab.Job(use, 64, [buffer[1:]]), devices=able)
+
+
+def test_pyopencl_s_own_headers_are_found(pair):
+    source = """#include <pyopencl-complex.h>
+        kernel void k(global cfloat_t *z) { int i = get_global_id(0); z[i] = cfloat_mul(z[i], z[i]); }"""
+    z = np.full(64, 1 + 2j, np.complex64)
+    lab.run(job := job_of(source, 64, [z]), devices=pair, share=0.5)
+    assert (z == -3 + 4j).all()
+    assert job.accesses.moves["z"] == "in slices"
+    with pytest.raises(lab.LabError, match="complex128"):
+        lab.verify(job_of(source, 64, [z.astype(np.complex128)]), devices=pair)
+
+
+def value_of(kernel, **plan):
+    lab.run(lab.Job(kernel, 1, [x := np.zeros(1, np.int32)]), **{"devices": "cpu"} | plan)
+    return x[0]
+
+
+VALUE = "\nkernel void k(global int *x) { *x = VALUE; }"
+
+
+def test_a_header_in_angle_brackets_comes_from_the_include_folder_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "include").mkdir()
+    (tmp_path / "x.h").write_text("#define VALUE 1")
+    (tmp_path / "include/x.h").write_text("#define VALUE 2")
+    kernels = (lab.Kernel(f"#include {x}{VALUE}", options="-I include") for x in ('"x.h"', "<x.h>"))
+    assert list(map(value_of, kernels)) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        '#define HEADER "a.h"\n#include HEADER',
+        "#define TEXT(x) #x\n#define NAME(x) TEXT(x.h)\n#include NAME(a) // a comment",
+        '#ifdef __OPENCL_VERSION__\n#define HEADER "a.h"\n#else\n#define HEADER "b.h"\n#endif\n'
+        "#include HEADER",
+    ],
+)
+def test_a_header_that_a_macro_names_is_read_anew_for_a_new_kernel(tmp_path, head, device):
+    (tmp_path / "b.h").write_text("#define VALUE 0")
+    for value in (1, 2):
+        (tmp_path / "a.h").write_text(f"#define VALUE {value}")
+        kernel = lab.Kernel(head + VALUE, options=[f"-I{tmp_path}"])
+        assert value_of(kernel, devices=device) == value
+
+
+def test_a_macro_that_is_varied_may_name_another_header(tmp_path):
+    for value in (1, 2):
+        (tmp_path / f"{value}.h").write_text(f"#define VALUE {value}")
+    kernel = lab.Kernel(f"#include HEADER{VALUE}", options=[f"-I{tmp_path}", '-DHEADER="1.h"'])
+    assert [value_of(each) for each in (kernel, kernel.defining({"HEADER": '"2.h"'}))] == [1, 2]
+
+
+@pytest.mark.parametrize("test", ["#if 0", "#ifdef DYNAMIC"])
+def test_what_the_preprocessor_drops_asks_nothing_of_a_device(test):
+    source = f"""{test}
+    kernel void k(read_only pipe int p) {{ enqueue_kernel(0, 0, ndrange_1D(1), ^{{}}); }}
+    #else
+    kernel void k(global int *x) {{ *x = 5; }}
+    #endif"""
+    assert value_of(lab.Kernel(source, "k"), devices="cpu/2", share=0.5) == 5

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jobs import add_job, cramped, job_of, moved, plain_launch
 
 import lab
-from lab.compiler import long_ranges
+from lab.compiler import rewriting
 from lab.records import jsonfile
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -90,8 +90,8 @@ def test_a_range_past_two_to_the_32(pair):
     ],
 )
 def test_a_shortened_range_looks_like_the_whole(pair, size, local, asked, monkeypatch):
-    monkeypatch.setattr(long_ranges, "LONG", 128)
-    monkeypatch.setattr(long_ranges, "_LOW_BITS", 4)
+    monkeypatch.setattr(rewriting, "LONG", 128)
+    monkeypatch.setattr(rewriting, "_LOW_BITS", 4)
     step = f"sum = sum * 31 + get_global_id(d) + {asked};"
     steps = "".join(step.replace("(d)", f"({dimension})") for dimension in range(3))
     source = f"""kernel void k(global uint *x) {{

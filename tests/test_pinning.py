@@ -1,16 +1,17 @@
 """The way of an array to a discrete device, on a CPU whose memory is treated as its own."""
 
-from dataclasses import replace
+import weakref
 
 import numpy as np
 import pytest
-from jobs import add_job
+from jobs import MIX, add_job
 
 import lab
 from lab.devices import quirks
 from lab.devices.pool import PROCESS_POOL
-from lab.engine import work_cache
+from lab.engine import placement, workspace
 from lab.experiments.warmup import warm_run
+from lab.jobs.work import afresh
 from lab.memory import store
 
 
@@ -18,6 +19,7 @@ from lab.memory import store
 def discrete(monkeypatch):
     monkeypatch.setattr(quirks, "alignment_in_place", lambda _queue: 0)
     monkeypatch.setattr(PROCESS_POOL, "_workers", {})
+    monkeypatch.setattr(workspace, "_workspaces", weakref.WeakValueDictionary())
 
 
 def checked_runs(n, count, **plan):
@@ -34,38 +36,37 @@ def pins(run):
     return run.spans[run.spans.name.str.startswith("pin ")]
 
 
-def allow_pinning_for(monkeypatch, seconds):
-    monkeypatch.setattr(work_cache, "_PINNING_SHARE", 0)
-    monkeypatch.setattr(work_cache, "_PINNING_SECONDS", seconds)
-
-
-def test_a_small_array_is_pinned_by_its_second_run_however_slow_the_machine(monkeypatch):
-    allow_pinning_for(monkeypatch, 0)
+def test_small_arrays_are_pinned_by_their_second_run():
     assert [len(pins(run)) for run in checked_runs(100_000, 3)] == [0, 2, 0]
-
-
-def test_a_large_array_waits_for_a_run_with_time_to_pin_it(monkeypatch):
-    allow_pinning_for(monkeypatch, 0)
-    assert [len(pins(run)) for run in checked_runs(2**19, 3)] == [0, 0, 0]
     assert [len(pins(run)) for run in checked_runs(2**19, 2, transfer="pinned")] == [2, 0]
 
 
 @pytest.mark.parametrize("chunks", [None, 7])
-def test_a_partly_pinned_array_gives_the_right_answer(monkeypatch, chunks):
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(store, "_SMALLEST_PIN", 2**19)
-    for module in (store, work_cache):  # each look at the clock takes a second
-        monkeypatch.setattr(module, "perf_counter", lambda: next(ticks))
-    allow_pinning_for(monkeypatch, 3.5)
+def test_large_arrays_are_pinned_over_four_runs_and_are_right_meanwhile(monkeypatch, chunks):
+    monkeypatch.setattr(store, "_SMALLEST_PIN", 2**18)
+    monkeypatch.setattr(placement, "_LEAST_PINNED", 1)
     runs = checked_runs(2**19 + 3, 6, chunks=chunks)
-    assert [len(pins(run)) for run in runs] == [0, 3, 3, 2, 0, 0]
+    counts = [len(pins(run)) for run in runs]
+    assert counts[0] == counts[-1] == 0
+    assert 3 <= max(counts) <= 5
     assert sum(pins(run).bytes.sum() for run in runs) == 2 * 4 * (2**19 + 3)
+
+
+def test_arrays_stay_pinned_from_one_job_to_the_next_and_are_then_let_go():
+    x = np.zeros(100_000, np.uint32)
+    runs = [lab.run(lab.Job(MIX, x.size, [x, value]), devices="cpu") for value in (1, 2, 3, 4)]
+    assert (x == ((31 + 2) * 31 + 3) * 31 + 4).all()
+    assert [len(pins(run)) for run in runs] == [0, 1, 0, 0]
+    alive = weakref.ref(x)
+    del x
+    lab.run(add_job(64)[0], devices="cpu")
+    assert alive() is None
 
 
 def test_a_job_on_arrays_that_another_has_pinned_does_not_keep_its_trial_chunks():
     first = add_job(2**21)[0]
-    second, plan = replace(first), lab.Plan(devices="cpu")
+    second, plan = afresh(first), lab.Plan(devices="cpu")
+    trial = lab.run(first, plan).chunks["size"].iloc[0]
     for job in (first, second):
         warm_run(job, plan, lambda: None)
-    trial = lab.run(replace(first), plan).chunks["size"].iloc[0]
     assert lab.run(second, plan).chunks["size"].iloc[0] > trial

@@ -105,3 +105,12 @@ def test_a_policy_and_a_hook_are_given_exported_types():
     seen = []
     lab.run(add_job(64)[0], policy=lambda s: seen.append(s) or 64, on_read=seen.append)
     assert list(map(type, [*seen, lab.devices()[0]])) == [lab.State, lab.Chunk, lab.Device]
+
+
+def test_a_policy_that_was_given_outlasts_the_share_that_would_imply_it():
+    job = lab.workload("fill", 64)
+    for plan, policy in [
+        (lab.Plan(policy="static", share=0.3), "static"),
+        (lab.Plan(share=0.3), "auto"),
+    ]:
+        assert lab.run(job, plan, devices="cpu/2", share=None).plan.policy == policy

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import lab
-from lab import cli
 from lab.analysis.regressions import seems_slower
+from lab.cli import commands as cli
 from lab.records.points import LazyTrace, Point, append_points
 
 nbformat = pytest.importorskip("nbformat")

@@ -9,8 +9,8 @@ from random_kernels import Writer
 
 import lab
 from lab.analysis.findings.inside import explain_kernels
-from lab.engine.execute import plan_for, prepare
-from lab.jobs.census import census_of
+from lab.binding.counting import census_of
+from lab.engine.run import plan_for, prepare
 from lab.records.census import Placed, Resources, Roofs
 
 N = 256

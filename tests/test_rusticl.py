@@ -13,7 +13,7 @@ import pytest
 REGISTRATION = Path("/etc/OpenCL/vendors/rusticl.icd")
 CASES = """
 import numpy as np, pyopencl as cl, lab
-from lab.experiments.workloads import CHAINS, WORKLOADS
+from lab.workloads import CHAINS, WORKLOADS
 
 assert [device.driver for device in lab.devices("all")] == ["rusticl"]
 for name in [*WORKLOADS, *CHAINS]:

@@ -5,7 +5,7 @@ import pytest
 from jobs import job_of, moved
 
 import lab
-from lab.engine.execute import plan_for
+from lab.engine.run import plan_for
 from lab.experiments.warmup import warm_run
 
 COUNT = "kernel void count(global int *x) { x[get_global_id(0)] += 1; }"

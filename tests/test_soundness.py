@@ -8,8 +8,8 @@ from jobs import plain_launch
 from random_kernels import Writer
 
 import lab
-from lab.engine.execute import prepare
-from lab.records.boxes import spans_of
+from lab.engine.run import prepare
+from lab.records.boxes import Box
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
 N, ARRAYS = 600, 10
@@ -26,7 +26,7 @@ RANGES = [((48,), (4,)), ((40,), (1,)), ((64,), (16,)), ((12, 10), (3, 2)), ((16
 
 def elements(boxes):
     inside = np.zeros(N, bool)
-    for start, end in (span for box in boxes for span in spans_of(*box)):
+    for start, end, *_ in (row for box in boxes for row in Box(*box).spans()):
         inside[max(start, 0) // 4 : max(-(-end // 4), 0)] = True
     return inside
 

@@ -7,7 +7,7 @@ import pytest
 from jobs import add_job, spin_job
 
 import lab
-from lab.devices import recorder
+from lab.devices import events
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +67,11 @@ def test_the_wall_is_the_whole_call_and_a_build_is_in_it():
 
 def test_impossible_stamps_are_flagged_and_have_no_length(monkeypatch):
     real, spoiled = (
-        recorder.read_timestamps,
+        events.read_timestamps,
         iter([(0, 0, 0, 0), (9, 9, 8, 7), (1, 1, 1, 2**64 - 1)]),
     )
     monkeypatch.setattr(
-        recorder, "read_timestamps", lambda event, _: next(spoiled, None) or real(event)
+        events, "read_timestamps", lambda event, _: next(spoiled, None) or real(event)
     )
     run = lab.run(add_job(2**16)[0], devices="cpu", chunks=8)
     flagged = run.spans[~run.spans.valid]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from lab.analysis.breakdown import breakdown
 from lab.records.trace import Chunk, Trace
+from lab.scheduling.costs import Profile
 
 _TRANSFERS = ["stage", "upload", "download"]
 
@@ -30,12 +31,12 @@ def work_fractions(alone: Sequence[Trace], together: Trace) -> NDArray[np.float6
     slowest, work = max(alone, key=lambda trace: trace.wall), np.zeros(len(together.devices))
     timed, done = (pd.DataFrame(t.chunks, columns=Chunk._fields) for t in (slowest, together))
     for job, chunks in done.groupby("job"):
-        profile = timed[(timed.job == job) & (timed.repetition == timed.repetition.max())]
-        profile = profile.sort_values("offset")
-        edges = [0, *(profile.offset + profile["size"])]
-        cost = np.cumsum([0, *profile.seconds.clip(lower=1e-9)])
-        first, last = np.interp([chunks.offset, chunks.offset + chunks["size"]], edges, cost)
-        np.add.at(work, chunks.device, last - first)
+        last = timed[(timed.job == job) & (timed.repetition == timed.repetition.max())]
+        last = last.sort_values("offset")
+        seconds, total = last.seconds.clip(lower=1e-9), last["size"].sum()
+        profile = Profile.of(last["size"], seconds)
+        for (device, *piece), count in chunks.groupby(["device", "offset", "size"]).size().items():
+            work[device] += profile.work_in(piece[0], piece[1], total) * seconds.sum() * count
     return work / float(work.sum())
 
 

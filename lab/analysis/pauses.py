@@ -2,12 +2,11 @@
 
 import pandas as pd
 
-from lab.records.trace import HOST
+from lab.records.trace import HOST, LARGE_GRID
 
 # PoCL compiles again, between `submit` and `start`, the first time that it meets a shape of
 # launch. No compile is quicker than this, and a busy machine's time slices are.
 _COMPILE_SECONDS = 0.01
-_LARGE_GRID = 2**16
 
 
 def first_of_their_shape(commands: pd.DataFrame) -> pd.Series:
@@ -16,7 +15,7 @@ def first_of_their_shape(commands: pd.DataFrame) -> pd.Series:
         ["name", "global_size", "local_size"]
     )
     shapes = [
-        (name, local, max(size or [0]) >= _LARGE_GRID if local else size)
+        (name, local, max(size or [0]) >= LARGE_GRID if local else size)
         for name, size, local in zip(
             firsts.name, firsts.global_size, firsts.local_size, strict=True
         )

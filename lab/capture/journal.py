@@ -14,7 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from lab.compiler.source import Source
-from lab.memory.ranges import Ranges
+from lab.records.boxes import Box, Ranges
 from lab.records.launches import Argument, Copy, Fill, Launch, Program, Step, Steps, View
 from lab.records.units import Bytes, format_bytes
 
@@ -68,7 +68,7 @@ class Journal:
 
     def has_room(self, region: BufferRange, is_first_launch: bool) -> bool:
         """Part of the limit is kept for each kernel's first launch, and part for the chain."""
-        is_needed = self._known[self._number(region)].gaps(region.start, region.end)
+        is_needed = self._known[self._number(region)].gaps(Box(region.start, region.end))
         quarters = 4 if is_first_launch else 3 if is_needed else 2
         return self._used + region.end - region.start <= self.limit // 4 * quarters
 
@@ -90,8 +90,9 @@ class Journal:
 
     def changed(self, region: BufferRange) -> None:
         with self._lock:
-            self._changed[number := self._number(region)].add(region.start, region.end)
-            self._known[number].remove(region.start, region.end)
+            number, box = self._number(region), Box(region.start, region.end)
+            self._changed[number] = self._changed[number].plus(box)
+            self._known[number] = self._known[number].minus(box)
 
     def filled(self, region: BufferRange, pattern: bytes) -> None:
         with self._lock:
@@ -138,12 +139,13 @@ class Journal:
 
     def _read(self, taken: Taken) -> View:
         number, (*_, start, end) = self._number(taken.region), taken.region
-        if taken.lack and self._known[number].gaps(start, end):
+        if taken.lack and self._known[number].gaps(Box(start, end)):
             self.steps.gap = self.steps.gap or self._words(taken.lack)
-        uploads = tuple((box[0], box[1]) for box in self._changed[number].within(start, end))
+        uploads = tuple(box[:2] for box in self._changed[number].within(Box(start, end)))
         return self._overwritten(taken.region)._replace(snapshot=taken.snapshot, uploads=uploads)
 
     def _overwritten(self, region: BufferRange) -> View:
-        self._changed[number := self._number(region)].remove(region.start, region.end)
-        self._known[number].add(region.start, region.end)
+        number, box = self._number(region), Box(region.start, region.end)
+        self._changed[number] = self._changed[number].minus(box)
+        self._known[number] = self._known[number].plus(box)
         return View(number, region.start, region.end)

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from lab.compiler.building import internal_source
 from lab.compiler.source import Source
 from lab.records.errors import LabError
+from lab.records.paths import internal_source
 from lab.records.trace import Sources
 
 _NO_SOURCE = (

@@ -10,19 +10,19 @@ import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from lab.compiler.building import internal_source, portable_options
+from lab.binding.binding import parameters_of
 from lab.compiler.kernel import Kernel
+from lab.compiler.programs import portable_options
 from lab.compiler.signature import SCALARS, Parameter
 from lab.compiler.source import Source
 from lab.devices.discovery import NO_DEVICE, discover
-from lab.jobs.binding import parameters_of
 from lab.jobs.job import Job
 from lab.jobs.work import Chain
 from lab.memory.buffer import Resident
-from lab.memory.elements import PAGE, fields_of, page_aligned
-from lab.memory.regions import regions
+from lab.memory.elements import PAGE, clusters, fields_of, page_aligned
 from lab.records.errors import BuildError, LabError, RunError
 from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View, views_of
+from lab.records.paths import internal_source
 from lab.records.units import Bytes
 
 _LONG_CHAIN = 64  # steps; a loop of more is quicker to prepare and to balance as repetitions
@@ -211,11 +211,11 @@ def _value(parameter: Parameter, arg: Argument, memory: _Memory) -> Any:
 def _with_overlaps_shared(args: Sequence[Any]) -> tuple[Any, ...]:
     """A job takes sub-buffers that overlap only as views of one `lab.Buffer`."""
     shared = {}
-    for region in regions(each for each in args if isinstance(each, np.ndarray)):
-        if len(region.arrays) > 1 and len({each.dtype for each in region.arrays}) == 1:
-            first, size = region.arrays[0], region.arrays[0].itemsize
-            whole = Resident(as_strided(first, ((region.high - region.low) // size,)))
-            for each in region.arrays:
-                start = (each.ctypes.data - region.low) // size
+    for cluster in clusters(each for each in args if isinstance(each, np.ndarray)):
+        if len(cluster.arrays) > 1 and len({each.dtype for each in cluster.arrays}) == 1:
+            first, size = cluster.arrays[0], cluster.arrays[0].itemsize
+            whole = Resident(as_strided(first, ((cluster.high - cluster.low) // size,)))
+            for each in cluster.arrays:
+                start = (each.ctypes.data - cluster.low) // size
                 shared[id(each)] = whole[start : start + each.size]
     return tuple(shared.get(id(arg), arg) for arg in args)

@@ -114,7 +114,7 @@ def stacked_axes(
 def dress(ax: Axes, title: str, subtitle: str, seconds: float, rows: Sequence[str]) -> float:
     """Title the axes and label both. Returns how many units of the time axis make a second."""
     unit, scale = time_unit(seconds)
-    ax.set(xlim=(0, seconds * scale), ylim=(len(rows) - 0.5, -0.5))
+    ax.set(xlim=(0, seconds * scale), ylim=(max(len(rows), 1) - 0.5, -0.5))
     ax.set_xlabel(f"time ({unit})", fontsize=FONT_POINTS, color=FAINT)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
     title_axes(ax, title, subtitle)

@@ -18,6 +18,7 @@ class Atomic(NamedTuple):
     merge: str | None  # the merge= that does the same; None for an exchange or a wait
     dtype: np.dtype[Any]
     is_used: bool  # what it returns affects the kernel's results
+    may_wait: bool  # a loop goes on, or not, by what it returns
 
     @property
     def is_signed_order(self) -> bool:
@@ -41,7 +42,7 @@ def find_atomics(
         if operation.atomic or branches.intersection(flow.exits(loop[-1])):
             merge = None if operation.atomic == "exchange" else operation.atomic
             place = operation.pointer, quote(instruction)
-            yield Atomic(*place, merge, _dtype(operation), is_used=bool(affected))
+            yield Atomic(*place, merge, _dtype(operation), bool(affected), bool(affected and loop))
 
 
 def _dtype(operation: Operation) -> np.dtype[Any]:

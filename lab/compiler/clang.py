@@ -1,26 +1,33 @@
-"""OpenCL C to LLVM IR, with every helper inlined and variables in registers.
+"""The lab's own clang, which gives a source's IR, its syntax tree, and its preprocessed text.
 
-Nothing else is optimised, so each guard still stands before the index that it protects.
+In the IR every helper is inlined and variables are in registers. Nothing else is optimised, so each
+guard still stands before the index that it protects.
 """
 
+import json
 import math
 import os
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lab.compiler.building import internal_source
 from lab.records.errors import LabError
+from lab.records.paths import internal_source
 
 VARIABLE = "SPLITLAB_CLANG"
 _FLAGS = (
-    "-x cl -S -emit-llvm -w -O1 -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers "
-    "-cl-no-stdinc -Xclang -fdeclare-opencl-builtins -gline-tables-only -fno-caret-diagnostics "
-    "-Wno-int-conversion -Wno-incompatible-pointer-types -Wno-implicit-int"
+    "-x cl -w -target spir64 -cl-no-stdinc -Xclang -fdeclare-opencl-builtins "
+    "-fno-caret-diagnostics -Wno-int-conversion -Wno-incompatible-pointer-types -Wno-implicit-int"
+)
+_IR_FLAGS = (
+    "-S -emit-llvm -O1 -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers "
+    "-gline-tables-only -o -"
 )
 _INTEGERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong")
 _CONSTANTS = {
@@ -35,13 +42,36 @@ class Unreadable(Exception):
     """The lab cannot tell what this kernel does. The message says why."""
 
 
-def compile_kernel(text: str, name: str, options: Sequence[str]) -> str:
-    """The IR of one kernel, with the types, variables and source locations that it refers to."""
-    command = [*_command(), *_FLAGS.split(), *options, "-o", "-", "-"]
+def compile_source(text: str, options: Sequence[str]) -> str:
+    """The IR of a whole source."""
+    done = _clang(_header() + text, [*_IR_FLAGS.split(), *options])
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        raise Unreadable(f"clang rejects the source ({[*errors, done.stderr.strip()][0]})")
+    return done.stdout
+
+
+def preprocessed(text: str, options: Sequence[str] = ()) -> str:
+    return _clang(text, ["-E", "-P", *options]).stdout
+
+
+def syntax_trees(text: str, name: str) -> tuple[list[Any], int]:
+    """The declarations whose names contain `name`, and the byte at which `text` starts for them.
+
+    Errors inside a function do not hide it.
+    """
+    dump = ["-Xclang", "-ast-dump=json", "-Xclang", f"-ast-dump-filter={name}"]
+    done = _clang(_header() + text, ["-fsyntax-only", "-cl-std=CL2.0", "-ferror-limit=0", *dump])
+    trees = re.findall(r"(?ms)^{$.*?^}", done.stdout)
+    return list(map(json.loads, trees)), len(_header().encode())
+
+
+def _clang(text: str, options: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    command = [*_command(), *_FLAGS.split(), *options, "-"]
     try:
-        done = subprocess.run(
+        return subprocess.run(
             command,
-            input=_header() + text,
+            input=text,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -52,10 +82,6 @@ def compile_kernel(text: str, name: str, options: Sequence[str]) -> str:
             f"Cannot run {command[0]}, the clang that reads kernels: {error.strerror}. "
             f"Set {VARIABLE} to a clang, or unset it to use that of the ziglang package."
         ) from None
-    if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise Unreadable(f"clang rejects the source ({[*errors, done.stderr.strip()][0]})")
-    return _inlined(done.stdout, name)
 
 
 def c_compiler() -> list[str]:
@@ -73,7 +99,8 @@ def _command(tool: str = "clang") -> list[str]:
     return [str(Path(package.origin).with_name("zig")), tool]
 
 
-def _inlined(ir: str, name: str) -> str:
+def inlined(ir: str, name: str) -> str:
+    """The IR of one kernel, with the types, variables and source locations that it refers to."""
     import llvmlite.binding as llvm  # here, since `import lab` must not load it
 
     # Functions share lists of attributes, and these two would keep a helper from being inlined.

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from lab.compiler.clang import Unreadable, compile_kernel
+from lab.compiler.clang import Unreadable, compile_source, inlined
 from lab.compiler.flow import Flow
 from lab.compiler.ir import NAMES, Function
 from lab.compiler.operations import Memory
@@ -19,7 +19,7 @@ def is_elementwise(source: Source, name: str) -> bool:
     A kernel that cannot be read is not.
     """
     try:
-        function = Function(compile_kernel(source.text, name, ["-target", "spir64"]), name)
+        function = Function(inlined(compile_source(source.text, []), name), name)
         return _keeps_to_one_index(function)
     except (LabError, LookupError, Unreadable, ValueError):
         return False

@@ -22,6 +22,7 @@ from lab.compiler.arithmetic import (
     limits,
     truncated,
 )
+from lab.compiler.budget import affords
 from lab.compiler.flow import Flow
 from lab.compiler.ir import BINARY, Function, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.linear import Form, Region, Symbol
@@ -33,6 +34,7 @@ _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _ENDLESS = 2**80  # iterations, until a loop's test shows fewer
 _FROM_MEMORY, _FROM_FLOAT = "a value that is read from memory", "a float"
 _IRREGULAR = "a variable that a loop changes by no fixed step"
+_TOO_LONG = "more arithmetic than the lab follows"
 
 
 class Invocation(NamedTuple):
@@ -99,6 +101,8 @@ class Evaluator:
         if text in self._positions:
             form = self._parameter(self._positions[text], operand.type, lane)
         elif instruction := self._function.definitions.get(text):
+            if text in self._memory.remote or not affords(3):
+                return self._unknown(bits, _TOO_LONG)
             arithmetic = self.arithmetic(instruction.block, bits)
             if (text, lane) in self._values:  # a loop's test needed it
                 return self._values[text, lane]
@@ -318,8 +322,13 @@ class Evaluator:
                 continue
             limit = self.arithmetic(block, bits_of(other.type)).read(self.value(other), sign != "u")
             region, direction = self._regions[block], 1 if step > 0 else -1
+            least, most = limits(bits_of(side.type), is_signed)
+            least = max(least, 0) if sign == "u" else least
             if relation == "ne" and abs(step) == 1 and loop not in limit.varies:
-                if region.upper((first - limit) * direction) > 0:
+                # The counter stops only at a limit that lies ahead of it, and within its type.
+                is_ahead = region.upper((first - limit) * direction) <= 0
+                ends = (*region.bounds(first), *region.bounds(limit))
+                if not (is_ahead and least <= min(ends) and max(ends) <= most):
                     continue
                 yield (value - limit) * direction
             elif relation[0] != ("l" if step > 0 else "g"):
@@ -331,8 +340,6 @@ class Evaluator:
                 - (relation != "le" and relation != "ge")
                 + abs(step),
             )
-            least, most = limits(bits_of(side.type), is_signed)
-            least = max(least, 0) if sign == "u" else least
             if all(least <= each * direction <= most for each in (low, high)):
                 yield value * direction - high
             return

@@ -1,20 +1,19 @@
 """All that one launch does to one array, when the range is cut along one axis."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from lab.compiler.patterns import Pattern, any_collide, joined
-from lab.compiler.reading import Solution
-from lab.compiler.touches import Axis, Certain, Touch, certain_touches
-from lab.records.boxes import Span, size_of
+from lab.compiler.patterns import Interval, Pattern, any_collide, joined
+from lab.compiler.reading import ParsedKernel
+from lab.compiler.touches import Axis, Certain, Solution, Touch, certain_touches
 
 _MOST_ROWS = 2**16  # of a rectangle whose rows are tracked one by one
 _MOST_COMPARED = 64  # certain reads, and writes, that are held against each other
 
 
-class Layout(NamedTuple):
+class ArrayCut(NamedTuple):
     """An array's place among the parameters, its size, and how the range is cut."""
 
     positions: tuple[int, ...]
@@ -30,14 +29,26 @@ class Reason(NamedTuple):
     line: str  # of the source, with its place
 
 
+class Overrun(NamedTuple):
+    distance: int  # bytes outside the array
+    byte: int  # the farthest
+    writes: bool
+    line: str
+
+
 class _Found(NamedTuple):
     touch: Touch
     axis: Axis
-    solution: Solution
+    kernel: ParsedKernel
 
     @property
     def line(self) -> str:
-        return self.solution.quote(self.touch.operation.instruction)
+        return self.kernel.quote(self.touch.operation.instruction)
+
+
+@lru_cache(maxsize=1024)
+def footprint_of(solved: tuple[tuple[ParsedKernel, Solution], ...], cut: ArrayCut) -> "Footprint":
+    return Footprint(solved, cut)
 
 
 class Footprint:
@@ -46,26 +57,20 @@ class Footprint:
     What may happen is what any of them may do, and what is certain is what all of them do.
     """
 
-    @classmethod
-    def of(cls, solutions: Sequence[Solution], layout: Layout) -> "Footprint":
-        known, key = solutions[0].footprints, (layout, *solutions[1:])
-        found: Footprint = known.get(key) or known.setdefault(key, cls(solutions, layout))
-        return found
-
-    def __init__(self, solutions: Sequence[Solution], layout: Layout) -> None:
-        self._solutions, self._layout = solutions, layout
-        self._everything = Pattern.fixed((0, layout.size), layout.groups)
+    def __init__(self, solved: Sequence[tuple[ParsedKernel, Solution]], cut: ArrayCut) -> None:
+        self._kernels, self._cut = [kernel for kernel, _ in solved], cut
+        self._everything = Pattern.fixed((0, cut.size), cut.groups)
         self._found = [
-            _Found(touch, solution.axis(layout.dimension, layout.group_size), solution)
-            for solution, position in product(solutions, layout.positions)
+            _Found(touch, solution.axis(cut.dimension, cut.group_size), kernel)
+            for (kernel, solution), position in product(solved, cut.positions)
             for touch in solution.touches[position]
         ]
         self._escapes = [
-            solution.quote(solution.escapes[position])
-            for solution, position in product(solutions, layout.positions)
-            if position in solution.escapes
+            kernel.quote(kernel.escapes[position])
+            for kernel, position in product(self._kernels, cut.positions)
+            if position in kernel.escapes
         ]
-        self._sure_by_piece: dict[Span, list[tuple[_Found, Certain]]] = {}
+        self._sure_by_piece: dict[Interval, list[tuple[_Found, Certain]]] = {}
 
     @cached_property
     def reads(self) -> list[Pattern]:
@@ -85,9 +90,9 @@ class Footprint:
         return any_collide(self.writes, self.reads)
 
     @cached_property
-    def covered(self) -> list[Span]:
+    def covered(self) -> list[Interval]:
         """The bytes that the whole launch is certain to write."""
-        sure = self.sure(0, self._layout.groups)
+        sure = self.sure(0, self._cut.groups)
         return [span for found, (span, is_dense) in sure if is_dense and found.touch.writes]
 
     @cached_property
@@ -113,22 +118,24 @@ class Footprint:
         return next((found.line for found in own), "".join(self._escapes[:1]))
 
     @cached_property
-    def overruns(self) -> list[tuple[bool, int, str]]:
-        """Certain accesses outside the array: is it a write, its farthest byte, and its line."""
-        return [
-            (found.touch.writes, start if start < 0 else end - 1, found.line)
-            for found, ((start, end), _) in self.sure(0, self._layout.groups)
-            if start < 0 or end > self._layout.size
+    def overruns(self) -> list[Overrun]:
+        """The certain accesses outside the array, the farthest first."""
+        found = [
+            Overrun(distance, byte, each.touch.writes, each.line)
+            for each, ((start, end), _) in self.sure(0, self._cut.groups)
+            for distance, byte in ((-start, start), (end - self._cut.size, end - 1))
+            if distance > 0
         ]
+        return sorted(found, reverse=True)
 
     @cached_property
     def dependence(self) -> tuple[str, str] | None:
         """The lines of a write, and of another piece's read that is certain to meet it."""
-        groups = self._layout.groups
-        for cut in {1, groups // 2, groups - 1} - {0, groups} if self.reads_collide else ():
+        groups = self._cut.groups
+        for edge in {1, groups // 2, groups - 1} - {0, groups} if self.reads_collide else ():
             sides = [
                 [pair for pair in self.sure(*piece) if not pair[0].touch.operation.atomic]
-                for piece in ((0, cut), (cut, groups))
+                for piece in ((0, edge), (edge, groups))
             ]
             for ours, theirs in sides, sides[::-1]:
                 writes = [pair for pair in ours if pair[0].touch.writes][:_MOST_COMPARED]
@@ -143,7 +150,7 @@ class Footprint:
         """The line of the only write, if that is certain to skip some bytes."""
         writes = [each for each in self._found if each.touch.writes]
         if len(writes) == 1 and not self._escapes:
-            for found, certain in self.sure(0, self._layout.groups):
+            for found, certain in self.sure(0, self._cut.groups):
                 if found.touch is writes[0].touch and not certain.is_dense:
                     return found.line
         return None
@@ -168,9 +175,7 @@ class Footprint:
     @cached_property
     def _certain(self) -> list[list[_Found]]:
         """The touches that are certain to happen, as a list for each solution."""
-        by_solution = (
-            [each for each in self._found if each.solution is s] for s in self._solutions
-        )
+        by_solution = ([each for each in self._found if each.kernel is k] for k in self._kernels)
         return [
             [
                 own[0]._replace(touch=touch)
@@ -184,13 +189,13 @@ class Footprint:
         return [(found, list(self._patterns_of(found))) for found in self._found]
 
     def _patterns_of(self, found: _Found) -> Iterator[Pattern]:
-        size, unit = self._layout.size, self._layout.unit
+        size, unit = self._cut.size, self._cut.unit
         patterns = found.touch.patterns(found.axis)
         for pattern in [self._everything] if patterns is None else patterns:
             if pattern.rows > _MOST_ROWS or pattern.pitch % unit:
                 pattern = pattern.unstrided()
             if found.touch.writes and pattern.slope % unit:  # two groups could share a unit
-                pattern = Pattern.fixed(pattern.hull, self._layout.groups)
+                pattern = Pattern.fixed(pattern.hull, self._cut.groups)
             yield pattern.inside(size, unit)
 
     def _joined(self, is_wanted: Callable[[Touch], bool]) -> list[Pattern]:
@@ -199,5 +204,5 @@ class Footprint:
         return joined(p for found, own in self._patterns if is_wanted(found.touch) for p in own)
 
     def _bytes(self, patterns: list[Pattern]) -> int:
-        middle = self._layout.groups // 2
-        return sum(size_of(*box) for each in patterns for box in each.boxes(middle, middle + 1))
+        middle = self._cut.groups // 2
+        return sum(box.size for each in patterns for box in each.boxes(middle, middle + 1))

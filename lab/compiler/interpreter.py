@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lab.compiler.evaluator import Invocation
 from lab.compiler.ir import NAMES, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.operations import Operation
-from lab.compiler.reading import Reading
+from lab.compiler.reading import ParsedKernel
 from lab.compiler.semantics import FLOATS, constant, function_of
 
 WARP = 32  # neighbouring work-items that are sampled together
@@ -35,7 +35,7 @@ class Sample:
     """
 
     def __init__(
-        self, reading: Reading, launch: Invocation, arrays: Mapping[int, NDArray[Any]]
+        self, reading: ParsedKernel, launch: Invocation, arrays: Mapping[int, NDArray[Any]]
     ) -> None:
         """`arrays` are bytes, by their parameters' positions."""
         self._reading, self._launch, self._arrays = reading, launch, arrays

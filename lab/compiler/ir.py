@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ class Operand(NamedTuple):
     value: str  # a name, or the text of a constant
 
 
-class Instruction(NamedTuple):
+@dataclass(eq=False)
+class Instruction:
     name: str  # of its result, or empty
     opcode: str
     text: str  # what follows the opcode and its flags
@@ -38,7 +40,7 @@ class Instruction(NamedTuple):
     position: int  # in the kernel
     metadata: str
 
-    @property
+    @cached_property
     def operands(self) -> list[Operand]:
         """Its operands, or a call's arguments. A binary operation gives its type only once."""
         if self.opcode == "call":
@@ -54,7 +56,7 @@ class Instruction(NamedTuple):
             return [Operand(t, _first_value(rest)) for t, rest in map(split_type, [first, *others])]
         return [operand(part) for part in (first, *others)]
 
-    @property
+    @cached_property
     def type(self) -> str:
         """The type of its result, if that is an integer, a pointer or a vector."""
         if self.opcode in CASTS:
@@ -66,7 +68,7 @@ class Instruction(NamedTuple):
         own = split_type(self.text)[0]
         return lanes_of(own)[1] if self.opcode == "extractelement" else own
 
-    @property
+    @cached_property
     def callee(self) -> tuple[str, str]:
         """A function's name, and the letters that stand for its parameters' types."""
         call = self.opcode == "call" and " asm " not in self.text and _CALLEE.search(self.text)
@@ -75,7 +77,7 @@ class Instruction(NamedTuple):
             return mangled[2][: int(mangled[1])], mangled[2][int(mangled[1]) :]
         return name, ""
 
-    @property
+    @cached_property
     def incoming(self) -> list[tuple[str, str]]:
         """A phi's values, each with the block that it comes from."""
         pairs = (split(pair[1:-1]) for pair in split(split_type(self.text)[1]))
@@ -99,6 +101,7 @@ class Function:
         if not found:
             raise Unreadable(f"clang finds no kernel {name}")
         head, _, body = found[1].partition("\n")
+        self._head: str = head
         self.body: str = body
         self.parameters = [operand(part) for part in split(head[: _closing(head, 0, 1) - 1])]
         self.structs = dict(re.findall(rf"^({_NAME}) = type (.*)$", module, re.M))
@@ -136,6 +139,12 @@ class Function:
         line = re.search(r"line: (\d+)", node)
         file = re.search(r'filename: "(.*?)"', self._node("file:", self._node("scope:", node)))
         return file[1] if file else "", int(line[1]) if line else 0
+
+    def parameter_types(self) -> list[str]:
+        """Each parameter's type in OpenCL C, or that of what it points to, without typedefs."""
+        names = re.findall(r'!"(.*?)\*?"', self._node("!kernel_arg_base_type", self._head))
+        names = [re.sub(r"_Atomic\((.*)\)", r"\1", n).replace("unsigned ", "u") for n in names]
+        return [re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", n) for n in names]
 
     def layout(self, type_: str) -> tuple[int, int]:
         """A type's size and alignment in bytes."""
@@ -214,12 +223,14 @@ class Function:
         return self._nodes[number[1]] if number else ""
 
 
+@lru_cache(maxsize=1024)
 def bits_of(type_: str) -> int:
     """The width of an integer, a pointer or a vector's element. Any other type has 0."""
     type_ = lanes_of(type_)[1]
     return 64 if type_.startswith("ptr") else int(type_[1:]) if type_[:1] == "i" else 0
 
 
+@lru_cache(maxsize=1024)
 def lanes_of(type_: str) -> tuple[int, str]:
     """The length and element type of a vector or an array. Any other type has length 1."""
     found = re.fullmatch(r"[<\[](\d+) x (.*)[>\]]", type_)

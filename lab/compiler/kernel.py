@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lab.compiler.building import build_binary
-from lab.compiler.c_text import evident_kernel_names
-from lab.compiler.kernel_copies import with_copies
+from lab.compiler.preprocessor import evident_kernel_names
+from lab.compiler.programs import build_binary
+from lab.compiler.rewriting import with_copies
 from lab.compiler.source import Source, read_source
 from lab.devices import selectors
 from lab.records.errors import LabError, listed, trying_to
@@ -40,6 +40,7 @@ class Kernel:
         self.source = source
         self.name = name
         self.options = options
+        self._path, self._encoding = path, encoding
         self.assembled = Source.assemble(source, options or "", path, encoding=encoding)
         if names := evident_kernel_names(self.assembled.text):
             self.name = self.pick_from(names)
@@ -98,6 +99,11 @@ class Kernel:
             kernel.options = f"{self.options} {shlex.join(options)}".lstrip()
         else:
             kernel.options = [*(self.options or ()), *options]
+        if re.search(r"#\s*include\s+\w", "".join(dict(self.assembled.files).values())):
+            # One of the macros may name a header.
+            kernel.assembled = Source.assemble(
+                self.source, kernel.options, self._path, encoding=self._encoding
+            )
         return kernel
 
     def replicated(self, count: int) -> str:

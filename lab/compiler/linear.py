@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from lab.compiler.budget import affords
+
 Number = Any  # an int, or a Fraction that comes of a division
 _MOST_RELATIONS = 12  # that one bound tries
+_MOST_NESTED = 4  # minima and maxima that one fact is taken apart through
 
 
 @dataclass(eq=False)
@@ -142,7 +145,7 @@ class Region:
     def upper(self, form: Form) -> int:
         """A form is at most itself less any fact. Facts are taken off while that lowers its box."""
         best = self.box(form)[1]
-        for _ in range(len(form.terms) + 1):
+        for _ in range(len(form.terms) + 1 if affords(len(form.terms)) else 0):
             built_in = [f for s in form.terms if s.division for f in s.division.facts]
             candidates = [
                 form - fact * ratio(factor, fact.terms[symbol])
@@ -150,21 +153,24 @@ class Region:
                 for symbol, factor in form.terms.items()
                 if fact.terms.get(symbol, 0) * factor > 0
             ]
-            form = min(candidates, key=lambda each: self.box(each)[1], default=form)
+            if not candidates or not affords(len(candidates) * len(form.terms)):
+                break
+            form = min(candidates, key=lambda each: self.box(each)[1])
             if (high := self.box(form)[1]) >= best:
                 break
             best = high
         return int(best // 1)
 
-    def _add(self, fact: Form) -> None:
+    def _add(self, fact: Form, depth: int = 0) -> None:
         low, high = self.box(fact)
         self.is_empty |= low > 0
         if high <= 0 or self.is_empty:
             return
-        for symbol, factor in fact.terms.items():
+        is_affordable = affords(len(fact.terms)) and depth < _MOST_NESTED
+        for symbol, factor in fact.terms.items() if is_affordable else ():
             if symbol.extreme * factor > 0:  # i < min(a, b) is i < a and i < b
                 for case, _ in symbol.cases:
-                    self._add(fact.replacing(symbol, case))
+                    self._add(fact.replacing(symbol, case), depth + 1)
                 break  # they say the same, so the fact itself only serves to bound the symbol
         else:
             self.facts += (fact,)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from lab.compiler.ir import NAMES, Function, Instruction, Operand, lanes_of, split
 
 UNTRACED = "?"  # the root of a pointer that comes from memory or from an integer
+_LONGEST_TEST = 16  # operations in a row, between an index and a condition that may bound it
 _DERIVING = ("getelementptr", "bitcast", "addrspacecast", "phi", "select", "freeze")
 _HARMLESS = ("llvm.lifetime", "llvm.dbg", "llvm.experimental.noalias", "prefetch")
 _VECTOR_CALL = re.compile(r"v(load|store)(a?)(_half)?(\d*)(?:_rt.)?")
@@ -58,6 +60,28 @@ class Memory:
             for name in filter(self._is_pointer, names):
                 for root in self.roots(name):
                     self.escapes.setdefault(root, instruction)
+
+    @cached_property
+    def remote(self) -> set[str]:
+        """The values that no address needs, and that are too far from any to bound it.
+
+        A hash, whose only use is to be compared with a constant, is not worth following.
+        """
+        definitions = self._function.definitions
+        pending = [name for each in self.operations for name in NAMES.findall(each.pointer)]
+        pending += [
+            own.value for e in self.operations for own in (e.first, e.length, e.stride) if own
+        ]
+        distance: dict[str, int] = {}
+        while pending:
+            if (name := pending.pop()) not in distance and name in definitions:
+                distance[name] = 0
+                pending += NAMES.findall(definitions[name].text)
+        for name, each in definitions.items():
+            if name not in distance and each.opcode != "load":
+                sources = (distance.get(other, 0) for other in NAMES.findall(each.text))
+                distance[name] = 1 + max(sources, default=0)
+        return {name for name, steps in distance.items() if steps > _LONGEST_TEST}
 
     def roots(self, pointer: str) -> set[str]:
         if pointer[0] == "%":

@@ -7,8 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
+from lab.compiler.budget import affords
 from lab.compiler.linear import Number
-from lab.records.boxes import Box, Span, clipped, hull_of, rectangle
+from lab.records.boxes import Box, hull_of
+
+Interval = tuple[int, int]  # from a start up to an end
 
 _MOST_APART = 24  # patterns of one array; any more are joined by slope alone
 
@@ -19,17 +22,17 @@ class Pattern(NamedTuple):
     That is repeated in `rows` rows, `pitch` bytes apart, and all of it lies in `hull`.
     """
 
-    groups: Span  # that do so
+    groups: Interval  # that do so
     slope: Number
     low: Number
     high: Number
-    within: Span
-    hull: Span
+    within: Interval
+    hull: Interval
     pitch: int = 0
     rows: int = 1
 
     @classmethod
-    def fixed(cls, span: Span, groups: int) -> "Pattern":
+    def fixed(cls, span: Interval, groups: int) -> "Pattern":
         return cls((0, groups), 0, *span, span, span)
 
     def boxes(self, first: int, end: int) -> list[Box]:
@@ -43,9 +46,9 @@ class Pattern(NamedTuple):
         start, stop = -((-slope * first - low) // 1), (slope * last + high) // 1
         if rows == 1:  # the usual case, quickly
             start, stop = max(start, least, hull[0]), min(stop, most, hull[1])
-            return [(start, stop)] if start < stop else []
+            return [Box(start, stop)] if start < stop else []
         start, stop = max(start, least), min(stop, most)
-        return clipped(*hull, *rectangle(start, stop - start, pitch, rows)) if start < stop else []
+        return Box.of_rows(start, stop - start, pitch, rows).clipped(*hull) if start < stop else []
 
     def moved(self, by: int) -> "Pattern":
         within, hull = ((start + by, end + by) for start, end in (self.within, self.hull))
@@ -60,7 +63,7 @@ class Pattern(NamedTuple):
     def inside(self, size: int, unit: int) -> "Pattern":
         """Widened to whole units, and cut to an array of that size."""
 
-        def outward(start: Number, end: Number) -> Span:
+        def outward(start: Number, end: Number) -> Interval:
             return start // unit * unit, -(-end // unit) * unit
 
         low, high = outward(self.low, self.high)
@@ -69,9 +72,13 @@ class Pattern(NamedTuple):
         return self._replace(low=low, high=high, within=outward(*self.within), hull=hull)
 
 
-def reach_of(patterns: Iterable[Pattern], groups: int) -> Span:
+def around(one: Interval, other: Interval) -> Interval:
+    return min(one[0], other[0]), max(one[1], other[1])
+
+
+def reach_of(patterns: Iterable[Pattern], groups: int) -> Interval:
     """The hull of what a whole launch of so many groups may touch."""
-    return hull_of(box for each in patterns for box in each.boxes(0, groups))
+    return hull_of(box for each in patterns for box in each.boxes(0, groups))[:2]
 
 
 def joined(patterns: Iterable[Pattern]) -> list[Pattern]:
@@ -89,10 +96,10 @@ def _joined(patterns: list[Pattern], is_exact: bool) -> list[Pattern]:
     for new in sorted(patterns, key=lambda each: (kind(each), each.low)):
         if found and kind(old := found[-1]) == kind(new) and (new.low <= old.high or not is_exact):
             found[-1] = old._replace(
-                groups=hull_of([old.groups, new.groups]),
+                groups=around(old.groups, new.groups),
                 high=max(old.high, new.high),
-                within=hull_of([old.within, new.within]),
-                hull=hull_of([old.hull, new.hull]),
+                within=around(old.within, new.within),
+                hull=around(old.hull, new.hull),
             )
         else:
             found.append(new)
@@ -117,6 +124,8 @@ def _collide(before: Pattern, after: Pattern) -> bool:
         most = min(-((after.within[0] - before.within[1]) // pitch), after.rows)
         shifts = range(least * pitch, most * pitch, pitch)
     for shift in shifts:
+        if not affords(3):
+            return True
         starts, ends = zip(_edges(before, True, 0), _edges(after, False, shift), strict=True)
         first, last = before.groups[0] + 1, after.groups[1] - 1
         # Each start must lie below each end, and each of those is a linear inequality in c.

@@ -1,65 +1,45 @@
 """What the lab's own compiler finds in a kernel, as one device compiles it."""
 
 import re
+import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import cached_property, lru_cache
 from typing import Any
 
-from lab.compiler import branches
+from lab.compiler import budget, preprocessor
 from lab.compiler.atomics import Atomic, find_atomics
-from lab.compiler.clang import Unreadable, compile_kernel
-from lab.compiler.evaluator import Evaluator, Invocation
+from lab.compiler.clang import Unreadable, compile_source, inlined
+from lab.compiler.evaluator import Invocation
 from lab.compiler.flow import Flow
 from lab.compiler.ir import Function, Instruction
 from lab.compiler.operations import UNTRACED, Memory, alignment_of
-from lab.compiler.signature import Parameter, Struct
+from lab.compiler.signature import Struct, built_in_type
 from lab.compiler.source import Source
-from lab.compiler.touches import Axis, Touch, find_touches
+from lab.compiler.touches import Solution
+from lab.devices.threads import first_done, in_background
 
 _ABOUT_GROUP = re.compile(r"get_(local|group|enqueued|num)_|barrier|(work|sub)_group|^$")
+_ABOUT_RANGE = {"get_global_size", "get_num_groups", "get_global_linear_id", ""}
 _SURPRISES = LookupError, ValueError  # another clang may write IR in other ways
 _MOST_SOLUTIONS = 16  # that are kept for one kernel
 
 
-class Solution:
-    """The touches of each array parameter, by position, in one launch.
+class ParsedKernel:
+    """What holds for any launch of a kernel. Parameters go by their positions.
 
-    scalars: those of the launch that it depends on.
+    marks: the #if branches that it was compiled with.
+    lock: threads share its solutions, which fill in as they are asked.
     """
 
-    def __init__(self, reading: "Reading", launch: Invocation) -> None:
-        self._evaluator = Evaluator(reading.function, reading.flow, reading.memory, launch)
-        self.quote, self.escapes, names = reading.quote, reading.escapes, set(reading.arrays)
-        self.touches: dict[int, list[Touch]] = {
-            position: [] for position in reading.arrays.values()
-        }
-        for touch in find_touches(self._evaluator, reading.flow, reading.memory, names):
-            for root in touch.roots & names:
-                self.touches[reading.arrays[root]].append(touch)
-        self.sizes = launch.global_size, reading.asks_about_group and launch.local_size
-        self.scalars = {i: launch.scalars.get(i) for i in self._evaluator.asked}
-        self.footprints: dict[object, Any] = {}
-
-    def axis(self, dimension: int, group_size: int) -> Axis:
-        parts = self._evaluator.group_and_local(dimension, group_size)
-        return Axis(dimension, group_size, self._evaluator.ids[dimension], *parts)
-
-
-class Reading:
-    """What holds for any launch of a kernel. Parameters go by their positions."""
-
-    def __init__(
-        self, module: str, name: str, source: Source, parameters: Sequence[Parameter]
-    ) -> None:
-        self._source, self.function = source, (function := Function(module, name))
-        if len(function.parameters) != len(parameters):
-            raise Unreadable("clang and the driver find different parameters")
+    def __init__(self, function: Function, source: Source, marks: str) -> None:
+        self._source, self.function, self.marks = source, function, marks
         self.flow, self.memory = Flow(function), (memory := Memory(function))
         self.arrays = {
             own.value: position
             for position, own in enumerate(function.parameters)
-            if parameters[position].space in ("global", "constant")
+            if own.type in ("ptr addrspace(1)", "ptr addrspace(2)")
         }
         self.escapes = {self.arrays[r]: at for r, at in memory.escapes.items() if r in self.arrays}
         self.written = set(self.escapes)
@@ -80,31 +60,35 @@ class Reading:
         self.asks_about_group = "addrspace(3)" in function.body or any(
             map(_ABOUT_GROUP.search, calls)
         )
+        self.asks_about_range = bool(calls & _ABOUT_RANGE)
+        self.prints = any("printf" in name for name in calls)
+        self.has_others = (
+            len(re.findall(r"\b(?:__)?kernel\b", preprocessor.code_of(source.text))) > 1
+        )
         self.program_variables = self._program_variables()
-        self.structs = {
-            int(name.rpartition("_")[2]): self._struct(text)
-            for name, text in function.variables.items()
-            if name.startswith("@lab_type_")
-        }
-        self._solutions = deque[Solution](maxlen=_MOST_SOLUTIONS)
+        self.lock, self._solutions = threading.RLock(), deque[Solution](maxlen=_MOST_SOLUTIONS)
 
     def quote(self, instruction: Instruction) -> str:
         return self._source.quote(*self.function.place(instruction))
 
     def solve(self, launch: Invocation) -> Solution:
         """An earlier solution serves, if only scalars that decide no address differ."""
-        sizes = launch.global_size, self.asks_about_group and launch.local_size
-        for each in tuple(self._solutions):
-            if each.sizes == sizes and all(
-                launch.scalars.get(i) == v for i, v in each.scalars.items()
+        for each in self._solutions:
+            earlier = each.launch
+            if (
+                earlier.global_size == launch.global_size
+                and (earlier.local_size == launch.local_size or not self.asks_about_group)
+                and all(launch.scalars.get(i) == earlier.scalars.get(i) for i in each.deciding)
             ):
                 return each
         try:
-            self._solutions.appendleft(solution := Solution(self, launch))
+            with budget.limited():
+                solution = Solution(self.function, self.flow, self.memory, self.arrays, launch)
         except RecursionError:
             raise Unreadable("an index comes from too long a chain of operations") from None
         except _SURPRISES as error:
             raise Unreadable(f"its IR has a form that the lab does not know ({error!r})") from None
+        self._solutions.appendleft(solution)
         return solution
 
     def positions(self, pointer: str) -> set[int]:
@@ -112,6 +96,24 @@ class Reading:
         roots = self.memory.roots(pointer)
         own = {self.arrays[root] for root in roots if root in self.arrays}
         return own | self.escapes.keys() if UNTRACED in roots else own
+
+    @cached_property
+    def types(self) -> Mapping[int, dict[str, Any]]:
+        """What each parameter's typedefs stand for, as fields of a `Parameter`."""
+        function, types = self.function, dict[int, dict[str, Any]]()
+        for position, name in enumerate(function.parameter_types()):
+            declaration = function.variables.get(f"@lab_type_{position}", "")
+            type_ = declaration.partition(" constant ")[2].rpartition(", align")[0]
+            if built_in := built_in_type(name):
+                types[position] = {"scalar": built_in[0], "size": built_in[1]}
+            elif re.fullmatch(r"i\d+", type_):  # an enum
+                types[position] = {"scalar": function.dtype(type_), "size": int(type_[1:]) // 8}
+            elif scalars := type_ and set(function.scalars(type_)):
+                kinds = frozenset((s[0] not in "ip", function.layout(s)[0]) for s in scalars)
+                is_union = "%union" in type_ + function.structs.get(type_, "")
+                struct = Struct(kinds, is_union, function.dtype(type_))
+                types[position] = {"size": function.layout(type_)[0], "struct": struct}
+        return types
 
     def _program_variables(self) -> list[str]:
         """The global variables that this kernel writes, or uses and shares with another."""
@@ -121,64 +123,68 @@ class Reading:
             r: True for each in memory.operations if each.writes for r in memory.roots(each.pointer)
         }
         used |= dict.fromkeys(memory.escapes, True)
-        has_others = len(re.findall(r"\b(?:__)?kernel\b", self._source.text)) > 1
         return [
             name[1:].rpartition(".")[2]
             for name, is_written in used.items()
             if "addrspace(1) global" in self.function.variables.get(name, "")
-            if is_written or has_others
+            if is_written or self.has_others
         ]
-
-    def _struct(self, declaration: str) -> Struct:
-        type_ = declaration.partition(" constant ")[2].rpartition(", align")[0]
-        scalars = set(self.function.scalars(type_))
-        kinds = frozenset((each[0] not in "ip", self.function.layout(each)[0]) for each in scalars)
-        is_union = "%union" in type_ + self.function.structs.get(type_, "")
-        return Struct(kinds, is_union, self.function.dtype(type_))
-
-
-def read_kernel(
-    source: Source, name: str, parameters: Sequence[Parameter], marks: str, address_bits: int
-) -> Reading | Unreadable:
-    """`marks` are the branches that the device takes, as `branches.taken` gives them.
-
-    A source that is valid in version 1.2 means the same in later ones, so drivers can share that.
-    """
-    if not marks and not (source.binary or source.enqueues):
-        return Unreadable("the driver did not show which #if branches it takes")
-    read = partial(_read, source, name, tuple(parameters), marks[:-1], address_bits)
-    reading = read("CL1.2")
-    needs_more = isinstance(reading, Unreadable) and branches.has_version_2(marks)
-    return read("CL2.0") if needs_more else reading
 
 
 @lru_cache(maxsize=256)
-def _read(
-    source: Source,
-    name: str,
-    parameters: tuple[Parameter, ...],
-    marks: str,
-    address_bits: int,
-    version: str,
-) -> Reading | Unreadable:
-    if source.binary:
-        return Unreadable("it is a binary")
-    if source.enqueues:
-        return Unreadable("it enqueues other kernels")
-    structs: Mapping[int, str] = {
-        position: re.sub(r"\b__(global|constant)\b", "", each.type_name)
-        for position, each in enumerate(parameters)
-        if each.space in ("global", "constant") and each.scalar is None and each.size
-    }
-    text = branches.settled(source.text, marks) + "".join(
-        f"extern constant __typeof__({type_}) lab_type_{i};\n"
-        f"constant void *constant lab_use_{i} = &lab_type_{i};\n"
-        for i, type_ in structs.items()
-    )
-    options = [f"-cl-std={version}", "-target", "spir64" if address_bits == 64 else "spir"]
+def start_reading(
+    source: Source, name: str, marks: str | None = None, address_bits: int = 64
+) -> Future[ParsedKernel | Unreadable]:
+    """With no `marks`, clang takes the branches that it would by itself. That needs no driver."""
+    return in_background(_parse, source, name, marks, address_bits)
+
+
+def read_kernel(
+    source: Source, name: str, marks: str, address_bits: int
+) -> ParsedKernel | Unreadable:
+    """`marks` are the branches that the device takes, as `preprocessor.taken` gives them.
+
+    A source that is valid in version 1.2 means the same in later ones, so drivers can share that.
+    """
+    if source.binary or source.enqueues:
+        return Unreadable("it is a binary" if source.binary else "it enqueues other kernels")
+    if not marks:
+        return Unreadable("the driver did not show which #if branches it takes")
+    reading = _awaited(start_reading(source, name))
+    if isinstance(reading, Unreadable) or (reading.marks, address_bits) != (marks[:-1], 64):
+        for own in dict.fromkeys([f"{marks[:-1]}0", marks]):
+            reading = _awaited(start_reading(source, name, own, address_bits))
+            if isinstance(reading, ParsedKernel):
+                break
+    return reading
+
+
+def _awaited(future: Future[ParsedKernel | Unreadable]) -> ParsedKernel | Unreadable:
+    if first_done([future]).exception():  # such as a missing clang, which the user may yet mend
+        start_reading.cache_clear()
+    return future.result()
+
+
+def _parse(source: Source, name: str, marks: str | None, bits: int) -> ParsedKernel | Unreadable:
+    text = preprocessor.settled(source.text, marks) if marks else preprocessor.marked(source.text)
+    version = "CL2.0" if marks and preprocessor.has_version_2(marks) else "CL1.2"
+    options = [f"-cl-std={version}", *["-target", "spir"] * (bits == 32)]
     options += [each for each in source.options if each == "-cl-single-precision-constant"]
     try:
-        return Reading(compile_kernel(text, name, options), name, source, parameters)
+        if not marks and re.search(r"#\s*include", preprocessor.code_of(text)):
+            raise Unreadable("the branches of a header that the driver finds are not marked")
+        module = compile_source(text, options)
+        taken = marks or preprocessor.taken(re.findall(r"(?m)^define .*? @(\w+)\(", module))
+        function = Function(inlined(module, name), name)
+        # The IR has a struct only if something uses it, so a variable of each type is declared.
+        if uses := "".join(
+            f"extern constant __typeof__({type_}) lab_type_{i};\n"
+            f"constant void *constant lab_use_{i} = &lab_type_{i};\n"
+            for i, type_ in enumerate(function.parameter_types())
+            if not (built_in_type(type_) or type_ == "void")
+        ):
+            function = Function(inlined(compile_source(text + uses, options), name), name)
+        return ParsedKernel(function, source, taken[:-1])
     except Unreadable as reason:
         return reason.with_traceback(None)
     except _SURPRISES as error:

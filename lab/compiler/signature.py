@@ -1,17 +1,14 @@
 """A kernel's parameters, as the compiler sees them."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from lab.compiler.building import build, internal_source
-from lab.compiler.source import Source
 from lab.devices import quirks
-from lab.devices.recorder import Recorder
-from lab.records.errors import BuildError, SplitError
+from lab.records.errors import SplitError
 
 # The first ten are in the order of kernels/internal/type_probe.cl.
 SCALARS = {
@@ -50,21 +47,21 @@ class Parameter:
         return f"{self.space} {self.type_name} *{self.name}"
 
 
-def read_signature(
-    kernel: cl.Kernel, source: Source, queue: cl.CommandQueue, recorder: Recorder
-) -> list[Parameter]:
+def parameters_of(kernel: cl.Kernel, is_binary: bool) -> list[Parameter]:
     try:
-        parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
+        return [_parameter(kernel, index) for index in range(kernel.num_args)]
     except cl.Error:
-        if not source.binary:
+        if not is_binary:
             raise
         return [Parameter(f"argument {i}", "void", UNKNOWN, False) for i in range(kernel.num_args)]
-    unknown = sorted({p.type_name for p in parameters if p.size is None} - {"void", "queue_t"})
-    if not unknown or source.binary:
-        return parameters
-    with recorder.phase("build", "resolve typedefs"):
-        resolved = _resolve_typedefs(unknown, source, queue)
-    return [replace(p, **resolved.get(p.type_name, {})) for p in parameters]
+
+
+def built_in_type(name: str) -> tuple[np.dtype[Any], int] | None:
+    """The scalar type and the size of a type such as float4."""
+    if not (found := _BUILT_IN.fullmatch(name)):
+        return None
+    scalar, width = np.dtype(SCALARS[found[1]]), 4 if found[2] == "3" else int(found[2] or 1)
+    return scalar, scalar.itemsize * width
 
 
 def cannot_be_split(name: str, what: str) -> SplitError:
@@ -87,35 +84,6 @@ def _parameter(kernel: cl.Kernel, index: int) -> Parameter:
             raise cannot_be_split(name, what)
     if qualifiers & quirks.PIPE_QUALIFIER:
         raise cannot_be_split(name, "a pipe")
-    parameter = Parameter(
-        name=name,
-        type_name=type_name,
-        space=cl.kernel_arg_address_qualifier.to_string(space).lower(),
-        is_const=bool(qualifiers & cl.kernel_arg_type_qualifier.CONST),
-    )
-    if built_in := _BUILT_IN.fullmatch(type_name):
-        scalar = np.dtype(SCALARS[built_in[1]])
-        width = 4 if built_in[2] == "3" else int(built_in[2] or 1)
-        return replace(parameter, scalar=scalar, size=scalar.itemsize * width)
-    return parameter
-
-
-def _resolve_typedefs(
-    names: list[str], source: Source, queue: cl.CommandQueue
-) -> dict[str, dict[str, Any]]:
-    """Drivers give a typedef's name and no more, so a small kernel asks the compiler."""
-    wanted = " ".join(f"LAB_DESCRIBE({name})" for name in names)
-    text = f"{source.text}\n#define LAB_TYPES {wanted}\n{internal_source('type_probe')}"
-    try:
-        probe = cl.Kernel(build(queue.context, text, source), "lab_describe_types")
-    except BuildError:  # an incomplete type, or a compiler that is not Clang: they stay unknown
-        return {}
-    answers = np.empty((len(names), 2), np.uint32)
-    memory = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, answers.nbytes)
-    probe(queue, (1,), (1,), memory)
-    cl.enqueue_copy(queue, answers, memory)
-    scalars = [None, *map(np.dtype, SCALARS.values())]
-    return {
-        name: {"size": int(size), "scalar": scalars[place]}
-        for name, (size, place) in zip(names, answers, strict=True)
-    }
+    space = cl.kernel_arg_address_qualifier.to_string(space).lower()
+    is_const = bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
+    return Parameter(name, type_name, space, is_const, *built_in_type(type_name) or ())

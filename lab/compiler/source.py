@@ -6,21 +6,23 @@ trip over spaces in paths and byte-order marks in headers, and cache a build by 
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import pyopencl
+
+from lab.compiler.preprocessor import calls, header_names, without_comments
 from lab.records.errors import LabError, trying_to
 
-LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""  # a string or a character
-_COMMENT_OR_LITERAL = re.compile(rf"//(?:\\\n|[^\n])*|/\*.*?\*/|{LITERAL}", re.DOTALL)
-_INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+_PYOPENCL_HEADERS = Path(pyopencl.__file__).with_name("cl")  # it adds them to every build
+_INCLUDE = re.compile(r'\s*#\s*include\s*(?:("[^"]+"|<[^>]+>)|\s\w.*)')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 # In Shift-JIS, GBK and Big5, a character's second byte may be a backslash's.
 _FALSE_CONTINUATION = re.compile(r"//.*[^\x00-\x7f]\\[ \t]*\n(?![ \t]*(//|\n|\Z))")
-_ENQUEUE = re.compile(r"\benqueue_kernel\s*\(")
 _NEXT_FLAG = re.compile(r'\s+(?=-(?:[DIU]|cl-|Werror|[wg](?:\s|$))(?:[^"()]|"[^"]*"|\(.*\))*$)')
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
 
@@ -35,7 +37,7 @@ class Source:
     @cached_property
     def enqueues(self) -> bool:
         """Whether its kernels launch others from the device."""
-        return "enqueue_kernel" in self.text and bool(_ENQUEUE.search(without_comments(self.text)))
+        return calls(self.text, "enqueue_kernel", self.options)
 
     @classmethod
     def assemble(
@@ -51,8 +53,8 @@ class Source:
         """`folder` is the working directory. `headers` are texts by name, which need no file."""
         defines, folders, others = _sort_options(options)
         search = _Search(folder, [folder / each for each in folders], headers, {}, encoding)
-        text = "\n".join([*defines, *_expand(text, path or name, search, ())]) + "\n"
-        return cls(text, others, tuple(search.files.items()))
+        _expand(text, path or name, search, (), lines := defines)
+        return cls("\n".join([*lines, ""]), others, tuple(search.files.items()))
 
     def preceded_by(self, code: str) -> "Source":
         """This source with some code put between its macros and its first line."""
@@ -100,15 +102,6 @@ def read_source(path: Path, encoding: str | None = None) -> str:
     return text
 
 
-def without_comments(text: str, line_end: str = "\n") -> str:
-    """The same lines, with the comments blanked. Lines inside a comment end with `line_end`."""
-
-    def blank(match: re.Match[str]) -> str:
-        return match[0] if match[0][0] in "\"'" else " " + line_end * match[0].count("\n")
-
-    return _COMMENT_OR_LITERAL.sub(blank, text)
-
-
 class _Search(NamedTuple):
     """Where headers are looked for, and the files that have been read."""
 
@@ -118,49 +111,53 @@ class _Search(NamedTuple):
     files: dict[str, str]
     encoding: str | None
 
-    def find(self, header: str, beside: Path | str) -> Path | str | None:
-        """A file, or the name of one of the headers."""
-        if header in self.headers:
+    def find(self, spelled: str, beside: Path | str) -> Path | str | None:
+        """The file, or the name of one of the headers, for "name" or <name>."""
+        if (header := spelled[1:-1]) in self.headers:
             return header
-        first = beside.parent if isinstance(beside, Path) else self.working
-        paths = (folder / header for folder in (first, *self.folders))
+        near, usual = beside.parent if isinstance(beside, Path) else self.working, self.folders
+        folders = [near, *usual] if spelled[0] == '"' else usual
+        paths = (folder / header for folder in (*folders, _PYOPENCL_HEADERS, near))
         return next((path.resolve() for path in paths if path.is_file()), None)
+
+    def read(self, header: Path | str) -> str:
+        is_file = isinstance(header, Path)
+        return read_source(Path(header), self.encoding) if is_file else self.headers[str(header)]
 
 
 def _expand(
-    text: str, path: Path | str, search: _Search, parents: tuple[Path | str, ...]
-) -> Iterator[str]:
+    text: str, path: Path | str, search: _Search, parents: tuple[Path | str, ...], lines: list[str]
+) -> None:
+    """Add a file's lines to `lines`, with those of its headers in their places."""
     name = (path.as_posix() if isinstance(path, Path) else path).replace('"', "'")
     files = search.files
     text = files[name] = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     code = without_comments(text)
     guard = f"LAB_INCLUDED_{list(files).index(name)}" if _PRAGMA_ONCE.search(code) else None
     if guard:
-        yield from (f"#ifndef {guard}", f"#define {guard}")
-    yield f'#line 1 "{name}"'
+        lines += [f"#ifndef {guard}", f"#define {guard}"]
+    lines.append(f'#line 1 "{name}"')
 
     parents = (*parents, path.resolve() if isinstance(path, Path) else path)
     for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
-        include = _INCLUDE.match(bare)
-        header = search.find(include[1], path) if include else None
-        # The rest of a replaced line stays, since a comment may open there.
-        if include and header:
+        include, headers = _INCLUDE.match(bare), []
+        if include:
+            names = {include[1]} if include[1] else header_names("\n".join([*lines, bare]))
+            headers = [search.find(each, path) for each in sorted(names)]
+        if include and len(headers) == 1 and (header := headers[0]):
             if header not in parents:
-                is_file = isinstance(header, Path)
-                own = (
-                    read_source(Path(header), search.encoding)
-                    if is_file
-                    else search.headers[str(header)]
-                )
-                yield from _expand(own, header, search, parents)
-            yield f'#line {number} "{name}"'
-            yield line.replace(include[0].strip(), "", 1)
-        else:
-            yield _PRAGMA_ONCE.sub("", line)
-            if len(files) > 1 and _BRANCH_END.match(bare) and not _continues(line):
-                yield f'#line {number + 1} "{name}"'  # a skipped branch skips its #line too
+                _expand(search.read(header), header, search, parents, lines)
+            # The rest of the line stays, since a comment may open there.
+            lines += [f'#line {number} "{name}"', line.replace(include[0].strip(), "", 1)]
+            continue
+        if len(headers) > 1:  # the driver chooses, and its cache must still notice an edit
+            digest = zlib.crc32("".join(map(search.read, filter(None, headers))).encode())
+            lines += [f"typedef int lab_headers_{digest};", f'#line {number} "{name}"']
+        lines.append(_PRAGMA_ONCE.sub("", line))
+        if len(files) > 1 and _BRANCH_END.match(bare) and not _continues(line):
+            lines.append(f'#line {number + 1} "{name}"')  # a skipped branch skips its #line too
     if guard:
-        yield "#endif"
+        lines.append("#endif")
 
 
 def _continues(line: str) -> bool:

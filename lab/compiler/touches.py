@@ -1,18 +1,18 @@
 """Where each memory operation of one launch may land, and where it certainly does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import gcd
 from typing import NamedTuple
 
-from lab.compiler.evaluator import Evaluator
+from lab.compiler.budget import affords, half_of_the_rest
+from lab.compiler.evaluator import Evaluator, Invocation
 from lab.compiler.flow import Flow
-from lab.compiler.ir import Operand, bits_of
+from lab.compiler.ir import Function, Operand, bits_of
 from lab.compiler.linear import Form, Region, Symbol, ratio
 from lab.compiler.operations import Memory, Operation
-from lab.compiler.patterns import Pattern
-from lab.records.boxes import Span
+from lab.compiler.patterns import Interval, Pattern
 
 _MOST_CASES = 32  # into which one address is taken apart
 _FARTHEST = 2**62  # beyond which an address may wrap around
@@ -31,11 +31,11 @@ class Axis(NamedTuple):
 class Certain(NamedTuple):
     """The first and the last byte of a span are touched for certain. If it is dense, all are."""
 
-    span: Span
+    span: Interval
     is_dense: bool
 
     @property
-    def parts(self) -> list[Span]:
+    def parts(self) -> list[Interval]:
         start, end = self.span
         return [self.span] if self.is_dense else [(start, start + 1), (end - 1, end)]
 
@@ -56,6 +56,8 @@ class Touch:
 
     def patterns(self, axis: Axis) -> list[Pattern] | None:
         """Its patterns along an axis, or None if it could be anywhere."""
+        if not affords(10):
+            return None
         low, high = self.region.bounds(self.address)
         if not -_FARTHEST < low <= high < _FARTHEST:
             return [] if low > high else None
@@ -64,7 +66,7 @@ class Touch:
 
     def certain(self, axis: Axis, first: int, end: int) -> Certain | None:
         """What groups `first` to `end` are sure to touch."""
-        if self.exact is None or not all(map(_is_free, self.address.terms)):
+        if self.exact is None or not all(map(_is_free, self.address.terms)) or not affords(5):
             return None
         forms = [self.address, *self.exact]
         used = {symbol for form in forms for symbol in form.terms}
@@ -86,7 +88,9 @@ class Touch:
         region = Region().where([-along + start, along - (stop - 1), *forms[1:]])
         return None if region.is_empty else _covered(forms[0], self.size, region)
 
-    def _pattern(self, address: Form, region: Region, axis: Axis, bounds: Span) -> Pattern | None:
+    def _pattern(
+        self, address: Form, region: Region, axis: Axis, bounds: Interval
+    ) -> Pattern | None:
         low, high = region.bounds(address)
         parts = Form(0, {axis.group: axis.group_size, axis.local: 1})
         facts = [*region.facts, Form.of(axis.item) - axis.item.high]
@@ -122,13 +126,44 @@ class Touch:
         )
 
 
-def find_touches(evaluator: Evaluator, flow: Flow, memory: Memory, arrays: set[str]) -> list[Touch]:
+class Solution:
+    """The touches of each array parameter, by position, in one launch.
+
+    deciding: the positions of the scalars that they depend on.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        flow: Flow,
+        memory: Memory,
+        arrays: Mapping[str, int],
+        launch: Invocation,
+    ) -> None:
+        self.launch, self._evaluator = launch, Evaluator(function, flow, memory, launch)
+        self.touches: dict[int, list[Touch]] = {position: [] for position in arrays.values()}
+        for touch in _find_touches(self._evaluator, flow, memory, set(arrays)):
+            for root in touch.roots & arrays.keys():
+                self.touches[arrays[root]].append(touch)
+        self.deciding = frozenset(self._evaluator.asked)
+
+    def axis(self, dimension: int, group_size: int) -> Axis:
+        parts = self._evaluator.group_and_local(dimension, group_size)
+        return Axis(dimension, group_size, self._evaluator.ids[dimension], *parts)
+
+
+def _find_touches(
+    evaluator: Evaluator, flow: Flow, memory: Memory, arrays: set[str]
+) -> list[Touch]:
     """Every read and write through the pointers that are named in `arrays`."""
     touches = []
     for operation in memory.operations:
         block, roots = operation.instruction.block, memory.roots(operation.pointer)
-        if roots & arrays and block in flow.rank and not evaluator.region(block).is_empty:
-            touches.append(_touch(evaluator, operation, roots, frozenset(flow.loops[block])))
+        if roots & arrays and block in flow.rank:
+            with half_of_the_rest():
+                if not evaluator.region(block).is_empty:
+                    loops = frozenset(flow.loops[block])
+                    touches.append(_touch(evaluator, operation, roots, loops))
     writes: dict[object, list[Touch]] = {}
     for touch in touches:
         if touch.writes and len(touch.roots) == 1 and not touch.operation.is_padded:
@@ -225,7 +260,7 @@ def _cases(
     """
     symbols = (symbol for form in (address, *tests) for symbol in form.terms)
     choices = (s for s in symbols if 0 < len(s.cases) <= most and dimension in s.varies)
-    if (symbol := next(choices, None)) is None:
+    if (symbol := next(choices, None)) is None or not affords(len(region.facts)):
         return [(address, region)]
     found = []
     for form, facts in symbol.cases:

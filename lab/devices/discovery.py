@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
-import pandas as pd
 import pyopencl as cl
 
 from lab.devices import loader, quirks
 from lab.devices.guard import driver_calls
 from lab.records.trace import REPLICAS, DeviceRecord, distinct_labels
 from lab.records.units import format_bytes
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 quirks.help_devices_overlap()  # now, in case the program loads a driver before the lab does
 
@@ -76,7 +79,7 @@ class Devices(tuple[Device, ...]):
         self.note = note
         return self
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         """Short names that tell these devices apart."""
         drivers = Counter(kind for kind, _ in {(device.kind, device.driver) for device in self})
@@ -86,13 +89,15 @@ class Devices(tuple[Device, ...]):
         ]
         return distinct_labels(names)
 
-    @property
+    @cached_property
     def physical(self) -> tuple[Device, ...]:
         """Replicas of one device count once."""
         return tuple(dict.fromkeys(device.physical for device in self))
 
     @property
-    def table(self) -> pd.DataFrame:
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
         return pd.DataFrame(
             {
                 "name": device.name,

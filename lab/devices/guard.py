@@ -1,9 +1,9 @@
-"""The guard around every stretch of code that calls an OpenCL driver.
+"""Stopping safely: Ctrl-C, a dashboard's Stop and timeouts.
 
 Python raises KeyboardInterrupt wherever the main thread happens to be. Between an enqueue and its
 being recorded, that would leave a device writing to the user's array after the run has raised, and
-inside a pyopencl call it can abort the interpreter. So the guard holds Ctrl-C back, and guarded
-code calls `check` at the places where it is safe to stop.
+inside a pyopencl call it can abort the interpreter. So `driver_calls` holds Ctrl-C back, and code
+inside it calls `checkpoint` at the places where it is safe to stop.
 """
 
 import os
@@ -11,11 +11,15 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
+from time import perf_counter
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 from lab.devices import loader
-from lab.records.errors import LabError, RunError
+from lab.records.errors import LabError, RunError, RunTimeout, Stopped
+
+NAP_SECONDS = 0.05  # the longest that any wait goes without a checkpoint
 
 
 class _Deferral:
@@ -40,15 +44,18 @@ class _Deferral:
 
 class _Thread(threading.local):
     deferral: _Deferral | None = None  # only the main thread gets signals, and so has one
+    stop: threading.Event | None = None
+    deadline = inf
+    overlaps = 0
 
 
-_thread = _Thread()
+_thread, _under_way, _activities = _Thread(), list["Activity"](), threading.RLock()
 _is_forked = _had_driver = False
 
 
 @contextmanager
 def driver_calls() -> Iterator[None]:
-    """Defer Ctrl-C until `check` or the end, and refuse a process in which a driver would hang."""
+    """Defer Ctrl-C until a checkpoint or the end, and refuse a process in which a driver would hang."""
     if _is_forked:
         raise LabError(
             "This process was forked from one that had used OpenCL, and a driver does not survive "
@@ -74,10 +81,66 @@ def driver_calls() -> Iterator[None]:
         deferral.deliver()
 
 
-def check() -> None:
+def checkpoint() -> None:
+    """Raise if this thread's work must end now."""
+    check_interrupt()
+    if _thread.stop and _thread.stop.is_set():
+        raise Stopped("Stopped.")
+    if perf_counter() > _thread.deadline:
+        raise RunTimeout()
+
+
+def check_interrupt() -> None:
     """Act on a deferred Ctrl-C now, which usually raises KeyboardInterrupt."""
     if deferral := _thread.deferral:
         deferral.deliver()
+
+
+@contextmanager
+def stopped_by(stop: threading.Event) -> Iterator[None]:
+    """Once the event is set, this thread's next checkpoint raises `Stopped`."""
+    outer, _thread.stop = _thread.stop, stop
+    try:
+        yield
+    finally:
+        _thread.stop = outer
+
+
+def take_turn(lock: "threading.RLock") -> None:
+    """Acquire a lock, in a wait that can be stopped."""
+    while not lock.acquire(timeout=NAP_SECONDS):
+        checkpoint()
+
+
+class Activity:
+    """A stretch of work on one thread, as a context manager. Stretches may be nested.
+
+    deadline: when a checkpoint inside it begins to raise `RunTimeout`.
+    has_overlapped: another thread was at work during some of it.
+    """
+
+    def __init__(self, deadline: float = inf) -> None:
+        self.has_overlapped, self._thread, self._deadline = False, threading.get_ident(), deadline
+
+    def __enter__(self) -> Self:
+        self._outer_deadline, _thread.deadline = _thread.deadline, self._deadline
+        with _activities:
+            for other in _under_way:
+                if other._thread != self._thread:
+                    self.has_overlapped = other.has_overlapped = True
+            _under_way.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _thread.deadline = self._outer_deadline
+        with _activities:
+            _under_way.remove(self)
+        _thread.overlaps += self.has_overlapped
+
+
+def overlaps_so_far() -> int:
+    """How many of this thread's activities have overlapped another thread's."""
+    return _thread.overlaps
 
 
 def call_user(what: str, function: Callable[[Any], Any], argument: object) -> Any:

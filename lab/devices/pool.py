@@ -1,25 +1,56 @@
-"""Workers, and the contexts, queues and programs that are kept for them."""
+"""Workers, with the contexts, queues and page-locked memory that are kept for them."""
 
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Sequence
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
-from weakref import WeakValueDictionary
 
+import numpy as np
 import pyopencl as cl
 
 from lab.devices import quirks
 from lab.devices.discovery import Device
-from lab.devices.parts import are_parts_of_one
-from lab.devices.pinning import Pin, Staging
-from lab.devices.recorder import Phases, Recorder
+from lab.devices.events import Phases
+from lab.devices.threads import COPY_THREADS, in_parallel
 from lab.devices.timestamps import calibrate
 from lab.records.errors import LabError
-from lab.records.plan import Plan
 from lab.records.units import Bytes
 
+BLOCK_BYTES = 8 * 2**20
 _DEVICE_QUEUE_BYTES = 2**22
 _PROPERTIES = cl.command_queue_properties
+
+
+class Pin:
+    """Locks an array where it lies, so that a device can reach it at the link's full speed.
+
+    It keeps a buffer over the array mapped, until it is collected.
+    """
+
+    def __init__(self, queue: cl.CommandQueue, raw: Bytes) -> None:
+        memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=raw)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(queue, memory, access, 0, raw.shape, raw.dtype)
+        weakref.finalize(self, _unpin, queue, mapped, memory).atexit = False
+
+
+def _unpin(queue: cl.CommandQueue, mapped: Any, _keep_alive: cl.Buffer) -> None:
+    mapped.base.release(queue).wait()  # the driver may read the array until then
+
+
+class Staging:
+    """A pinned block for each copy thread to pass data through, to save pinning for one use."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        slab = np.empty((COPY_THREADS, BLOCK_BYTES), np.uint8)
+        in_parallel(lambda block: block.fill(0), list(slab))  # pinning would fault pages in singly
+        self._pin = Pin(queue, slab.reshape(-1))
+        free: SimpleQueue[Bytes] = SimpleQueue()
+        self.take, self.give_back = free.get, free.put
+        for block in slab:
+            free.put(block)
 
 
 class Context:
@@ -27,8 +58,7 @@ class Context:
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.handle = cl.Context([device.handle for device in devices])
-        self.pins: WeakValueDictionary[tuple[int, int], Pin] = WeakValueDictionary()
-        self.programs: dict[object, Any] = {}  # the compiler's cache
+        self.pins = weakref.WeakValueDictionary[tuple[int, int], Pin]()
 
 
 class Worker:
@@ -82,12 +112,12 @@ class Worker:
             owner._device_queue = size, queue
         return owner._device_queue[1]
 
-    def pin(self, raw: Bytes, name: str, recorder: Recorder) -> Pin:
+    def pin(self, raw: Bytes, name: str, phases: Phases) -> Pin:
         """Jobs that share an array share its pin: memory cannot be locked twice."""
         key = raw.ctypes.data, raw.nbytes
         pin = self.context.pins.get(key)
         if pin is None:
-            with recorder.phase("alloc", f"pin {name}", raw.nbytes):
+            with phases.timing("alloc", f"pin {name}", raw.nbytes):
                 pin = self.context.pins[key] = Pin(self.uploads, raw)
         return pin
 
@@ -108,35 +138,19 @@ class WorkerPool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._contexts: dict[tuple[Device, ...], Context] = {}
-        self._workers: dict[tuple[Device, Context], Worker] = {}
+        self._workers: dict[tuple[Device, tuple[Device, ...]], Worker] = {}
 
-    def workers(
-        self, devices: Mapping[int, Device], plan: Plan, recorder: Recorder
-    ) -> dict[int, Worker]:
-        """Workers for some of the recorder's devices, by their index among those."""
-        shared: tuple[Device, ...] = ()
-        if plan.context == "shared":
-            shared = tuple(dict.fromkeys(device.physical for device in devices.values()))
-        elif plan.context == "auto" and are_parts_of_one(recorder.devices.physical):
-            shared = recorder.devices.physical
-        return {i: self.worker(d, shared or (d.physical,), recorder) for i, d in devices.items()}
-
-    def worker(self, device: Device, among: tuple[Device, ...], recorder: Recorder) -> Worker:
-        """A worker for `device`, in a context that holds the devices `among`."""
-        owner = self.worker(device.whole, among, recorder) if device.whole else None
-        with self._lock:
-            context = self._contexts.get(among)
-            if context is None or (device, context) not in self._workers:
-                if len({member.handle.platform for member in among}) > 1:
-                    drivers = " and ".join(dict.fromkeys(member.driver for member in among))
-                    raise LabError(
-                        f"context='shared' needs devices of one platform, but these are {drivers}. "
-                        "Use context='separate'."
-                    )
-                with recorder.phase("setup", f"context and queues for {device.name}"):
-                    context = self._contexts[among] = context or Context(among)
-                    self._workers[device, context] = Worker(device, context, owner)
-            return self._workers[device, context]
+    def worker(self, device: Device, phases: Phases, among: tuple[Device, ...] = ()) -> Worker:
+        """A worker for `device`, in a context that holds the devices `among`, or only that one."""
+        among = among or (device.physical,)
+        if worker := self._workers.get((device, among)):
+            return worker
+        owner = self.worker(device.whole, phases, among) if device.whole else None
+        with self._lock, phases.timing("setup", f"context and queues for {device.name}"):
+            if (device, among) not in self._workers:
+                context = self._contexts[among] = self._contexts.get(among) or Context(among)
+                self._workers[device, among] = Worker(device, context, owner)
+        return self._workers[device, among]
 
 
 PROCESS_POOL = WorkerPool()

@@ -1,5 +1,6 @@
 """What drivers do that the specification does not lead one to expect. One name for each."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -7,8 +8,9 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -25,7 +27,6 @@ SVM_TYPES = (cl.SVMPointer,) if hasattr(cl, "SVMPointer") else ()
 CACHE_LINE, _PAGE = 64, 4096
 
 _set_by_lab: dict[str, str] = {}
-_WARNING_FILTERS = threading.Lock()  # they are the whole process's
 
 
 def help_devices_overlap() -> None:
@@ -106,7 +107,7 @@ def largest_group(kernel: cl.Kernel, device: cl.Device) -> int:
 
 
 def refuse_ids_that_would_wrap(device: cl.Device, global_size: tuple[int, ...]) -> None:
-    """Refuse a long launch that the driver would get wrong, and `long_ranges` cannot mend."""
+    """Refuse a long launch that the driver would get wrong, and the prelude cannot mend."""
     if max(global_size) < 2**31:
         return
     if "NVIDIA" in device.platform.name:
@@ -172,17 +173,31 @@ def set_argument(kernel: cl.Kernel, position: int, value: object) -> None:
         kernel.set_arg(position, value)
 
 
-def exit_without_waiting(owner: object) -> None:
-    """Let the process end although a kernel never will. `owner` holds that kernel's events.
+def exit_without_waiting(owner: object) -> bool:
+    """Let the process end although a kernel or a build has not. `owner` holds what that uses.
 
     Dropping an unfinished copy's event waits for it, so `owner` is never freed. Intel's runtime
     waits for all its queues when it is unloaded, so the C library is told to end the process, with
-    its usual status, as soon as Python has shut down.
+    its usual status, as soon as Python has shut down. Returns whether the C library can do that.
     """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.on_exit(libc._exit, None)
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+    return True
+
+
+@atexit.register
+def _park_late_threads() -> None:
+    """Python unwinds a thread that comes back from a driver during the exit, and pyopencl's C++
+    then aborts the process. Such a thread is made to sleep instead, as it does from Python 3.14.
+    """
+    if not any(thread.daemon for thread in threading.enumerate()):
+        return
+    with suppress(AttributeError, OSError):  # where C++ has other names
+        set_terminate = ctypes.CDLL(cl._cl.__file__)["_ZSt13set_terminatePFvvE"]
+        set_terminate(ctypes.CDLL(None).pause)
 
 
 def see_through(event: cl.Event) -> None:
@@ -207,6 +222,11 @@ def honour_line_directives(message: str, built: str) -> str:
 @contextmanager
 def quiet_compiler() -> Iterator[None]:
     """NVIDIA and Intel write to the log of a clean build, and pyopencl warns of any log."""
-    with _WARNING_FILTERS, warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
+    # `catch_warnings` would undo what other threads do to the filters meanwhile.
+    filters: Any = warnings.filters
+    filters.insert(0, quiet := ("ignore", None, cl.CompilerWarning, None, 0))
+    try:
         yield
+    finally:
+        with suppress(ValueError):  # the program has reset them
+            filters.remove(quiet)

@@ -1,4 +1,4 @@
-"""Turning what a recorder took down into a trace, with every time on the host's clock."""
+"""Turning a recording into a trace, with every time on the host's clock."""
 
 import os
 import platform
@@ -16,16 +16,14 @@ import pyopencl as cl
 from lab.analysis.clocks import has_real_queued, on_host_clock
 from lab.analysis.pauses import compile_pauses
 from lab.devices.discovery import Device
+from lab.devices.events import CommandLabel, Recording, Timed
 from lab.devices.guard import driver_calls
-from lab.devices.recorder import Label, Recorder, Timed
-from lab.devices.throughput import Throughput
 from lab.devices.timestamps import NANOSECOND
 from lab.records.plan import Plan
 from lab.records.trace import (
     HOST,
     NO_CHUNK,
     OVERLAPPED,
-    Chunk,
     Trace,
     WorkRecord,
     host_span,
@@ -37,36 +35,36 @@ from lab.records.trace import (
 
 
 @driver_calls()
-def trace_of(recorder: Recorder, plan: Plan | None) -> Trace:
-    commands = recorder.resolve()
-    devices, tables, records = recorder.devices, [_host_spans(recorder)], []
+def trace_of(recording: Recording, plan: Plan | None) -> Trace:
+    commands = recording.resolve()
+    devices, tables, records = recording.devices, [_host_spans(recording)], []
     sharing: dict[Device, dict[str, pd.DataFrame]] = defaultdict(dict)
     for index, (label, device) in enumerate(zip(devices.labels, devices, strict=True)):
-        own, error = _device_spans(recorder, [c for c in commands if c.label.device == index])
+        own, error = _device_spans(recording, [c for c in commands if c.label.device == index])
         tables.append(own)
         sharing[device.physical][label] = own
-        records.append(device.record(label, error, recorder.routes.get(index, {})))
+        records.append(device.record(label, error, recording.routes.get(index, {})))
     for by_label in sharing.values():  # a replica that waits for another is not compiling
         both = _joined([*by_label.values()]).sort_values("start")
-        may_compile = both.chunk.isin(recorder.first_launches)
+        may_compile = both.chunk.isin(recording.first_launches)
         tables.append(compile_pauses(both, may_compile, next(iter(by_label))))
     spans = _joined(tables)
     spans = spans.take(span_order(spans)).reset_index(drop=True)
     whole = tuple(sorted({command.label.name for command in commands if command.label.is_whole}))
-    overlapped = OVERLAPPED * recorder.has_overlapped
-    notes = [overlapped, devices.note, *recorder.notes, *_detours(recorder, plan)]
+    overlapped = OVERLAPPED * recording.has_overlapped
+    notes = [overlapped, devices.note, *recording.notes, *_detours(recording, plan)]
     return Trace(
-        work=WorkRecord(recorder.kind_of_work, whole, recorder.is_streamed),
-        waits=wait_table(_waits(spans[spans.device != HOST], recorder.all_waits())),
-        wall=recorder.ended - recorder.origin,
+        work=WorkRecord(recording.kind_of_work, whole, recording.is_streamed),
+        waits=wait_table(_waits(spans[spans.device != HOST], recording.all_waits())),
+        wall=recording.ended - recording.origin,
         spans=tidy_spans(spans),
         devices=tuple(records),
-        chunks=_timed_chunks(recorder, commands),
-        title=recorder.title,
+        chunks=tuple(recording.timed_chunks()),
+        title=recording.title,
         machine=machine(),
         plan={name: _plain(value) for name, value in vars(plan).items()} if plan else {},
         notes=tuple(filter(None, notes)),
-        sources=recorder.sources,
+        sources=recording.sources,
     )
 
 
@@ -87,8 +85,8 @@ def machine() -> dict[str, Any]:
     }
 
 
-def _host_spans(recorder: Recorder) -> pd.DataFrame:
-    phases, position, prepared = list(recorder.phases), recorder.origin, recorder.prepared
+def _host_spans(recording: Recording) -> pd.DataFrame:
+    phases, position, prepared = list(recording.phases), recording.origin, recording.prepared
     # Whatever the host does before the first chunk, between the named phases, is set-up.
     named = sorted((phase.start, phase.end) for phase in phases if phase.start < prepared)
     for start, end in [*named, (prepared, prepared)]:
@@ -96,24 +94,24 @@ def _host_spans(recorder: Recorder) -> pd.DataFrame:
             phases.append(host_span("host", "setup", "prepare", position, start, 0, NO_CHUNK))
         position = max(position, end)
     table = span_table(phases)
-    table[["queued", "submit", "start", "end"]] -= recorder.origin
+    table[["queued", "submit", "start", "end"]] -= recording.origin
     return table
 
 
-def _device_spans(recorder: Recorder, own: list[Timed]) -> tuple[pd.DataFrame, float | None]:
+def _device_spans(recording: Recording, own: list[Timed]) -> tuple[pd.DataFrame, float | None]:
     """One device's spans, with each command's number and queue, and the error of its clock."""
-    origin = recorder.origin
+    origin = recording.origin
     timestamps = np.array([command[-4:] for command in own], np.uint64).reshape(-1, 4)
     brackets = np.array([(c.before, c.after) for c in own]).reshape(-1, 2) - origin
     # A command that ended within the run cannot have been queued later than this.
     first = np.where(has_real_queued(timestamps), timestamps[:, 0], timestamps[:, 2])
-    latest = recorder.ended - origin - (timestamps[:, 3] - first) * NANOSECOND
-    has_ended = [c.label.kind != "marker" and not recorder.incomplete for c in own]
+    latest = recording.ended - origin - (timestamps[:, 3] - first) * NANOSECOND
+    has_ended = [c.label.kind != "marker" and not recording.incomplete for c in own]
     np.copyto(brackets[:, 1], latest.clip(*brackets.T), where=np.array(has_ended, bool))
     now = perf_counter() - origin
-    times, valid, error = on_host_clock(timestamps, brackets, now, recorder.ended - origin)
-    spans = pd.DataFrame([command.label for command in own], columns=Label._fields)
-    spans[["queued", "submit", "start", "end"]] = times.clip(0, recorder.ended - origin)
+    times, valid, error = on_host_clock(timestamps, brackets, now, recording.ended - origin)
+    spans = pd.DataFrame([command.label for command in own], columns=CommandLabel._fields)
+    spans[["queued", "submit", "start", "end"]] = times.clip(0, recording.ended - origin)
     kind = spans.kind.replace("parent", "kernel")
     spans = spans.assign(lane=kind, kind=kind, chunk=[c.chunk for c in own], valid=valid)
     spans = spans.assign(number=[c.number for c in own], content=0, place="")
@@ -121,17 +119,10 @@ def _device_spans(recorder: Recorder, own: list[Timed]) -> tuple[pd.DataFrame, f
     return spans, error if len(spans) else None
 
 
-def _timed_chunks(recorder: Recorder, commands: list[Timed]) -> tuple[Chunk, ...]:
-    by_chunk, throughputs = defaultdict(list), defaultdict[int, Throughput](Throughput)
-    for command in commands:
-        by_chunk[command.chunk].append(command)
-    return tuple(throughputs[c.device].measure(c, by_chunk[c.number]) for c in recorder.chunks)
-
-
 def _waits(spans: pd.DataFrame, waits: Iterable[tuple[int, int, bool]]) -> Iterator[Sequence[Any]]:
     """Between spans. A staged copy is several spans, and a hook none of a device's."""
     rows, last_on, found = defaultdict(list), dict[int, int](), {}
-    for row, number, queue in spans[["number", "queue"]].astype(int).itertuples():
+    for row, number, queue in spans.reindex(columns=["number", "queue"]).astype(int).itertuples():
         rows[number].append(row)
         if queue and queue in last_on:
             found[row, last_on[queue]] = "queue"
@@ -146,9 +137,9 @@ def _waits(spans: pd.DataFrame, waits: Iterable[tuple[int, int, bool]]) -> Itera
     return ((*pair, via) for pair, via in found.items())
 
 
-def _detours(recorder: Recorder, plan: Plan | None) -> Iterator[str]:
-    for index, label in enumerate(recorder.devices.labels):
-        for name, route in recorder.routes.get(index, {}).items():
+def _detours(recording: Recording, plan: Plan | None) -> Iterator[str]:
+    for index, label in enumerate(recording.devices.labels):
+        for name, route in recording.routes.get(index, {}).items():
             if plan and plan.transfer not in ("auto", route):
                 yield f"{name} could not go {plan.transfer} to {label}, and went {route}"
 

@@ -1,20 +1,24 @@
-"""The host threads that wait and copy for the devices. They last as long as the process."""
+"""The host threads that wait, copy and compile for the devices."""
 
+import atexit
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from math import inf
 from queue import SimpleQueue
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from lab.devices import quirks
+from lab.devices.guard import NAP_SECONDS, checkpoint
 
 T = TypeVar("T")
 
 COPY_THREADS = min(12, os.cpu_count() or 1)  # more only queue for the interpreter lock
-_SLICE_SECONDS = 0.2
+_unfinished = set[Future[Any]]()  # the work that is in the background
 
 
 class Helper:
@@ -40,11 +44,47 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(COPY_THREADS, thread_name_prefix="copy")
 
 
+def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
+    """Call it on a thread of its own, which the process does not wait for when it exits."""
+    future = Future[T]()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+        _unfinished.discard(future)
+
+    _unfinished.add(future)
+    threading.Thread(target=call, name="splitlab background", daemon=True).start()
+    return future
+
+
+@atexit.register
+def _leave_background_work() -> None:
+    if _unfinished and not quirks.exit_without_waiting(_unfinished):
+        wait(list(_unfinished))  # a compiler crashes if its library is unloaded under it
+
+
+def finish_background() -> None:
+    """Wait until no device is getting ready, so that what is timed next is not disturbed."""
+    while _unfinished:
+        first_done(list(_unfinished))
+
+
+def first_done(futures: Collection[Future[T]]) -> Future[T]:
+    """The first of them that has ended, after a wait that can be stopped."""
+    while not (done := [future for future in futures if future.done()]):
+        wait(futures, NAP_SECONDS, "FIRST_COMPLETED")
+        checkpoint()
+    return done[0]
+
+
 def slices(timeout: float | None) -> Iterator[float]:
     """Short timeouts that add up to a long one. On Windows, Ctrl-C is seen only between waits."""
     deadline = inf if timeout is None else monotonic() + timeout
-    while (left := deadline - monotonic()) > _SLICE_SECONDS:
-        yield _SLICE_SECONDS
+    while (left := deadline - monotonic()) > NAP_SECONDS:
+        yield NAP_SECONDS
     yield max(left, 0)
 
 
@@ -52,7 +92,7 @@ def as_they_end(futures: Iterable[Future[T]]) -> Iterator[Future[T]]:
     """`as_completed`, but Ctrl-C can interrupt it on Windows too."""
     pending = set(futures)
     while pending:
-        done, pending = wait(pending, _SLICE_SECONDS, "FIRST_COMPLETED")
+        done, pending = wait(pending, NAP_SECONDS, "FIRST_COMPLETED")
         yield from done
 
 

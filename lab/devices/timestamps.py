@@ -1,6 +1,6 @@
 """Reading an event's timestamps in true nanoseconds, whatever its device's clock counts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import repeat
 from time import perf_counter, sleep
@@ -8,6 +8,8 @@ from time import perf_counter, sleep
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
+
+from lab.analysis.clocks import FIRST_REAL_TIMESTAMP
 
 NANOSECOND = 1e-9
 _QUEUED, _SUBMIT, _START, _END = (
@@ -69,3 +71,12 @@ def calibrate(queue: cl.CommandQueue) -> None:
         if not first or counted <= 0 or least / 2 < counted < most * 2:
             return
     _ticks[queue.device] = (least + most) / 2 / counted
+
+
+def device_seconds(launch: Callable[[], cl.Event]) -> float:
+    """How long a launch took. The host's clock is used if the timestamps are not real."""
+    before, event = perf_counter(), launch()
+    event.wait()
+    waited, (*_, start, end) = perf_counter() - before, read_timestamps(event)
+    seconds = (end - start) * NANOSECOND
+    return seconds if start >= FIRST_REAL_TIMESTAMP and 0 < seconds < 2 * waited else waited

@@ -1,4 +1,4 @@
-"""Commands, and the lists of them that the executor runs and the cache keeps."""
+"""Commands, and the lists of them that the executor runs and the ledger keeps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import pyopencl as cl
 
+from lab.devices.events import CommandLabel
 from lab.devices.pool import Worker
-from lab.devices.recorder import Label
 from lab.memory.store import Extent
 from lab.records.trace import NO_CHUNK, Chunk
 
@@ -17,7 +17,7 @@ Place = Literal["device", "helper", "host"]
 
 
 @dataclass(frozen=True, eq=False)
-class Lane:
+class Channel:
     """Commands that run in order: on a device's queue, a helper thread or the caller's thread."""
 
     place: Place
@@ -32,12 +32,6 @@ class Undo(NamedTuple):
     stale: Sequence[Extent] = ()
     current: Sequence[Extent] = ()
 
-    def apply(self) -> None:
-        for store, copy, *box in self.stale:
-            store.current(copy).remove(*box)
-        for store, copy, *box in self.current:
-            store.current(copy).add(*box)
-
 
 @dataclass(eq=False, slots=True)
 class Command:
@@ -47,8 +41,8 @@ class Command:
     can be submitted again, in a later repetition or run.
     """
 
-    lane: Lane
-    label: Label
+    channel: Channel
+    label: CommandLabel
     run: Callable[..., Any]  # on a device it takes wait_for=; elsewhere, its log and its number
     setters: Sequence[Callable[[int], None]] = ()  # of kernel arguments, given the repetition
     undo: Undo | None = None
@@ -71,24 +65,23 @@ class CommandList:
         self.may_compile = may_compile  # it has a launch of a shape that the driver has not met
         self.is_steady = False  # it leaves memory as it finds it, and so can follow itself
         self.needs_barrier = False  # later lists do not know what to wait for in it
-        self.seconds = 0.0  # that the run took which made it
         self.backlog = 0.0  # seconds of work that were left when it had last been submitted
         self.tails = tails(commands)
         # A Buffer's timeline wants the times, and a parent's event keeps its children's alive.
         self.is_read_at_once = any(c.label.callback or c.label.kind == "parent" for c in commands)
         for command, following in pairwise(commands):
             may_be_held = following.opens or following.host_waits or following.waits
-            command.flushes = following.lane is not command.lane or bool(may_be_held)
-        lanes = {command.lane for command in commands}
+            command.flushes = following.channel is not command.channel or bool(may_be_held)
+        channels = {command.channel for command in commands}
         self.waits = [
-            (position, back, on_host or command.lane.place != "device")
+            (position, back, on_host or command.channel.place != "device")
             for position, command in enumerate(commands)
             for on_host, backs in ((False, command.waits), (True, command.host_waits))
             for back in backs
         ]
         self.reach = max((back - position for position, back, _ in self.waits), default=0)
-        self.needs_host = any(c.host_waits or c.lane.place != "device" for c in commands)
-        self.only_lane = lanes.pop() if len(lanes) == 1 and not self.needs_host else None
+        self.needs_host = any(c.host_waits or c.channel.place != "device" for c in commands)
+        self.only_channel = channels.pop() if len(channels) == 1 and not self.needs_host else None
 
     @cached_property
     def calls(self) -> list[tuple[Any, ...]]:
@@ -99,7 +92,7 @@ class CommandList:
                 c.run,
                 c.label,
                 c.waits,
-                c.flushes and not self.only_lane and c.lane.queue.flush,
+                c.flushes and not self.only_channel and c.channel.queue.flush,
             )
             for c in self.commands
         ]
@@ -116,6 +109,6 @@ class CommandList:
 
 def tails(commands: Sequence[Command]) -> list[int]:
     """The positions of the commands whose end means that all of these have ended."""
-    last = {command.lane: position for position, command in enumerate(commands)}
+    last = {command.channel: position for position, command in enumerate(commands)}
     awaited = {p - back for p, c in enumerate(commands) for back in (*c.waits, *c.host_waits)}
     return sorted(set(last.values()) - awaited, reverse=True)

@@ -5,30 +5,34 @@ So the host launches one parent for each batch of repetitions, and each child wa
 before it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from string import Template
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
 
-from lab.compiler.building import internal_source
-from lab.compiler.c_text import macro_names
-from lab.compiler.programs import program_for
+from lab.binding.arguments import kernel_value
+from lab.binding.binding import refuse_without_device_enqueue
+from lab.binding.geometry import Geometry
+from lab.compiler.preprocessor import macro_names
+from lab.compiler.programs import Recipe, start_build
 from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.discovery import Device
-from lab.devices.recorder import Label, Recorder
+from lab.devices.events import CommandLabel, Phases
+from lab.devices.threads import first_done
+from lab.engine.builder import Builder
 from lab.engine.commands import Command
-from lab.engine.execution import Execution
+from lab.engine.placement import Placement
+from lab.engine.request import Request
 from lab.engine.task import Task
-from lab.jobs.binding import refuse_without_device_enqueue
-from lab.jobs.geometry import Geometry
-from lab.jobs.values import kernel_value
 from lab.jobs.work import Chain, step_value
 from lab.memory.store import Extent
 from lab.records.errors import BuildError, LabError
+from lab.records.paths import internal_source
 from lab.records.trace import Chunk
 
 _USUAL_CHILDREN = 100  # for one parent
@@ -62,28 +66,29 @@ class Launcher:
     """One chain's parent kernel. To the executor, each launch of it is a repetition."""
 
     @classmethod
-    def of(cls, chain: Chain, execution: Execution) -> "Launcher":
+    def of(cls, chain: Chain, placement: Placement, request: Request) -> "Launcher":
         """Made once for each placement, and readied for this run."""
-        plan, launchers = execution.plan, execution.placement.launchers
-        if (key := (plan.batch, plan.queue_size)) not in launchers:
-            launchers[key] = cls(chain, execution)
-        launcher: Launcher = launchers[key]
+        plan, launchers = request.plan, _launchers.setdefault(placement, {})
+        key = plan.batch, plan.queue_size, chain.repeat, chain.until and chain.until.every
+        if key not in launchers:
+            launchers[key] = cls(chain, placement, request)
+        launcher = launchers[key]
         launcher._worker.device_queue(plan.queue_size)
         cl.enqueue_copy(launcher._worker.kernels, launcher._failure, np.zeros(3, np.int32))
         if plan.batch and launcher._batch < plan.batch:
-            execution.recorder.notes.append(
+            request.recording.notes.append(
                 f"batch={plan.batch} would overflow the device's queue or events, so it is "
                 f"{launcher._batch}"
             )
         return launcher
 
-    def __init__(self, chain: Chain, execution: Execution) -> None:
-        ((self._index, self._worker),) = execution.placement.workers.items()
-        self._tasks, self._queue_size = execution.placement.tasks, execution.plan.queue_size
+    def __init__(self, chain: Chain, placement: Placement, request: Request) -> None:
+        ((self._index, self._worker),) = placement.workers.items()
+        self._tasks, self._queue_size = placement.tasks, request.plan.queue_size
         self._repeat, self._every = chain.repeat, chain.until.every if chain.until else chain.repeat
         self._names = [task.binding.name for task in self._tasks]
         self._bound = [
-            execution.placement.bound(t, self._index, execution.recorder) for t in self._tasks
+            placement.bound(t, self._index, request.recording.phases) for t in self._tasks
         ]
         if any(bound.values for bound in self._bound):
             raise LabError(
@@ -92,28 +97,28 @@ class Launcher:
             )
         self._arguments: dict[object, _Argument] = {}
         children = [self._child(place, task) for place, task in enumerate(self._tasks)]
-        self._batch = self._fitting_batch(execution.plan.batch)
+        self._batch = self._fitting_batch(request.plan.batch)
         self._failure = self._memory(np.zeros(3, np.int32))
-        self._kernel = self._build(chain, children, execution.recorder)
+        self._kernel = self._build(chain, children, request.recording.phases)
         self._kernel.set_arg(0, self._failure)
 
     def end_after(self, first: int) -> int:
         """Where the batch that starts at repetition `first` ends."""
         return min(first + self._batch, (first // self._every + 1) * self._every, self._repeat)
 
-    def lower(self, execution: Execution) -> None:
-        builder, reads, writes = execution.builder, [], []
+    def lower(self, builder: Builder) -> None:
+        builder.is_serial, reads, writes = True, [], []
         for task, bound in zip(self._tasks, self._bound, strict=True):
             for access, copy in zip(task.accesses, bound.copies, strict=True):
-                reads += [Extent(access.store, copy, *s) for s in access.inputs(access.whole)]
-                writes += [Extent(access.store, copy, *s) for s in access.whole.written]
+                reads += [Extent(access.store, copy, box) for box in access.inputs(access.whole)]
+                writes += [Extent(access.store, copy, box) for box in access.whole.written]
         builder.open_chunk(Chunk(0, self._index, 0, self._tasks[0].total))
         builder.to_device(self._index, reads)
-        lane, queue = builder.queue_for(self._index, "kernels")
+        channel, queue = builder.queue_for(self._index, "kernels")
         name = f"{self._batch} × {', '.join(dict.fromkeys(self._names))}"
-        run = partial(cl.enqueue_nd_range_kernel, lane.queue, self._kernel, (1,), (1,))
-        label, undo = Label(self._index, "parent", name, 0, queue), builder.written(writes)
-        builder.add(Command(lane, label, run, [self._set_arguments], undo), reads, writes)
+        run = partial(cl.enqueue_nd_range_kernel, channel.queue, self._kernel, (1,), (1,))
+        label, undo = CommandLabel(self._index, "parent", name, 0, queue), builder.written(writes)
+        builder.add(Command(channel, label, run, [self._set_arguments], undo), reads, writes)
         builder.close_chunk()
 
     def failure(self) -> tuple[int, str] | None:
@@ -187,7 +192,7 @@ class Launcher:
             )
         return min(wanted or max(_USUAL_CHILDREN // jobs, 1), room // jobs)
 
-    def _build(self, chain: Chain, children: list[str], recorder: Recorder) -> cl.Kernel:
+    def _build(self, chain: Chain, children: list[str], phases: Phases) -> cl.Kernel:
         sources = list(dict.fromkeys(job.kernel.assembled for job in chain.jobs))
         if any(source.binary for source in sources):
             raise LabError("how='device' needs the kernels' source. Use how='ahead' for a binary.")
@@ -203,13 +208,17 @@ class Launcher:
         text = "\n".join([*pieces, '#line 1 "<launcher>"', parent])
         options = tuple(option for source in sources for option in source.options)
         files = tuple(file for source in sources for file in source.files)
-        together = Source(text, options, files)
+        future = start_build(self._worker.context, Recipe(Source(text, options, files)))
         try:
-            program = program_for(self._worker.context, text, together, recorder, "launcher")
+            with phases.timing("build", "launcher"):
+                program = first_done([future]).result()
         except BuildError as error:
             error.args = (f"how='device' builds all of a chain's sources as one. {error}",)
             raise
         return cl.Kernel(program.handle, "lab_launcher")
+
+
+_launchers = WeakKeyDictionary[Placement, dict[Hashable, Launcher]]()
 
 
 def _always(value: Any) -> Callable[[], Any]:

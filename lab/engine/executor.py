@@ -2,38 +2,43 @@
 
 A command starts as soon as it may. One that waits only for events of its own context is enqueued at
 once, with those events in its wait list. One that needs the host to see something end first is
-held, with all that follow it in its lane, and starts during a later wait. Copies that block go to
+held, with all that follow it in its channel, and starts during a later wait. Copies that block go to
 helper threads, so that a slow device never holds up another. Everything else, hooks included,
 happens on the caller's thread.
 """
 
 import math
+import os
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from queue import Empty, Queue
 from time import perf_counter
 from typing import NamedTuple
 
 import pyopencl as cl
 
-from lab.devices import guard
-from lab.devices.activity import check_stop
+from lab.devices.events import EventLog, Recording
+from lab.devices.guard import NAP_SECONDS, check_interrupt, checkpoint
+from lab.devices.parts import leave_a_core
 from lab.devices.pool import Worker
-from lab.devices.recorder import Log, Recorder
 from lab.devices.threads import helper
-from lab.engine.commands import Command, CommandList, Lane
-from lab.engine.completions import Completions
+from lab.engine.commands import Channel, Command, CommandList
 from lab.records.errors import LabError, RunError, RunTimeout, SplitError
 from lab.records.plan import Plan
 
 _GRACE_SECONDS = 1.0  # after a timeout, for the commands in flight to end
 _MOST_EVENTS = 2**16  # left unread; each takes up to a kilobyte
+_BRIEF_POLL_SECONDS = 300e-6  # when polling takes a core from a CPU device
+_give_way = getattr(os, "sched_yield", lambda: None)
+
+Outcome = tuple[int, Exception | None]  # of a command that ran on a helper thread
 
 
 class Submission(NamedTuple):
     commands: CommandList
-    log: Log
+    log: EventLog
     numbers: range
     ran: dict[int, bool]  # its commands that were started off a queue, or failed: did they end?
 
@@ -49,21 +54,21 @@ class Submitted(NamedTuple):
 class Executor:
     """Submits the commands of one run, and waits for them. They are numbered as they come."""
 
-    def __init__(self, plan: Plan, recorder: Recorder, workers: Collection[Worker]) -> None:
-        self._recorder, self._workers = recorder, workers
-        self._deadline = recorder.origin + (plan.timeout or math.inf)
-        self._completions = Completions(plan.drive, workers)
-        self.chunk_count = self._count = self._unread_events = 0
-        self._live: dict[Log, Submission] = {}  # not yet seen to end
+    def __init__(self, plan: Plan, recording: Recording, workers: Collection[Worker]) -> None:
+        self._recording, self._workers = recording, workers
+        self._deadline = recording.origin + (plan.timeout or math.inf)
+        self._completions = _Completions(plan.drive, workers)
+        self._unread_events = 0
+        self._live: dict[EventLog, Submission] = {}  # not yet seen to end
         self._arriving: Submission | None = None  # live, but none of it may have started
-        self._held: dict[Lane, deque[Submitted]] = {}
+        self._held: dict[Channel, deque[Submitted]] = {}
         self._unstarted: set[int] = set()
         self._on_helpers: dict[int, Submitted] = {}
-        self._running: dict[int, tuple[cl.Event, Lane]] = {}  # enqueued, and not yet seen to end
-        self._awaited: dict[int, tuple[cl.Event, Lane]] = {}  # those that something waits for
+        self._running: dict[int, tuple[cl.Event, Channel]] = {}  # enqueued, and not yet seen to end
+        self._awaited: dict[int, tuple[cl.Event, Channel]] = {}  # those that something waits for
         self._chunk_ends: dict[int, deque[list[int]]] = defaultdict(deque)  # by device
         self._drained: list[int] = []  # what the host waited for, for the trace
-        self._unread: deque[Log] = deque()
+        self._unread: deque[EventLog] = deque()
         self._has_barrier = self._has_failed = self._is_stopping = self._is_cancelled = False
 
     @property
@@ -75,28 +80,34 @@ class Executor:
         self, commands: CommandList, repetitions: range = range(1), depth: int | None = None
     ) -> Submission:
         """Start what can start. With `depth`, a device has at most that many chunks in flight."""
-        recorder, first, lane = self._recorder, self._count, commands.only_lane
-        earlier = list(self._live.values()) if self._has_barrier else []
-        log = Log(
-            recorder.phases, first, commands.owners, self.chunk_count, commands.chunks, repetitions
+        recording, first, channel = (
+            self._recording,
+            self._recording.command_count,
+            commands.only_channel,
         )
-        self._count += len(commands.commands) * len(repetitions)
-        self.chunk_count += len(commands.chunks) * len(repetitions)
-        submission = self._live[log] = Submission(commands, log, range(first, self._count), {})
+        first_chunk = recording.chunk_count
+        earlier = list(self._live.values()) if self._has_barrier else []
+        log = EventLog(
+            recording.phases, first, commands.owners, first_chunk, commands.chunks, repetitions
+        )
+        recording.command_count += len(commands.commands) * len(repetitions)
+        recording.chunk_count += len(commands.chunks) * len(repetitions)
+        numbers = range(first, recording.command_count)
+        submission = self._live[log] = Submission(commands, log, numbers, {})
         log.waits = commands.waits
-        recorder.logs.append(log)
+        recording.logs.append(log)
         if commands.may_compile:
             commands.may_compile = False
-            recorder.first_launches.update(range(log.first_chunk, self.chunk_count))
+            recording.first_launches.update(range(first_chunk, recording.chunk_count))
         self._arriving = submission
         self._check()
-        if not lane or any(each.commands.only_lane is not lane for each in earlier):
+        if not channel or any(each.commands.only_channel is not channel for each in earlier):
             self._drain(earlier)
             self._has_barrier = False
         self._has_barrier |= commands.needs_barrier
         if self._drained and commands.commands:
-            firsts = {c.lane: first + i for i, c in reversed([*enumerate(commands.commands)])}
-            recorder.waits += [(n, end, True) for n in firsts.values() for end in self._drained]
+            firsts = {c.channel: first + i for i, c in reversed([*enumerate(commands.commands)])}
+            recording.waits += [(n, end, True) for n in firsts.values() for end in self._drained]
             self._drained = []
         if commands.needs_host or depth or self._held:
             self._admit(submission, depth)
@@ -140,7 +151,7 @@ class Executor:
             if events and events[-1].command_execution_status <= 0:
                 events.pop()
                 continue
-            guard.check()
+            check_interrupt()
             if perf_counter() > self._deadline:
                 return False
             for worker in self._workers:  # asking after a command need not send it to the device
@@ -182,13 +193,13 @@ class Executor:
                         flush()
         except Exception as error:
             raise self._failure(_submitted(submission, number), error) from error
-        if commands.only_lane:
-            commands.only_lane.queue.flush()
+        if commands.only_channel:
+            commands.only_channel.queue.flush()
         for command, entry in zip(commands.commands, log.events[-len(calls) :], strict=True):
-            self._running[entry[2]] = entry[0], command.lane
+            self._running[entry[2]] = entry[0], command.channel
 
     def _admit(self, submission: Submission, depth: int | None) -> None:
-        number, waits, gate = submission.numbers.start, self._recorder.waits, list[int]()
+        number, waits, gate = submission.numbers.start, self._recording.waits, list[int]()
         for repetition in submission.log.repetitions:
             for command in submission.commands.commands:
                 host_waits = [number - back for back in command.host_waits]
@@ -201,8 +212,8 @@ class Executor:
                     host_waits += gate
                     waits += [(number, other, True) for other in gate]
                 submitted = Submitted(command, number, repetition, host_waits, submission)
-                if command.lane in self._held or not self._start(submitted):
-                    self._held.setdefault(command.lane, deque()).append(submitted)
+                if command.channel in self._held or not self._start(submitted):
+                    self._held.setdefault(command.channel, deque()).append(submitted)
                     self._unstarted.add(number)
                 number += 1
             self._advance()
@@ -212,38 +223,40 @@ class Executor:
         has_moved = True
         while has_moved and self._held:
             has_moved = False
-            for lane, held in list(self._held.items()):
+            for channel, held in list(self._held.items()):
                 while held and self._start(held[0]):
                     self._unstarted.remove(held.popleft().number)
                     has_moved = True
                 if not held:
-                    del self._held[lane]
+                    del self._held[channel]
 
     def _start(self, submitted: Submitted) -> bool:
         command, number, repetition, host_waits, submission = submitted
         if not all(map(self._has_ended, host_waits)):
             return False
-        lane, events = command.lane, []
+        channel, events = command.channel, []
         for back in command.waits:
             if number - back in self._unstarted:
                 return False
             if running := self._running.get(number - back):
                 events.append(running[0])
-        if lane.place != "device":
+        if channel.place != "device":
             submission.ran[number] = False
         try:
-            if lane.place == "device":
+            if channel.place == "device":
                 for setter in command.setters:
                     setter(repetition)
                 before = perf_counter()
                 event = command.run(wait_for=events or None)
                 submission.log.events.append((event, command.label, number, before, perf_counter()))
-                self._running[number] = event, lane
+                self._running[number] = event, channel
                 if command.flushes:
-                    lane.queue.flush()
-            elif lane.place == "helper":
+                    channel.queue.flush()
+            elif channel.place == "helper":
                 self._on_helpers[number] = submitted
-                helper(lane.worker.device, lane.role).submit(partial(self._help, submitted, events))
+                helper(channel.worker.device, channel.role).submit(
+                    partial(self._help, submitted, events)
+                )
             else:
                 command.run(submission.log, number)
                 submission.ran[number] = True
@@ -287,9 +300,7 @@ class Executor:
             submitted.submission.ran[number] = True
 
     def _check(self) -> None:
-        guard.check()
-        if not self._is_stopping:
-            check_stop()
+        (check_interrupt if self._is_stopping else checkpoint)()
         if perf_counter() > self._deadline:
             raise RunTimeout()
 
@@ -316,9 +327,9 @@ class Executor:
     def _failure(self, submitted: Submitted, error: Exception) -> RunError:
         self._has_failed = True
         submitted.submission.ran[submitted.number] = False
-        if isinstance(error, LabError) and submitted.command.lane.place != "device":
+        if isinstance(error, LabError) and submitted.command.channel.place != "device":
             return RunError(str(error))
-        log, name = submitted.submission.log, submitted.command.lane.worker.device.name
+        log, name = submitted.submission.log, submitted.command.channel.worker.device.name
         own = [chunk for chunk in log.chunks() if chunk.number == log.chunk_of(submitted.number)]
         items = "".join(f" on items {c.offset} to {c.offset + c.size}" for c in own)
         return RunError(f"{name} failed{items}: {error}")
@@ -336,3 +347,54 @@ def _submitted(submission: Submission, number: int) -> Submitted:
     return Submitted(
         commands[position], number, submission.log.repetitions[repeats], [], submission
     )
+
+
+class _Completions:
+    """How the executor hears that a command has ended.
+
+    `event.wait()` cannot be interrupted, so the caller's thread never calls it on a running
+    command. It polls for a time, which is as prompt, and after that sleeps until a helper thread or
+    a driver's callback wakes it. Waking costs 20 to 200 µs, so it polls for longer if it has a core
+    to itself.
+    """
+
+    def __init__(self, drive: str, workers: Collection[Worker]) -> None:
+        self._by_callback = drive == "callbacks"
+        self._has_core = leave_a_core([worker.device for worker in workers])
+        # A SimpleQueue can lose its timeout, and wait for ever, if a signal lands as that expires.
+        self._news: Queue[Outcome | None] = Queue()
+        self.post = self._news.put
+        self._watched: set[int] = set()
+
+    def sleep(
+        self, awaited: Mapping[int, tuple[cl.Event, Channel]], is_idle: bool, longest: float
+    ) -> Iterator[Outcome]:
+        """Wait until one of the commands may have ended.
+
+        is_idle: no helper thread needs the interpreter.
+        """
+        fresh = [number for number in awaited if number not in self._watched]
+        if fresh and is_idle and not self._by_callback and (len(awaited) == 1 or self._has_core):
+            give_up = perf_counter() + (NAP_SECONDS if self._has_core else _BRIEF_POLL_SECONDS)
+            while perf_counter() < give_up:
+                _give_way()
+                for event, _ in awaited.values():
+                    if event.command_execution_status <= 0:
+                        return
+        for number in fresh:
+            self._watched.add(number)
+            (event, channel), post = awaited[number], self.post
+            if self._by_callback:  # which must not block, and so does nothing but post
+                event.set_callback(cl.command_execution_status.COMPLETE, lambda _: post(None))  # noqa: B023
+            else:
+                waiter = helper(channel.worker.device, f"wait for {channel.role}")
+                waiter.submit(partial(self._wake_after, event))
+        self._watched.intersection_update(awaited)
+        with suppress(Empty):
+            if outcome := self._news.get(timeout=min(max(longest, 0), NAP_SECONDS)):
+                yield outcome
+
+    def _wake_after(self, event: cl.Event) -> None:
+        with suppress(cl.Error):  # the executor asks for the status itself
+            event.wait()
+        self.post(None)

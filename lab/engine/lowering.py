@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
-from lab.devices.recorder import Label, Recorder
+from lab.devices.events import CommandLabel, Recording
 from lab.engine.builder import Builder
 from lab.engine.commands import Command
 from lab.engine.merge import Participant, merge_outputs
 from lab.engine.placement import BoundKernel
 from lab.engine.task import Access, Task
 from lab.memory.store import DeviceCopy, Extent
-from lab.records.boxes import hull_of, size_of
+from lab.records.boxes import hull_of
 from lab.records.units import Bytes
 
 Canaries = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
@@ -22,7 +22,7 @@ Copies = Sequence[tuple[Access, DeviceCopy]]
 _WORTH_OVERLAPPING = 2**20  # bytes in a chunk; a smaller kernel is shorter than one more launch
 
 
-class Launch:
+class TaskLowering:
     """One execution of a task: `compute` for each of its chunks, and then `close`.
 
     parts: for each device that may get a chunk, the piece of the range that its chunks lie in.
@@ -33,13 +33,13 @@ class Launch:
         self,
         builder: Builder,
         task: Task,
-        recorder: Recorder,
+        recording: Recording,
         parts: Mapping[int, tuple[int, int]],
         delivers: bool,
         canaries: Canaries | None = None,
     ) -> None:
         self._builder, self._placement, self._task = builder, builder.placement, task
-        self._recorder, self._delivers, self._canaries = recorder, delivers, canaries
+        self._recording, self._delivers, self._canaries = recording, delivers, canaries
         self._merges = len({self._placement.workers[index].owner for index in parts}) > 1
         # These arrays stay in several memories from the first chunk to the last.
         staying = [
@@ -55,7 +55,7 @@ class Launch:
 
     def compute(self, index: int, offset: int, size: int) -> None:
         builder, owner = self._builder, self._placement.workers[index].owner
-        bound = self._placement.bound(self._task, index, self._recorder)
+        bound = self._placement.bound(self._task, index, self._recording.phases)
         streams = None in bound.copies
         while self._unfetched:
             self._fetch_early(*self._unfetched.popitem())
@@ -64,16 +64,16 @@ class Launch:
             if streams:
                 builder.collect()  # before a window is taken again
             copies, setters = self._copies(bound, index, *piece)
-            for store, _, *box in bound.values:
-                builder.to_host(store.holders(*box))
+            for store, _, box in bound.values:
+                builder.to_host(store.holders(box))
             for part in [piece] if streams or self._delivers else self._inside_out(copies, *piece):
                 self._kernel(index, bound._replace(setters=setters), copies, *part)
             for access, copy in copies:
                 store, is_window = access.store, access.store in self._placement.streamed
-                for span in access.touched(*piece).written:
-                    builder.outputs += [Extent(store, copy, *span)] * is_window
+                for box in access.touched(*piece).written:
+                    builder.outputs += [Extent(store, copy, box)] * is_window
                     if self._delivers and access.is_sliced and access not in self._held_back:
-                        builder.deliver(store, *span)
+                        builder.deliver(store, box)
         self._participants.setdefault(owner, Participant(index, owner, dict(copies)))
 
     def close(self) -> None:
@@ -82,19 +82,19 @@ class Launch:
         builder.hazards.close_task()
         if merged and self._merges:
             participants = list(self._participants.values())
-            spans = [(access, span) for access in merged for span in access.whole.written]
-            reads = [Extent(a.store, r.copies[a], *span) for a, span in spans for r in participants]
-            writes = [Extent(access.store, None, *span) for access, span in spans]
-            reads += [Extent(each.store, None, *each.whole.hull) for each in self._held_back]
-            run = partial(merge_outputs, merged, participants, self._recorder.devices.labels)
-            lane = self._placement.lane(participants[0].index, "downloads", "host")
-            label = Label(participants[0].index, "merge", "")
-            builder.add(Command(lane, label, run, undo=builder.written(writes)), reads, writes)
+            boxes = [(access, box) for access in merged for box in access.whole.written]
+            reads = [Extent(a.store, r.copies[a], box) for a, box in boxes for r in participants]
+            writes = [Extent(access.store, None, box) for access, box in boxes]
+            reads += [Extent(each.store, None, each.whole.hull) for each in self._held_back]
+            run = partial(merge_outputs, merged, participants, self._recording.devices.labels)
+            channel = self._placement.channel(participants[0].index, "downloads", "host")
+            label = CommandLabel(participants[0].index, "merge", "")
+            builder.add(Command(channel, label, run, undo=builder.written(writes)), reads, writes)
         for access in [*merged, *self._held_back] if self._delivers else ():
-            builder.deliver(access.store, *hull_of(access.whole.written))
+            builder.deliver(access.store, hull_of(access.whole.written))
 
     def _fetch_early(self, index: int, part: tuple[int, int]) -> None:
-        bound = self._placement.bound(self._task, index, self._recorder)
+        bound = self._placement.bound(self._task, index, self._recording.phases)
         held = zip(self._task.accesses, bound.copies, strict=True)
         early = [(access, copy) for access, copy in held if copy and access in self._early]
         self._builder.to_device(index, self._inputs(early, *part))
@@ -107,7 +107,7 @@ class Launch:
         for access, copy in zip(self._task.accesses, bound.copies, strict=True):
             store, argument = access.store, access.argument
             if copy is None:
-                start, end = access.window(offset, size)
+                start, end, *_ = access.window(offset, size)
                 mode = self._placement.window_mode(store, owner)
                 copy = self._placement.windows[owner].open(store, start, end, mode)
                 shifts = [self._task.binding.shift_of.get(each) for each in argument.positions]
@@ -117,7 +117,7 @@ class Launch:
             elif self._canaries and argument.name in self._canaries and not access.is_merged:
                 # The device is idle.
                 cl.enqueue_copy(owner.uploads, copy.memory, self._canaries[argument.name])
-                copy.current.edges = ()
+                store.lost(copy, store.whole)
             copies.append((access, copy))
         return copies, setters
 
@@ -125,11 +125,11 @@ class Launch:
         inputs = []
         for access, copy in copies:
             touched = access.touched(offset, size)
-            spans = access.inputs(touched)
+            boxes = access.inputs(touched)
             is_compared = self._merges or self._canaries is not None  # with what it held before
             if access.is_merged and (is_compared or access.store in self._placement.streamed):
-                spans = [touched.hull]
-            inputs += [Extent(access.store, copy, *span) for span in spans]
+                boxes = [touched.hull]
+            inputs += [Extent(access.store, copy, box) for box in boxes]
         return inputs
 
     def _inside_out(self, copies: Copies, offset: int, size: int) -> list[tuple[int, int]]:
@@ -140,12 +140,12 @@ class Launch:
 
         def lacks(start: int, end: int) -> bool:
             inputs = self._inputs(copies, start, end - start)
-            return any(store.current(copy).gaps(*span) for store, copy, *span in inputs)
+            return any(store.current(copy).gaps(box) for store, copy, box in inputs)
 
-        group, end = self._task.group_size, offset + size
+        group, end = self._task.unit, offset + size
         if not self._merges or self._early:
             return [(offset, size)]
-        touched = sum(size_of(*extent[2:]) for extent in self._inputs(copies, offset, size))
+        touched = sum(extent.box.size for extent in self._inputs(copies, offset, size))
         if touched >= _WORTH_OVERLAPPING and lacks(offset, end):
             for edge in (group << power for power in range((size // group // 4).bit_length())):
                 low, high = offset + edge, offset + (size - edge) // group * group
@@ -165,27 +165,28 @@ class Launch:
         builder, binding = self._builder, self._task.binding
         writes, results = [], []  # a copy that is to be merged is written, but is no result
         for access, copy in copies:
-            for span in access.touched(offset, size).written:
-                writes.append(Extent(access.store, copy, *span))
+            for box in access.touched(offset, size).written:
+                writes.append(Extent(access.store, copy, box))
                 if self._merges and access.is_merged:
-                    builder.to_host(access.store.holders(*span))
+                    builder.to_host(access.store.holders(box))
                 else:
                     results.append(writes[-1])
         reads = self._inputs([each for each in copies if each[0] not in self._early], offset, size)
         builder.to_device(index, reads)
         if self._early:
             reads += self._inputs([each for each in copies if each[0] in self._early], offset, size)
-        undo, (lane, queue) = builder.written(results), builder.queue_for(index, "kernels")
-        label = Label(index, "parent" if binding.has_children else "kernel", binding.name, 0, queue)
+        undo, (channel, queue) = builder.written(results), builder.queue_for(index, "kernels")
+        label = CommandLabel(
+            index, "parent" if binding.has_children else "kernel", binding.name, 0, queue
+        )
         for origin, sizes, local in binding.geometry.launches(offset, size):
-            shape = (lane.worker, local, any(origin), max(sizes) < 2**16)
-            if shape not in binding.launched:
-                binding.launched.add(shape)
-                builder.may_compile = True
+            builder.may_compile |= binding.is_new_shape(channel.worker, origin, sizes, local)
             range_ = sizes, local, origin if any(origin) else None
-            run = partial(cl.enqueue_nd_range_kernel, lane.queue, bound.kernel, *range_)
+            run = partial(cl.enqueue_nd_range_kernel, channel.queue, bound.kernel, *range_)
             sized = label._replace(global_size=sizes, local_size=local)
-            builder.add(Command(lane, sized, run, bound.setters, undo), reads, writes, bound.values)
+            builder.add(
+                Command(channel, sized, run, bound.setters, undo), reads, writes, bound.values
+            )
             undo = None
 
 

@@ -8,21 +8,21 @@ array still leaves every array as it was.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.devices.pinning import BLOCK_BYTES
-from lab.devices.pool import Worker
-from lab.devices.recorder import Label, Log
+from lab.binding.refusals import way_out
+from lab.devices.events import CommandLabel, EventLog
+from lab.devices.pool import BLOCK_BYTES, Worker
 from lab.devices.threads import in_parallel
 from lab.engine.task import Access
-from lab.jobs.refusals import way_out
 from lab.memory import transfer
 from lab.memory.elements import Field, as_bits, fields_of
 from lab.memory.store import DeviceCopy
-from lab.records.errors import SplitError
+from lab.records.errors import MergeConflict
 from lab.records.units import Bytes
 
 _STEP_BYTES = 2 * 2**20
@@ -41,7 +41,7 @@ def merge_outputs(
     accesses: Sequence[Access],
     participants: Sequence[Participant],
     labels: Sequence[str],
-    log: Log,
+    log: EventLog,
     number: int,
 ) -> None:
     """A host command. The host's arrays hold what every participant began with."""
@@ -60,18 +60,21 @@ class _Merge:
         access: Access,
         participants: Sequence[Participant],
         labels: Sequence[str],
-        log: Log,
+        log: EventLog,
         number: int,
     ) -> None:
         self._access, self.argument = access, access.argument
-        self._usage, (self._first, end) = access.usage, access.whole.written[0]
+        self._usage, (self._first, end, *_) = access.usage, access.whole.written[0]
         self.raw = access.store.raw[self._first : end]
         self._labels, self._log, self._number = labels, log, number
-        self._element = self._usage.element
-        self._element_size = self._element.itemsize
-        self._step = max(_STEP_BYTES // self._element_size, 1) * self._element_size
-        starts = range(0, self.raw.size, self._step)
-        self._changed_by = dict.fromkeys(starts, participants)  # who may have changed each block
+        size, item = self.raw.size, self._usage.element.itemsize
+        # Bytes after the last whole word of some atomics are a block of their own.
+        starts = range(0, size - size % item, max(_STEP_BYTES // item, 1) * item)
+        edges = sorted({*starts, starts.stop, size})
+        self._ends = dict(pairwise(edges))
+        self._changed_by = dict.fromkeys(
+            self._ends, participants
+        )  # who may have changed each block
         self._can_conflict = self._usage.merge is None and len(participants) > 1
         if self.raw.size >= transfer.SMALL_BYTES:
             for participant in participants:
@@ -84,11 +87,15 @@ class _Merge:
     def apply_changes(self) -> None:
         in_parallel(self._combine, [start for start, who in self._changed_by.items() if who])
 
+    def _block(self, start: int) -> tuple[Bytes, np.dtype[Any]]:
+        block, element = self.raw[start : self._ends[start]], self._usage.element
+        return block, block.dtype if block.size % element.itemsize else element
+
     def _compare(self, start: int) -> None:
-        original = self.raw[start : start + self._step]
+        original, element = self._block(start)
         with self._versions(start) as versions:
             changed = {p: raw for p, raw in versions.items() if not np.array_equal(raw, original)}
-            for field in fields_of(self._element):
+            for field in fields_of(element):
                 if len(changed) > 1 and not field.is_padding:
                     self._refuse_conflicts(start, field, original, changed)
         self._changed_by[start] = list(changed)
@@ -96,10 +103,11 @@ class _Merge:
     def _refuse_conflicts(
         self, start: int, field: Field, original: Bytes, changed: dict[Participant, Bytes]
     ) -> None:
-        before = as_bits(field.view(original, self._element_size))
+        size = self._block(start)[1].itemsize
+        before = as_bits(field.view(original, size))
         earlier: list[tuple[Participant, NDArray[Any], NDArray[np.bool]]] = []
         for participant, raw in changed.items():
-            values = field.view(raw, self._element_size)
+            values = field.view(raw, size)
             wrote = as_bits(values) != before
             for other, other_values, other_wrote in earlier:
                 clash = wrote & other_wrote
@@ -108,33 +116,33 @@ class _Merge:
                 if clash.any():
                     row, column = np.argwhere(clash)[0]
                     sides = {other: other_values[row, column], participant: values[row, column]}
-                    raise self._conflict(start + int(row) * self._element_size, sides)
+                    raise self._conflict(start + int(row) * size, sides)
             earlier.append((participant, values, wrote))
 
-    def _conflict(self, byte: int, sides: dict[Participant, Any]) -> SplitError:
+    def _conflict(self, byte: int, sides: dict[Participant, Any]) -> MergeConflict:
         name, host, labels = self.argument.name, self.argument.array, self._labels
         byte += self._first - self.argument.offset
         index = ", ".join(map(str, np.unravel_index(byte // host.itemsize, host.shape)))
         wrote = " and ".join(f"to {value} on {labels[p.index]}" for p, value in sides.items())
-        return SplitError(
+        return MergeConflict(
             f"Two devices both changed {name}[{index}]: {wrote}. "
             f"{way_out(self._usage)} Arrays without rows are as they were."
         )
 
     def _combine(self, start: int) -> None:
-        target = self.raw[start : start + self._step]
+        target, element = self._block(start)
         with self._versions(start) as versions:
             first, *others = versions.values()
             for raw in others:
-                for field in fields_of(self._element):
-                    views = (field.view(each, self._element_size) for each in (first, raw, target))
+                for field in fields_of(element):
+                    views = (field.view(each, element.itemsize) for each in (first, raw, target))
                     _fold(self._usage.merge, *views)
             target[:] = first
 
     @contextmanager
     def _versions(self, start: int) -> Iterator[dict[Participant, Bytes]]:
         """One block, as each device that may have changed it has it."""
-        size = min(self._step, self.raw.size - start)
+        size = self._ends[start] - start
         with ExitStack() as stack:
             versions = {}
             for participant in self._changed_by[start]:
@@ -145,7 +153,7 @@ class _Merge:
                     stack.callback(staging.give_back, block)
                 else:
                     block = np.empty(size, np.uint8)
-                label = Label(participant.index, "download", self.argument.name, size)
+                label = CommandLabel(participant.index, "download", self.argument.name, size)
                 offset = self._first + start
                 move = transfer.Move(label, block[:size], memory, offset, "copy")
                 transfer.copy_now([move], worker, worker.downloads, self._log, self._number)

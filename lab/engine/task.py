@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from math import lcm
 from typing import NamedTuple
 
-from lab.compiler.patterns import Pattern
-from lab.jobs.binding import Binding
-from lab.jobs.usage import Usage
-from lab.memory.ranges import Ranges
+from lab.binding.binding import Binding
+from lab.binding.usage import Usage
+from lab.compiler.patterns import Pattern, reach_of
 from lab.memory.store import Store
-from lab.records.boxes import Box, Span, hull_of
+from lab.records.boxes import Box, Ranges, hull_of
 
 _WIDE_PITCH = 2**16  # with less, a lone device does better to copy the gaps between the rows too
 
@@ -21,7 +20,7 @@ class Touched(NamedTuple):
     written: Sequence[Box]
 
     @property
-    def hull(self) -> Span:
+    def hull(self) -> Box:
         return hull_of([*self.read, *self.written])
 
 
@@ -38,6 +37,11 @@ class Access:
         self._group_size = geometry.group_size
         self._reads = [each.moved(offset) for each in usage.reads]
         self._writes = [each.moved(offset) for each in usage.writes]
+        if usage.merge and usage.writes:  # an atomic's word is merged whole
+            (start, end), word = reach_of(self._writes, geometry.groups), usage.element.itemsize
+            skew = 0 if usage.atomics and word > usage.argument.element.itemsize else offset
+            words = start - (start - skew) % word, min(end + (skew - end) % word, store.size)
+            self._writes = [Pattern.fixed(words, geometry.groups)]
         self._last = (0, 0), Touched((), ())
         self.whole = self.touched(0, geometry.total)
         self.is_sliced = usage.is_sliced
@@ -46,12 +50,11 @@ class Access:
         own = [binding.parameters[position] for position in usage.argument.positions]
         self.alignment = max(usage.argument.element.alignment, *(each.alignment for each in own))
         self._window_unit = lcm(self.alignment, *(each.size or 1 for each in own))
-        self._covered = Ranges()
         # A first chunk claims all of an array that is not sliced, before another view has read it.
-        if self.is_sliced or sum(each.store is store for each in binding.arguments) < 2:
-            for start, end in usage.covered:
-                self._covered.add(start + offset, end + offset)
-        self._keeps_nothing = not any(self._covered.gaps(*box) for box in self.whole.written)
+        is_own = self.is_sliced or sum(each.store is store for each in binding.arguments) < 2
+        covered = usage.covered if is_own else ()
+        self._covered = Ranges.of(Box(start + offset, end + offset) for start, end in covered)
+        self._keeps_nothing = not any(self._covered.gaps(box) for box in self.whole.written)
 
     def touched(self, offset: int, size: int) -> Touched:
         piece, found = self._last
@@ -66,29 +69,36 @@ class Access:
         if self._keeps_nothing or touched.written == touched.read:
             return touched.read
         gaps = self._covered.gaps
-        return [*touched.read, *(gap for box in touched.written for gap in gaps(*box))]
+        return [*touched.read, *(gap for box in touched.written for gap in gaps(box))]
 
-    def window(self, offset: int, size: int) -> Span:
+    def window(self, offset: int, size: int) -> Box:
         """The bytes that a piece needs at once, from where the kernel's pointers may start."""
-        start, end = self.touched(offset, size).hull
+        start, end, *_ = self.touched(offset, size).hull
         if start == end:
-            return self.argument.offset, self.argument.offset
-        return start - (start - self.argument.offset) % self._window_unit, end
+            return Box(self.argument.offset, self.argument.offset)
+        return Box(start - (start - self.argument.offset) % self._window_unit, end)
 
     def widest_group(self) -> int:
         """The largest window that one work-group needs: at a pattern's ends or in its middle."""
         ranges = [each.groups for each in (*self._reads, *self._writes)]
         groups = {g for first, end in ranges for g in (first, (first + end) // 2, end - 1)}
         windows = (self.window(group * self._group_size, self._group_size) for group in groups)
-        return max((end - start for start, end in windows), default=0)
+        return max((window.size for window in windows), default=0)
 
 
 class Task:
-    """A bound job. `stores` has one store for each of its array arguments."""
+    """A bound job. `stores` has one store for each of its array arguments.
+
+    unit: the items that a chunk must have a whole number of.
+    """
 
     def __init__(self, binding: Binding, stores: Sequence[Store]) -> None:
         self.binding = binding
-        self.total, self.group_size = binding.geometry.total, binding.geometry.group_size
+        self.total, self.can_be_cut = (
+            binding.geometry.total,
+            not (binding.is_whole or binding.may_wait),
+        )
+        self.unit = binding.geometry.group_size if self.can_be_cut else self.total
         is_alone = len({worker.owner for worker in binding.kernels}) == 1
         self.accesses = []
         for usage, store in zip(binding.usages, stores, strict=True):
@@ -113,8 +123,8 @@ def _boxes(patterns: Sequence[Pattern], first: int, end: int) -> list[Box]:
         return boxes
     found: list[Box] = []
     for box in sorted(boxes):
-        if found and len(box) == len(found[-1]) == 2 and box[0] <= found[-1][1]:
-            found[-1] = found[-1][0], max(box[1], found[-1][1])
+        if found and not (box.pitch or found[-1].pitch) and box.start <= found[-1].end:
+            found[-1] = hull_of([found[-1], box])
         else:
             found.append(box)
     return found

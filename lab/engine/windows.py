@@ -31,7 +31,7 @@ def stores_to_stream(tasks: Sequence[Task], devices: Sequence[Device], is_list: 
         for access in task.accesses:
             store = access.store
             fits = is_list and len(tasks) > 1 and store.size <= largest and not store.is_resident
-            is_sliced = access.is_sliced and not task.binding.is_whole
+            is_sliced = access.is_sliced and task.can_be_cut
             if is_sliced and not access.usage.is_declared and (is_full or store.size > largest):
                 is_sliced = 2 * access.widest_group() <= store.size
             able[store] = able.get(store, True) and (is_sliced or fits)
@@ -59,9 +59,10 @@ class Windows:
         self._worker, self._streamed, device = worker, streamed, worker.device
         self._ring: dict[int, cl.Buffer] = {}
         self.turn, least = 0, 1
+        self._has_margin = any(a.usage.overruns for task in tasks for a in self._accesses(task))
         for task in tasks:
             for access in self._accesses(task):
-                needed = access.widest_group() if access.is_sliced else access.whole.hull[1]
+                needed = access.widest_group() if access.is_sliced else access.whole.hull.end
                 least = max(least, needed)
                 if needed > device.max_allocation:
                     raise LabError(
@@ -81,8 +82,8 @@ class Windows:
         def widest(items: int) -> int:
             return max((_width(each, offset, items) for each in self._accesses(task)), default=0)
 
-        sizes = range(task.group_size, size + task.group_size, task.group_size)
-        return min(max(bisect_right(sizes, self._size, key=widest), 1) * task.group_size, size)
+        sizes = range(task.unit, size + task.unit, task.unit)
+        return min(max(bisect_right(sizes, self._size, key=widest), 1) * task.unit, size)
 
     def pieces(self, task: Task, offset: int, size: int) -> Iterator[tuple[int, int]]:
         end = offset + size
@@ -101,7 +102,7 @@ class Windows:
             )
         slot, self.turn = self.turn % self._count, self.turn + 1
         if slot not in self._ring:
-            self._ring[slot] = allocate(self._worker, self._size)
+            self._ring[slot] = allocate(self._worker, self._size, self._has_margin)
         return DeviceCopy(self._worker, self._ring[slot], mode, start)
 
     def _accesses(self, task: Task) -> list[Access]:
@@ -109,5 +110,5 @@ class Windows:
 
 
 def _width(access: Access, offset: int, size: int) -> int:
-    start, end = access.window(offset, size)
+    start, end, *_ = access.window(offset, size)
     return end - (start if access.is_sliced else 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Any, Unpack
 
-from lab.engine.execute import plan_for
+from lab.engine.run import plan_for
 from lab.experiments.noise import LoadWatch, noisy
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run

@@ -14,9 +14,8 @@ from lab.analysis.intervals import Speedup
 from lab.analysis.losses import ideal_seconds, losses, work_fractions
 from lab.devices import selectors
 from lab.devices.pool import PROCESS_POOL, WorkerPool
-from lab.devices.recorder import Recorder
-from lab.engine.execute import execute, plan_for
-from lab.engine.work_cache import Circumstances
+from lab.engine.request import RunOptions
+from lab.engine.run import plan_for, run_work
 from lab.experiments.noise import LoadWatch, noisy
 from lab.experiments.scratch import Scratch
 from lab.experiments.warmup import warm_run
@@ -188,9 +187,7 @@ def compare(
     def measure(subject: Work, plan: Plan) -> Run:
         scratch.restore()
         subject, pool = (afresh(subject), WorkerPool()) if cold else (subject, PROCESS_POOL)
-        recorder = Recorder()
-        execute(subject, plan, recorder, Circumstances(pool))
-        return Run(recorder, plan)
+        return Run(run_work(subject, plan, RunOptions(pool)).recording, plan)
 
     if not cold:
         for subject, each in zip(subjects, plans, strict=True):

@@ -8,7 +8,7 @@ import pandas as pd
 
 from lab.analysis.intervals import Speedup
 from lab.devices import selectors
-from lab.engine.execute import plan_for
+from lab.engine.run import plan_for
 from lab.experiments.noise import LoadWatch, noisy
 from lab.experiments.roofline import Roofline, roofline
 from lab.experiments.scratch import Scratch

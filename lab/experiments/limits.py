@@ -9,21 +9,20 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from lab.analysis.clocks import FIRST_REAL_TIMESTAMP
-from lab.compiler.building import internal_source
-from lab.compiler.programs import program_for
+from lab.compiler.programs import Recipe, start_build
 from lab.compiler.source import Source
-from lab.devices.activity import check_stop
 from lab.devices.discovery import Device
-from lab.devices.guard import check, driver_calls
+from lab.devices.events import CommandLabel, EventLog, Phases
+from lab.devices.guard import checkpoint, driver_calls
 from lab.devices.pool import PROCESS_POOL
-from lab.devices.recorder import Label, Log, Phases, Recorder
-from lab.devices.timestamps import NANOSECOND, read_timestamps
+from lab.devices.timestamps import device_seconds
 from lab.memory import transfer
 from lab.memory.elements import page_aligned
 from lab.memory.store import Extent, Store
+from lab.records.boxes import Box
 from lab.records.census import Census, Roofs
 from lab.records.errors import RunError
+from lab.records.paths import internal_source
 
 _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
 _STREAM_BYTES = 2**28  # past any cache
@@ -83,16 +82,13 @@ def roofs(device: Device, census: Census) -> Roofs:
 
 class _Bench:
     def __init__(self, device: Device, *files: str) -> None:
-        self._recorder = Recorder()
-        self._worker = PROCESS_POOL.worker(device, (device.physical,), self._recorder)
+        self._worker = PROCESS_POOL.worker(device, Phases())
         # A CPU's compiler makes its own vectors, and does best with large groups of scalars.
         element, self._element_bytes, group = _CPU_STREAM if device.kind == "cpu" else _STREAM
         self._stream_group = min(group, device.max_group_size)
         text = "".join(map(internal_source, files))
         source = Source.assemble(text, f"-DELEMENT={element}", None)
-        self._program = program_for(
-            self._worker.context, source.text, source, self._recorder, "probe"
-        )
+        self._program = start_build(self._worker.context, Recipe(source)).result()
         self._queue, self._room = self._worker.kernels, device.max_allocation // 2
 
     def launches(self) -> dict[str, float]:
@@ -123,7 +119,7 @@ class _Bench:
         """The best rate of a pinned copy by the device's own clock, as a timeline would show it."""
         store = Store(np.ones(size, np.uint8), "probe", writes=True)
         moves = (self._moves(way, store, "pinned", size)[0] for way in ("upload", "download") * 3)
-        return max(m.host.size / _device_seconds(m.call(self._queue, False)) for m in moves)
+        return max(m.host.size / device_seconds(m.call(self._queue, False)) for m in moves)
 
     def duplex(self, size: int) -> float:
         """How much of the quicker direction's time is added when both run at once: 0 to 1."""
@@ -154,27 +150,30 @@ class _Bench:
         memories = (make(size) for _ in range(arrays))
         launch = self._launcher(name, items, *memories, group=self._stream_group)
         tries = 5 if size > _STREAM_BYTES / 2 else 15
-        return passes * size / min(_device_seconds(launch) for _ in range(tries))
+        return passes * size / min(device_seconds(launch) for _ in range(tries))
 
     def least_kernel(self) -> float:
         launch = self._launcher("nothing", 128 * self._worker.device.compute_units, self._zeros(8))
-        return min(_device_seconds(launch) for _ in range(30))
+        return min(device_seconds(launch) for _ in range(30))
 
     def flops(self, name: str = "multiply_add") -> float:
         items, steps, out = 2048 * self._worker.device.compute_units, 16, self._zeros(8)
         while True:
             launch = self._launcher(name, items, out, np.int32(steps))
-            seconds = min(_device_seconds(launch) for _ in range(3))
+            seconds = min(device_seconds(launch) for _ in range(3))
             if seconds > _LONG_ENOUGH_SECONDS or steps > 2**22:
                 return 128 * items * steps / seconds
             steps *= 4
 
     def _moves(self, direction: str, store: Store, mode: str, size: int) -> list[transfer.Move]:
-        extent = Extent(store, store.copy_on(self._worker, mode, self._recorder), 0, size)
-        return [move for _, move in transfer.moves(Label(0, direction, ""), extent)]
+        copy = store.copy_on(self._worker, mode, Phases(), has_margin=False)
+        if mode == "pinned":
+            store.pin(copy, Phases(), store.size)
+        extent = Extent(store, copy, Box(0, size))
+        return [move for _, move in transfer.moves(CommandLabel(0, direction, ""), extent)]
 
     def _carry(self, moves: list[transfer.Move]) -> None:
-        transfer.copy_now(moves, self._worker, self._queue, Log(Phases()))
+        transfer.copy_now(moves, self._worker, self._queue, EventLog(Phases()))
 
     def _zeros(self, size: int) -> cl.Buffer:
         memory = cl.Buffer(self._worker.context.handle, cl.mem_flags.READ_WRITE, size)
@@ -200,18 +199,8 @@ def _median(call: Callable[[], object], count: int) -> float:
     call()
     times = []
     for _ in range(count):
-        check()
-        check_stop()
+        checkpoint()
         start = perf_counter()
         call()
         times.append(perf_counter() - start)
     return median(times)
-
-
-def _device_seconds(launch: Callable[[], cl.Event]) -> float:
-    """How long a launch took. The host's clock is used if the timestamps are not real."""
-    before, event = perf_counter(), launch()
-    event.wait()
-    waited, (*_, start, end) = perf_counter() - before, read_timestamps(event)
-    seconds = (end - start) * NANOSECOND
-    return seconds if start >= FIRST_REAL_TIMESTAMP and 0 < seconds < 2 * waited else waited

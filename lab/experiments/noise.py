@@ -6,7 +6,7 @@ from time import perf_counter, process_time
 import numpy as np
 import psutil
 
-from lab.devices.activity import overlaps_so_far
+from lab.devices.guard import overlaps_so_far
 from lab.records.trace import OVERLAPPED
 from lab.records.units import format_seconds
 

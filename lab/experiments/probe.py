@@ -5,8 +5,8 @@ from typing import Any
 import pandas as pd
 
 from lab.devices import selectors
-from lab.devices.activity import Activity
 from lab.devices.discovery import Devices
+from lab.devices.guard import Activity
 from lab.experiments import limits
 from lab.experiments.noise import LoadWatch
 from lab.results.display import Shown

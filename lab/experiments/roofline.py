@@ -7,17 +7,17 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.findings.inside import explain_kernels
+from lab.binding.counting import census_of
 from lab.devices import selectors
-from lab.devices.activity import Activity
 from lab.devices.discovery import Device
-from lab.engine.execute import plan_for, prepare
+from lab.devices.guard import Activity
+from lab.engine.run import plan_for, prepare
 from lab.experiments import limits
 from lab.experiments.noise import LoadWatch
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.checking import Rules
 from lab.experiments.sweeping.grid import Setting
-from lab.jobs.census import census_of
 from lab.jobs.job import Job
 from lab.jobs.work import at_step
 from lab.records.census import Placed

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.jobs.job import Out, data_of
-from lab.jobs.work import Work, data_in, jobs_of, with_stand_ins, written_in
+from lab.jobs.work import Work, afresh, data_in, jobs_of, written_in
 from lab.memory.buffer import Resident, follow
-from lab.memory.regions import Region, regions
+from lab.memory.elements import Cluster, clusters
 
 _WIDEST_ALIGNMENT = 128
 
@@ -27,8 +27,8 @@ class Scratch:
             changing &= {id(data_of(arg)) for arg in jobs[0].args if not isinstance(arg, Out)}
         self._twins: dict[int, Any] = {}
         self._restorers: list[tuple[object, Callable[[], object]]] = []  # with what each sets
-        for region in regions(data for data in every if isinstance(data, np.ndarray)):
-            self._copy_region(region, changing)
+        for cluster in clusters(data for data in every if isinstance(data, np.ndarray)):
+            self._copy_cluster(cluster, changing)
         wholes: dict[object, Any] = {}
         for buffer in (data for data in every if isinstance(data, Resident)):
             store = buffer.view.store
@@ -38,7 +38,7 @@ class Scratch:
                 put: Any = np.copyto if as_arrays else Resident.overwrite
                 self._restorers.append((wholes[store], partial(put, wholes[store], start)))
             self._twins[id(buffer)] = follow(buffer.path, wholes[store])
-        self.work = with_stand_ins(work, self._twins)
+        self.work = afresh(work, self._twins)
 
     def restore(self, except_for: Container[int] = ()) -> None:
         """Undo what a run did to its own inputs, so that the next does the same work.
@@ -49,10 +49,10 @@ class Scratch:
             if id(data) not in except_for:
                 restorer()
 
-    def _copy_region(self, region: Region, changing: set[int]) -> None:
-        memory = np.empty(region.high - region.low + _WIDEST_ALIGNMENT, np.uint8)
-        origin = (region.low - memory.ctypes.data) % _WIDEST_ALIGNMENT - region.low
-        for array in (each for each in region.arrays if not each.dtype.hasobject):
+    def _copy_cluster(self, cluster: Cluster, changing: set[int]) -> None:
+        memory = np.empty(cluster.high - cluster.low + _WIDEST_ALIGNMENT, np.uint8)
+        origin = (cluster.low - memory.ctypes.data) % _WIDEST_ALIGNMENT - cluster.low
+        for array in (each for each in cluster.arrays if not each.dtype.hasobject):
             twin: NDArray[Any] = np.ndarray(
                 array.shape, array.dtype, memory, origin + array.ctypes.data, array.strides
             )

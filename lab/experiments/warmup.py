@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from lab.devices.recorder import Recorder
-from lab.engine.execute import execute
-from lab.engine.work_cache import Circumstances
+from lab.engine.request import RunOptions
+from lab.engine.run import run_work
 from lab.jobs.work import Work
 from lab.records.plan import Plan
 from lab.results.run import Run
@@ -16,8 +15,7 @@ def warm_run(job: Work, plan: Plan, restore: Callable[[], None]) -> Run:
     """The first run that had nothing to build, pin or tune. `restore` resets the job's inputs."""
     for _ in range(_MOST_RUNS):
         restore()
-        recorder = Recorder()
-        execute(job, plan, recorder, Circumstances(is_warm_up=True))
-        if recorder.was_warm:
+        recording, is_warm = run_work(job, plan, RunOptions(is_warm_up=True))
+        if is_warm:
             break
-    return Run(recorder, plan)
+    return Run(recording, plan)

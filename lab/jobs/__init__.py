@@ -1,1 +1,1 @@
-"""What the user describes: jobs, chains and their arguments, checked against the kernel."""
+"""What the user describes: jobs, chains and lists."""

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-import pandas as pd
 
 from lab.compiler.kernel import Kernel
 from lab.memory.buffer import Resident
 from lab.memory.store import BufferView
 from lab.records.errors import LabError, listed
 from lab.records.units import whole_number
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MERGES = ("sum", "min", "max", "and", "or", "xor")
 
@@ -90,6 +92,8 @@ class Job:
     axis: int | None
     reference: Callable[..., object] | None
 
+    is_private: ClassVar[bool] = False  # see `afresh`
+
     def __init__(
         self,
         kernel: Kernel,
@@ -116,13 +120,13 @@ class Job:
         self._check_range()
 
     @property
-    def accesses(self) -> pd.DataFrame:
+    def accesses(self) -> "pd.DataFrame":
         """A row for each array: what the kernel does with it, and how it moves when split.
 
         Where an array must go whole, `reason` and `line` say why. `attrs["axis"]` is the
         dimension along which the range is cut.
         """
-        from lab.jobs.accesses import accesses_of  # here, since that module needs this one
+        from lab.binding.accesses import accesses_of  # a layer above, so not at the top
 
         return accesses_of(self)
 

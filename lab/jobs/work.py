@@ -122,11 +122,19 @@ def with_stand_ins(work: Work, stand_ins: Mapping[int, Any]) -> Any:
 
     def swapped(arg: Any) -> Any:
         data = stand_ins.get(id(data_of(arg)), data_of(arg))
-        return replace(arg, array=data) if isinstance(arg, Declaration) else data
+        return _with(arg, array=data) if isinstance(arg, Declaration) else data
 
-    jobs = [replace(job, args=tuple(map(swapped, job.args))) for job in jobs_of(work)]
+    jobs = [
+        _with(job, args=tuple(map(swapped, job.args)), is_private=False) for job in jobs_of(work)
+    ]
     until = work.until if isinstance(work, Chain) else None
     return with_jobs(work, jobs, until and replace(until, x=swapped(until.x)))
+
+
+def _with(original: Any, **changes: object) -> Any:
+    """`dataclasses.replace`, without checking the other fields again."""
+    vars(copy := object.__new__(type(original))).update(vars(original), **changes)
+    return copy
 
 
 def with_jobs(work: Work, jobs: list[Job], until: Until | None = None) -> Any:
@@ -141,9 +149,11 @@ def is_plain_job(work: Work) -> TypeGuard[Job]:
     return isinstance(work, Job) and not any(isinstance(data_of(a), Resident) for a in work.args)
 
 
-def afresh(work: Work) -> Any:
-    """The same work on the same arrays, with nothing kept from earlier runs."""
-    return with_stand_ins(work, {})
+def afresh(work: Work, stand_ins: Mapping[int, Any] = {}) -> Any:
+    """The same work on the same arrays. Its runs share no set-up with those of any other work."""
+    fresh = with_stand_ins(work, stand_ins)
+    vars(jobs_of(fresh)[0]).update(is_private=True)
+    return fresh
 
 
 def at_step(job: Job, index: int) -> Any:

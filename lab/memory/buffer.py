@@ -1,34 +1,117 @@
 """Arrays that stay on the devices from one run to the next."""
 
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from lab.devices.discovery import Device, Devices
-from lab.devices.guard import driver_calls
-from lab.devices.recorder import Recorder, Timed
-from lab.devices.tables import trace_of
+from lab.devices.events import Timed
+from lab.devices.guard import driver_calls, take_turn
 from lab.memory import transfer
+from lab.memory.elements import as_bytes
 from lab.memory.store import BufferView, Store
-from lab.records.boxes import spans_of
+from lab.records.boxes import Box
 from lab.records.errors import LabError, RunError
-from lab.records.trace import NO_CHUNK, Trace
 
 _MOST_TRANSFERS = 100_000
-_stores = weakref.WeakSet[Store]()  # of every buffer
+_STEP_BYTES = 2**20  # that are compared at once
+
+
+class _BufferStore(Store):
+    """`seen` is the user's array as the buffer last knew it, which shows up a direct write."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(array, "", writes=True, is_resident=True)
+        self.host[...] = array
+        self.seen, self.is_superseded = self.raw.copy(), False
+        self._supersede_earlier_buffers()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        take_turn(self.lock)
+        try:
+            yield
+        finally:
+            self.lock.release()
+
+    def download(self, box: Box) -> None:
+        try:
+            with driver_calls() if self.current().gaps(box) else nullcontext():
+                for extent in self.holders(box):
+                    transfer.download_now(extent)
+        except cl.Error as error:
+            raise RunError(f"Reading a Buffer back failed: {error}") from error
+
+    def bring_back(self, box: Box, kernels_win: bool = False) -> int | None:
+        """Join what the devices wrote with what was written directly to the array.
+
+        Returns the first element that both changed. There the direct write stays, unless
+        `kernels_win`.
+        """
+        self.download(box)
+        item, clash = self.host.itemsize, None
+        theirs = as_bytes(np.ascontiguousarray(self.array, self.host.dtype))
+        step = max(_STEP_BYTES // item, 1) * item
+        for start in range(box.start, box.end, step) if not self.is_superseded else ():
+            part = slice(start, min(start + step, box.end))
+            own, direct, seen = (
+                each[part].view(f"V{item}") for each in (self.raw, theirs, self.seen)
+            )
+            if not np.array_equal(theirs[part], self.seen[part]):
+                is_direct = direct != seen
+                both = np.flatnonzero(is_direct & (own != seen) & (own != direct))
+                clash = start // item + int(both[0]) if clash is None and both.size else clash
+                np.copyto(
+                    own, direct, where=is_direct & (own == seen) if kernels_win else is_direct
+                )
+                self.written(None, Box(part.start, part.stop))
+        self.write_back(box.start, box.end)
+        self.agrees(box)
+        return clash
+
+    def agrees(self, box: Box) -> None:
+        """The host's memory and the user's array now hold the same there."""
+        self.seen[box.start : box.end] = self.raw[box.start : box.end]
+        self.written_back = self.written_back.plus(box)
+
+    def clash_message(self, element: int, winner: str) -> str:
+        index = ", ".join(map(str, np.unravel_index(element, self.array.shape)))
+        return (
+            f"A kernel wrote element [{index}] of a Buffer, and so did a direct write to its array. "
+            f"The array now has the value of {winner}. "
+            "Write to it inside `with buf.host():`, so that the two come in order."
+        )
+
+    def _supersede_earlier_buffers(self) -> None:
+        """What an earlier buffer of the array has not written back, it now must not by itself."""
+        new = self.array
+        for earlier in list(_stores):
+            if np.may_share_memory(old := earlier.array, new):
+                (low, high), origin = byte_bounds(new), old.ctypes.data
+                taken = Box(max(low - origin, 0), min(high - origin, earlier.size))
+                if old.__array_interface__ == new.__array_interface__:
+                    taken, earlier.is_superseded = earlier.whole, True
+                elif not (old.flags.c_contiguous and new.flags.c_contiguous):
+                    continue
+                earlier.written_back = earlier.written_back.plus(taken)
+        _stores.add(self)
+
+
+_stores = weakref.WeakSet[_BufferStore]()  # of every buffer
 
 
 class Resident:
-    """A buffer's state and rules. `lab.Buffer` is its front, and adds the timeline.
+    """A buffer's state and rules. `lab.Buffer` is its front, and adds the tables.
 
     Its store has host memory of its own, through which data passes between devices, so the user's
     array changes only when asked to.
@@ -41,9 +124,7 @@ class Resident:
             raise LabError(
                 "lab.Buffer takes a C-ordered array: pass np.ascontiguousarray(x) or x.T."
             )
-        self.store = store = Store(x, "", writes=True, is_resident=True)
-        store.host[...] = x
-        _supersede_earlier_buffers(store)
+        self.store = store = _BufferStore(x)
         self.whole: Resident | None = None  # for a view, the buffer, which it keeps alive
         self.path: tuple[slice | tuple[int, ...], ...] = ()  # the slices and shapes that made it
         self._view = BufferView(store, store.host)
@@ -87,80 +168,79 @@ class Resident:
         self.store.check_usable()
         return self._view
 
-    @property
-    def holders(self) -> pd.DataFrame:
-        """Who has the current data, a row for each range of the array's rows."""
-        store, (first, last) = self.store, self._view.span
+    def _holders(self) -> list[tuple[int, int, str]]:
+        """Each range of the array's rows, with who has its current data."""
+        store, (first, last, *_) = self.store, self._view.box
         store.check_open()
-        held = {"array": store.written_back, "host": store.on_host}
+        held = {"array": store.written_back, "host": store.current()}
         labels = Devices(copy.worker.device for copy in store.copies).labels
-        held |= {label: copy.current for label, copy in zip(labels, store.copies, strict=True)}
+        held |= zip(labels, map(store.current, store.copies), strict=True)
         row = (last - first) // len(self)
         # Another view may have cut a row in two, and that row is then listed by itself.
-        cuts = [
-            edge - first for each in held.values() for edge in each.edges if first < edge < last
-        ]
-        edges = sorted(
-            {0, len(self), *(cut // row for cut in cuts), *(-(-cut // row) for cut in cuts)}
-        )
-        table = pd.DataFrame({"start": edges[:-1], "end": edges[1:]})
-        table["current on"] = [
-            ", ".join(name for name, ranges in held.items() if not ranges.gaps(start, end))
-            or "several"
-            for start, end in first + table.values * row
-        ]
-        return table
+        cuts = [e - first for each in held.values() for e in each.edges if first < e < last]
+        edges = {0, len(self), *(cut // row for cut in cuts), *(-(-cut // row) for cut in cuts)}
+        found = []
+        for start, end in pairwise(sorted(edges)):
+            box = Box(first + start * row, first + end * row)
+            who = ", ".join(name for name, ranges in held.items() if not ranges.gaps(box))
+            found.append((start, end, who or "several"))
+        return found
 
     def get(self) -> NDArray[Any]:
         """Bring the data back into the array, and return that."""
-        self.store.check_open()
-        if not self.store.open_views:  # or it would undo what the user is writing
-            _write_back(self.store, *self._view.span)
-        array: NDArray[Any] = follow(self.path, self.store.array)
+        with (store := self.store).turn():
+            store.check_open()
+            # With a host view open, the array is the user's to write.
+            if not store.open_views and (clash := store.bring_back(self._view.box)) is not None:
+                raise LabError(store.clash_message(clash, "the direct write"))
+        array: NDArray[Any] = follow(self.path, store.array)
         return array
 
     @contextmanager
     def host(self) -> Iterator[NDArray[Any]]:
         """The array, current, to read or change. The devices get it anew afterwards."""
-        store, array = self.store, self.get()
-        store.open_views += 1
-        try:
-            yield array
-        finally:
-            store.open_views -= 1
-            self._view.array[...] = array
-            store.written(None, *self._view.span)
-            store.written_back.add(*self._view.span)
-            if not np.may_share_memory(array, store.array):  # reshaping a strided array copies it
-                store.write_back(*self._view.span)
+        with (store := self.store).turn():
+            array, box = self.get(), self._view.box
+            store.open_views += 1
+            try:
+                yield array
+            finally:
+                store.open_views -= 1
+                self._view.array[...] = array
+                store.written(None, box)
+                store.agrees(box)
+                if not np.may_share_memory(array, store.array):  # a strided array was reshaped
+                    store.write_back(box.start, box.end)
 
     def snapshot(self) -> NDArray[Any]:
         """A copy of the whole buffer's current data. The array stays as it is."""
-        _download(self.store, 0, self.store.size)
-        return self.store.host.copy()
+        with self.store.turn():
+            self.store.download(self.store.whole)
+            return self.store.host.copy()
 
     def overwrite(self, values: NDArray[Any]) -> None:
         """Replace this buffer's or view's data, wherever it is current, so that it stays there."""
-        store, span = self.store, self.view.span
+        store, box = self.store, self.view.box
         self._view.array[...] = values
-        store.written_back.remove(*span)
+        store.written_back = store.written_back.minus(box)
         with driver_calls():
-            for _, copy, *box in store.holders(*span):
-                for start, end in spans_of(*box):
+            for _, copy, held in store.holders(box):
+                for start, end, *_ in held.spans():
                     if copy:
                         part = store.raw[start:end]
                         cl.enqueue_copy(copy.worker.uploads, copy.memory, part, dst_offset=start)
 
     def close(self) -> None:
         """Bring the data back, and release the devices' memory. A view only does the first."""
-        if self.store.open_views and not self.whole:
-            raise LabError("A Buffer cannot be closed inside its own `with buf.host():`.")
-        try:
-            if not self.store.is_closed:
-                self.get()
-        finally:
-            if not self.whole:
-                self._release()
+        with self.store.turn():
+            if self.store.open_views and not self.whole:
+                raise LabError("A Buffer cannot be closed inside its own `with buf.host():`.")
+            try:
+                if not self.store.is_closed:
+                    self.get()
+            finally:
+                if not self.whole:
+                    self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -172,22 +252,8 @@ class Resident:
         title = f"Buffer of {self.store.array.dtype}{list(self.shape)}"
         if self.store.is_closed:
             return f"{title}, closed"
-        lines = (
-            f"  [{start}:{end}] is current on: {who}" for start, end, who in self.holders.values
-        )
+        lines = (f"  [{start}:{end}] is current on: {who}" for start, end, who in self._holders())
         return "\n".join([title, *lines])
-
-    def _trace(self) -> Trace:
-        recorder, transfers = Recorder(), list(self._transfers)
-        recorder.title = "The buffer"
-        recorder.origin = min((command.before for _, command in transfers), default=self._origin)
-        recorder.prepared = recorder.origin
-        recorder.devices = Devices(dict.fromkeys(device for device, _ in transfers))
-        log = recorder.side_log()
-        for device, command in transfers:
-            label = command.label._replace(device=recorder.devices.index(device), queue=0)
-            log.timed.append(command._replace(label=label, number=-1, chunk=NO_CHUNK))
-        return trace_of(recorder, None)
 
 
 def follow(path: Sequence[slice | tuple[int, ...]], whole: Any) -> Any:
@@ -197,40 +263,13 @@ def follow(path: Sequence[slice | tuple[int, ...]], whole: Any) -> Any:
     return whole
 
 
-def _supersede_earlier_buffers(store: Store) -> None:
-    """What an earlier buffer of the same array has not written back, it now must not by itself."""
-    new = store.array
-    for earlier in list(_stores):
-        if np.may_share_memory(old := earlier.array, new):
-            (low, high), origin = byte_bounds(new), old.ctypes.data
-            if old.flags.c_contiguous and new.flags.c_contiguous:
-                earlier.written_back.add(max(low - origin, 0), min(high - origin, earlier.size))
-            elif old.__array_interface__ == new.__array_interface__:
-                earlier.written_back.add(0, earlier.size)
-    _stores.add(store)
-
-
-def _download(store: Store, *box: int) -> None:
-    try:
-        with driver_calls() if store.on_host.gaps(*box) else nullcontext():
-            for extent in store.holders(*box):
-                transfer.download_now(extent)
-    except cl.Error as error:
-        raise RunError(f"Reading a Buffer back failed: {error}") from error
-
-
-def _write_back(store: Store, *box: int) -> None:
-    _download(store, *box)
-    for span in spans_of(*box):
-        store.write_back(*span)
-    store.written_back.add(*box)
-
-
-def _release(store: Store, wipe: bool) -> None:
+def _release(store: _BufferStore, wipe: bool) -> None:
     """Collection comes at a time that nobody chose, so it writes only what would be lost."""
     with driver_calls() if store.copies else nullcontext():
         try:
-            for gap in store.written_back.gaps(0, store.size):
-                _write_back(store, *gap)
+            for gap in store.written_back.gaps(store.whole):
+                for span in gap.spans():
+                    if (clash := store.bring_back(span, kernels_win=True)) is not None:
+                        warnings.warn(store.clash_message(clash, "the kernel"), stacklevel=1)
         finally:
             store.release(wipe)

@@ -1,10 +1,11 @@
-"""Seeing an array of any dtype, structs and vectors included, as plain numbers."""
+"""The memory of numpy arrays: which of them share it, and any dtype as plain numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from lab.records.units import Bytes
@@ -24,6 +25,25 @@ class Field(NamedTuple):
         """This field of every element in `raw`, a row each."""
         end = self.offset + self.length * self.dtype.itemsize
         return raw.reshape(-1, element_size)[:, self.offset : end].view(self.dtype)
+
+
+class Cluster(NamedTuple):
+    low: int  # addresses
+    high: int
+    arrays: list[NDArray[Any]]  # the lowest first
+
+
+def clusters(arrays: Iterable[NDArray[Any]]) -> list[Cluster]:
+    """Arrays whose bounds overlap, directly or through others, are in one cluster."""
+    found: list[Cluster] = []
+    for array in sorted({id(each): each for each in arrays if each.size}.values(), key=byte_bounds):
+        low, high = byte_bounds(array)
+        if found and low < found[-1].high:
+            found[-1].arrays.append(array)
+            found[-1] = found[-1]._replace(high=max(high, found[-1].high))
+        else:
+            found.append(Cluster(low, high, [array]))
+    return found
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:

@@ -1,12 +1,12 @@
 """An array's memory on the host and the devices, and which of its bytes are current where."""
 
+import threading
 from collections.abc import Callable, Iterable
 from ctypes import c_ubyte
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from mmap import PAGESIZE
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,26 +15,33 @@ from numpy.typing import NDArray
 
 from lab.devices import quirks
 from lab.devices.discovery import Device
-from lab.devices.pinning import Pin
-from lab.devices.pool import Worker
-from lab.devices.recorder import Recorder, Timed
+from lab.devices.events import Phases, Timed
+from lab.devices.pool import Pin, Worker
 from lab.memory.elements import as_bytes
-from lab.memory.ranges import Ranges
+from lab.records.boxes import Box, Ranges
 from lab.records.errors import LabError
 from lab.records.units import Bytes, format_bytes
 
+MARGIN = 2**20  # bytes on each side of an array that a kernel reads slightly outside of
 _MOST_PINS, _SMALLEST_PIN = 8, 2**24
+_HOST, _ARRAY = range(2)  # the first slots of a store's state; the devices' copies follow
+_NOTHING = Ranges()
 
 
 @dataclass(eq=False)
 class DeviceCopy:
-    """An array as one worker holds it. A window is a copy that starts at byte `base`."""
+    """An array as one worker holds it.
+
+    A window is a copy that starts at byte `base`. It serves one chunk, so it has no slot in its
+    store's state, and `filled` is what it holds.
+    """
 
     worker: Worker
     memory: cl.Buffer
     mode: str  # of its transfers: "copy", "staged", "pinned" or "zero-copy"
     base: int = 0
-    current: Ranges = field(default_factory=Ranges)
+    slot: int | None = None
+    filled: Ranges = _NOTHING
     pins: list[Pin] = field(default_factory=list)  # of the array's first pieces
 
 
@@ -43,10 +50,7 @@ class Extent(NamedTuple):
 
     store: "Store"
     copy: DeviceCopy | None
-    start: int
-    end: int
-    pitch: int = 0  # these two make it a rectangle, as `boxes` has it
-    width: int = 0
+    box: Box
 
 
 class BufferView(NamedTuple):
@@ -61,8 +65,8 @@ class BufferView(NamedTuple):
         return self.array.ctypes.data - self.store.address
 
     @property
-    def span(self) -> tuple[int, int]:
-        return self.offset, self.offset + self.array.nbytes
+    def box(self) -> Box:
+        return Box(self.offset, self.offset + self.array.nbytes)
 
 
 def needs_proxy(array: NDArray[Any], writes: bool) -> bool:
@@ -74,7 +78,9 @@ def needs_proxy(array: NDArray[Any], writes: bool) -> bool:
 class Store:
     """Owns an array's device memory and pins, and knows which of its bytes are current where.
 
-    `host` is the user's array or, if devices cannot use that, a compact proxy for it.
+    host: the user's array or, if devices cannot use that, a compact proxy for it.
+    state: the current bytes of each memory, as a value that can be hashed, kept and put back.
+    lock: a `lab.Buffer`'s store is used by one thread at a time.
     """
 
     def __init__(
@@ -87,11 +93,12 @@ class Store:
         self.raw = as_bytes(self.host)
         self.size, self.address = self.raw.size, self.host.ctypes.data
         self.can_be_pinned = self.raw.flags.writeable  # mapping may write, and would fault
-        self.on_host = Ranges(self.size)
-        self.written_back = Ranges(self.size)  # the user's array lacks nothing there
+        self.whole, self.lock = Box(0, self.size), threading.RLock()
+        self.at_rest = (Ranges((0, self.size)),) * 2  # only the host is trusted
+        self.state: tuple[Ranges, ...] = self.at_rest
         self.on_transfer: Callable[[Device, Timed], None] | None = None
         self.open_views, self.is_closed = 0, False
-        self._copies: dict[tuple[Worker, bool], DeviceCopy] = {}
+        self._copies: dict[tuple[Worker, bool, bool], DeviceCopy] = {}
 
     @property
     def copies(self) -> Iterable[DeviceCopy]:
@@ -124,66 +131,82 @@ class Store:
                 "data, and no kernel may use it. Run after the `with`."
             )
 
-    def current(self, copy: DeviceCopy | None) -> Ranges:
+    @property
+    def written_back(self) -> Ranges:
+        """The bytes in which the user's array lacks nothing."""
+        return self.state[_ARRAY]
+
+    @written_back.setter
+    def written_back(self, ranges: Ranges) -> None:
+        self.state = self.state[_HOST], ranges, *self.state[_ARRAY + 1 :]
+
+    def current(self, copy: DeviceCopy | None = None) -> Ranges:
         """The bytes that are current in a device's copy or, with None, on the host."""
-        return copy.current if copy and copy.mode != "zero-copy" else self.on_host
+        if copy is None or copy.mode == "zero-copy":
+            return self.state[_HOST]
+        if copy.slot is None:
+            return copy.filled
+        return self.state[copy.slot] if copy.slot < len(self.state) else _NOTHING
 
-    def written(self, copy: DeviceCopy | None, *box: int) -> None:
-        """A kernel, or with None the host, has changed a box: every other holder is stale."""
-        self.on_host.remove(*box)
-        self.written_back.remove(*box)
-        for each in self._copies.values():
-            each.current.remove(*box)
-        self.current(copy).add(*box)
-
-    def holders(self, *box: int) -> list[Extent]:
+    def holders(self, box: Box) -> list[Extent]:
         """Everywhere that some of a box is current, the host first."""
         copies = [None, *(copy for copy in self.copies if copy.mode != "zero-copy")]
-        return [Extent(self, c, *part) for c in copies for part in self.current(c).within(*box)]
+        return [Extent(self, c, part) for c in copies for part in self.current(c).within(box)]
 
-    def state(self) -> Any:
-        """Where the data is current, as a value that can be hashed and passed to `restore`."""
-        on_devices = tuple((copy, edges) for copy in self.copies if (edges := copy.current.edges))
-        return self.on_host.edges, self.written_back.edges, on_devices
+    def received(self, copy: DeviceCopy | None, box: Box) -> None:
+        self._set(copy, self.current(copy).plus(box))
 
-    def restore(self, state: Any = None) -> None:
-        """Go back to a `state`. With none, trust only the user's array, which may have changed."""
-        whole = 0, self.size
-        self.on_host.edges, self.written_back.edges, held = state or (whole, whole, ())
-        for copy in self.copies:
-            copy.current.edges = dict(held).get(copy, ())
+    def lost(self, copy: DeviceCopy | None, box: Box) -> None:
+        self._set(copy, self.current(copy).minus(box))
+
+    def written(self, copy: DeviceCopy | None, box: Box) -> None:
+        """A kernel, or with None the host, has changed a box: every other holder is stale."""
+        self.state = tuple(ranges.minus(box) for ranges in self.state)
+        self.received(copy, box)
 
     def forget_devices(self) -> None:
         """Count the devices' copies as stale wherever the host has the data too."""
-        for span in self.on_host.within(0, self.size):
-            for copy in self.copies:
-                copy.current.remove(*span)
+        for box in self.current().within(self.whole):
+            for copy in (each for each in self.copies if each.mode != "zero-copy"):
+                self.lost(copy, box)
+
+    def _set(self, copy: DeviceCopy | None, ranges: Ranges) -> None:
+        if copy and copy.slot is None and copy.mode != "zero-copy":
+            copy.filled = ranges
+            return
+        slot = copy.slot if copy and copy.slot and copy.mode != "zero-copy" else _HOST
+        state = [*self.state, *[_NOTHING] * (slot + 1 - len(self.state))]
+        state[slot] = ranges
+        self.state = tuple(state)
 
     def is_copied_to(self, worker: Worker) -> bool:
-        return (worker.owner, False) in self._copies
+        return any(own is worker.owner and not in_place for own, in_place, _ in self._copies)
 
-    def copy_on(
-        self, worker: Worker, mode: str, recorder: Recorder, pin_until: float = np.inf
-    ) -> DeviceCopy:
-        """The worker's memory for this array, made on first use and ready for a transfer mode.
-
-        What has not been pinned when the clock reaches `pin_until` stays staged.
+    def copy_on(self, worker: Worker, mode: str, phases: Phases, has_margin: bool) -> DeviceCopy:
+        """The worker's memory for this array, made on first use. If it is to be pinned, it counts
+        as staged until `pin` has done all of it.
         """
-        worker = worker.owner
-        key = worker, mode == "zero-copy"
+        key = worker.owner, mode == "zero-copy", has_margin
         copy = self._copies.get(key)
         if copy is None:
-            with recorder.phase("alloc", self.name, self.size):
-                copy = self._copies[key] = DeviceCopy(worker, self._allocate(*key), mode)
-        if mode == "pinned":
-            while len(copy.pins) < len(self.pieces) and perf_counter() < pin_until:
-                piece = self.raw[slice(*self.pieces[len(copy.pins)])]
-                copy.pins.append(worker.pin(piece, self.name, recorder))
-            mode = mode if len(copy.pins) == len(self.pieces) else "staged"
-        else:
+            with phases.timing("alloc", self.name, self.size):
+                memory, slot = self._allocate(*key), _ARRAY + 1 + len(self._copies)
+            copy = self._copies[key] = DeviceCopy(worker.owner, memory, mode, slot=slot)
+        if mode != "pinned":
             copy.pins.clear()  # or a pageable copy would run at a pinned one's speed
-        copy.mode = mode
+        copy.mode = "staged" if mode == "pinned" and len(copy.pins) < len(self.pieces) else mode
         return copy
+
+    def pin(self, copy: DeviceCopy, phases: Phases, allowance: float) -> float:
+        """Pin further pieces until so many bytes have been. Returns what is left of those."""
+        for start, end in self.pieces[len(copy.pins) :]:
+            is_pinned = (self.address + start, end - start) in copy.worker.context.pins
+            if allowance <= 0 and not is_pinned:
+                return allowance
+            copy.pins.append(copy.worker.pin(self.raw[start:end], self.name, phases))
+            allowance -= 0 if is_pinned else end - start
+        copy.mode = "pinned"
+        return allowance
 
     def write_back(self, start: int, end: int) -> None:
         """Copy some bytes from the proxy to the user's array."""
@@ -215,7 +238,7 @@ class Store:
         access = flags.READ_WRITE if raw.flags.writeable else flags.READ_ONLY
         return cl.Buffer(worker.context.handle, access | flags.USE_HOST_PTR, hostbuf=raw)
 
-    def _allocate(self, worker: Worker, in_place: bool) -> cl.Buffer:
+    def _allocate(self, worker: Worker, in_place: bool, has_margin: bool) -> cl.Buffer:
         if self.size > worker.device.max_allocation:
             raise LabError(
                 f"Argument {self.name!r} takes {format_bytes(self.size)}, but {worker.device.name} "
@@ -223,11 +246,19 @@ class Store:
                 "size. It would stream if each piece of the range kept to a part of it: see "
                 "job.accesses, and declare rows= where the lab cannot tell."
             )
-        return self.in_place(worker, 0, self.size) if in_place else allocate(worker, self.size)
+        if in_place:
+            return self.in_place(worker, 0, self.size)
+        return allocate(worker, self.size, has_margin)
 
 
-def allocate(worker: Worker, size: int) -> cl.Buffer:
-    memory = cl.Buffer(worker.context.handle, cl.mem_flags.READ_WRITE, size)
+def allocate(worker: Worker, size: int, has_margin: bool) -> cl.Buffer:
+    memory = cl.Buffer(
+        worker.context.handle, cl.mem_flags.READ_WRITE, size + 2 * MARGIN * has_margin
+    )
+    if has_margin:  # zeros, since what is read there may be used as an index
+        for start in (0, MARGIN + size):
+            cl.enqueue_fill_buffer(worker.uploads, memory, np.uint8(0), start, MARGIN).wait()
+        return memory.get_sub_region(MARGIN, size)
     if not worker.in_host_memory:
         quirks.commit_allocation(worker.uploads, memory)
     return memory

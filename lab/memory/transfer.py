@@ -9,12 +9,11 @@ import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 
 from lab.devices import quirks
-from lab.devices.pinning import BLOCK_BYTES, Staging
-from lab.devices.pool import Worker
-from lab.devices.recorder import Label, Log, Phases, Recorder
+from lab.devices.events import CommandLabel, EventLog, Phases
+from lab.devices.pool import BLOCK_BYTES, Staging, Worker
 from lab.devices.threads import COPY_THREADS, in_parallel
 from lab.memory.store import DeviceCopy, Extent, Store
-from lab.records.boxes import Box, clipped, rectangle, spans_of
+from lab.records.boxes import Box
 from lab.records.units import Bytes
 
 SMALL_BYTES = 256 * 2**10  # a pageable copy of less is over before a cleverer one has begun
@@ -24,7 +23,7 @@ _SMALLEST_BLOCK = 2 * 2**20  # less is not worth waking a thread for
 class Move(NamedTuple):
     """One upload or download, as its label says. With a pitch, `host` has the rectangle's rows."""
 
-    label: Label
+    label: CommandLabel
     host: Bytes
     memory: cl.Buffer
     offset: int
@@ -71,21 +70,21 @@ def is_final(wanted: str, store: Store, copy: DeviceCopy) -> bool:
     return wanted == "staged" or copy.mode != "staged" or not store.can_be_pinned
 
 
-def moves(label: Label, extent: Extent) -> Iterator[tuple[Extent, Move]]:
+def moves(label: CommandLabel, extent: Extent) -> Iterator[tuple[Extent, Move]]:
     """An extent's upload or download, cut where pins end: a copy across two runs as if pageable."""
-    store, copy, *box = extent
+    store, copy, box = extent
     assert copy
     callback = store.on_transfer and partial(store.on_transfer, copy.worker.device)
     pinned, low = [(edge, "pinned") for _, edge in store.pieces[: len(copy.pins)]], 0
     for high, mode in [*pinned, (store.size, copy.mode)]:
-        for whole in clipped(low, high, *box):
-            for each in _copyable(whole, copy) if whole[2:] else [whole]:
-                _, _, start, end, pitch, width = part = Extent(store, copy, *each)
-                host = store.borrowed[start:end]
-                if pitch:
-                    host = as_strided(host, ((end - start) // pitch + 1, width), (pitch, 1))
+        for whole in box.clipped(low, high):
+            for part in _copyable(whole, copy) if whole.pitch else [whole]:
+                host = store.borrowed[part.start : part.end]
+                if part.pitch:
+                    host = as_strided(host, (part.rows, part.width), (part.pitch, 1))
                 own = label._replace(name=store.name, bytes=host.size, callback=callback)
-                yield part, Move(own, host, copy.memory, start - copy.base, mode, pitch)
+                move = Move(own, host, copy.memory, part.start - copy.base, mode, part.pitch)
+                yield Extent(store, copy, part), move
         low = high
 
 
@@ -96,20 +95,20 @@ def _copyable(box: Box, copy: DeviceCopy) -> list[Box]:
     """
     start, end, pitch, width = box
     if width > _SMALLEST_BLOCK:  # a row must fit in a staging block, and gains nothing from others
-        return list(spans_of(*box))
-    rows, left = (end - start) // pitch + 1, min(width, pitch - (start - copy.base) % pitch)
+        return list(box.spans())
+    left = min(width, pitch - (start - copy.base) % pitch)
     columns = [(start, left), (start + left, width - left)][: 1 + (left < width)]
     limit = copy.base + copy.memory.size // pitch * pitch
     return [
         part
         for at, own in columns
         for low, high in ((0, limit), (limit, end))
-        for part in clipped(low, high, *rectangle(at, own, pitch, rows))
+        for part in Box.of_rows(at, own, pitch, box.rows).clipped(low, high)
     ]
 
 
 def copy_now(
-    which: Sequence[Move], worker: Worker, queue: cl.CommandQueue, log: Log, number: int = -1
+    which: Sequence[Move], worker: Worker, queue: cl.CommandQueue, log: EventLog, number: int = -1
 ) -> None:
     """Make the moves, and return when they are done. They are logged as command `number`."""
 
@@ -141,21 +140,15 @@ def copy_now(
 
 def download_now(extent: Extent) -> None:
     """Bring to the host what it lacks of one device's extent, outside any run's timeline."""
-    store, copy, *box = extent
+    store, copy, box = extent
     if copy is None:
         return
-    log = Log(Phases())
-    for gap in store.on_host.gaps(*box):
-        found = moves(Label(0, "download", ""), Extent(store, copy, *gap))
+    log = EventLog(Phases())
+    for gap in store.current().gaps(box):
+        found = moves(CommandLabel(0, "download", ""), Extent(store, copy, gap))
         copy_now([move for _, move in found], copy.worker, copy.worker.kernels, log)
-        store.on_host.add(*gap)
+        store.received(None, gap)
     log.resolve()
-
-
-def gather(store: Store, recorder: Recorder) -> None:
-    """Copy the user's array into its proxy."""
-    with recorder.phase("stage", f"gather {store.name}", store.size):
-        store.host[...] = store.array
 
 
 def _in_blocks(staged: Sequence[Move]) -> list[Move]:

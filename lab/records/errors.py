@@ -17,6 +17,10 @@ class SplitError(LabError):
     """The job cannot be split across devices and still give the right answer."""
 
 
+class MergeConflict(SplitError):
+    """Two devices changed the same element, and nothing says how their values combine."""
+
+
 class WrongResult(LabError):
     """`verify` found an output that differs from what was expected."""
 

@@ -55,6 +55,10 @@ class _NotGiven(str):
     """The default "all". A chain that is given no devices takes one, so it must be told apart."""
 
 
+class _Implied(str):
+    """A policy that follows from another keyword, and so goes when that does."""
+
+
 _ALL = _NotGiven("all")
 
 
@@ -102,12 +106,8 @@ class Plan:
             raise LabError("share= fixes the split, so it needs policy='static'. Drop one.")
         if self.chunks and callable(self.policy):
             raise LabError("A policy function sizes its own chunks. Drop chunks=.")
-        if self.policy == "auto":
-            values["policy"] = self._implied_policy
-
-    @property
-    def _implied_policy(self) -> PolicyName:
-        return "static" if self.share is not None else "dynamic" if self.chunks else "auto"
+        if self.policy == "auto" and (self.share is not None or self.chunks):
+            values["policy"] = _Implied("dynamic" if self.share is None else "static")
 
     @property
     def names_devices(self) -> bool:
@@ -128,7 +128,8 @@ class Plan:
 
     def under(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Its keywords with others laid over them. A policy that was only implied gives way."""
-        implied = ["policy"] if self.policy == self._implied_policy else []
+        is_replaced = self.policy == "dynamic" and changes.get("share") is not None
+        implied = ["policy"] if isinstance(self.policy, _Implied) or is_replaced else []
         return {k: v for k, v in self.keywords().items() if k not in implied} | dict(changes)
 
     def shares(self, device_count: int) -> tuple[float, ...]:

@@ -1,14 +1,19 @@
-"""What happened during a run, as plain data."""
+"""What happened during a run, as plain data. pandas is loaded only when a table is made."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, get_type_hints
 
 import numpy as np
-import pandas as pd
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 HOST = -1
 NO_CHUNK = -1
+LARGE_GRID = 2**16  # items in a dimension, from which PoCL compiles a kernel anew
 
 DEVICE_KINDS = ("upload", "kernel", "download", "copy", "fill", "map")
 HOST_KINDS = ("setup", "build", "alloc", "stage", "merge", "hook")
@@ -55,7 +60,7 @@ class Span(NamedTuple):
 
 
 _SHARED = ("global_size", "local_size", "place")  # rows point to one object, to save memory
-_TYPES = Span.__annotations__ | dict.fromkeys(_SHARED, object) | {"content": np.int32}
+_TYPES = get_type_hints(Span) | dict.fromkeys(_SHARED, object) | {"content": np.int32}
 
 
 class Chunk(NamedTuple):
@@ -80,6 +85,8 @@ class Chunk(NamedTuple):
 
 def wait_table(rows: Iterable[Sequence[Any]] = ()) -> pd.DataFrame:
     """`span` waited for the span `after`, `via` one of WAIT_KINDS. Both are rows of the spans."""
+    import pandas as pd
+
     types = {"span": int, "after": int, "via": str}
     table = pd.DataFrame(list(rows), columns=list(types)).astype(types)
     return table.sort_values(["span", "after"], ignore_index=True)
@@ -99,7 +106,7 @@ class DeviceRecord:
     compute_units: int = 0  # 0 if it is not known
 
 
-class _Hardware(Protocol):
+class Hardware(Protocol):
     """What a device and its record have in common."""
 
     @property
@@ -112,7 +119,7 @@ class _Hardware(Protocol):
     def compute_units(self) -> int: ...
 
 
-def model_of(device: _Hardware) -> str:
+def model_of(device: Hardware) -> str:
     """Devices of one model are taken to be equally fast."""
     return f"{device.name} {device.kind} {device.driver} {device.compute_units}"
 
@@ -154,6 +161,8 @@ def host_span(
 
 
 def span_table(spans: Iterable[Span]) -> pd.DataFrame:
+    import pandas as pd
+
     return tidy_spans(pd.DataFrame(list(spans), columns=Span._fields))
 
 
@@ -167,6 +176,8 @@ def tidy_spans(table: pd.DataFrame) -> pd.DataFrame:
 
     It empties `table` a column at a time, so that both tables are never in memory whole.
     """
+    import pandas as pd
+
     order, columns = span_order(table), {}
     for name, kind in _TYPES.items():
         if name not in table:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import pandas as pd
 
@@ -39,6 +39,7 @@ _LONGEST_SECONDS = 1e10
 _SIZES = ("global_size", "local_size")
 _OPTIONAL = (*_SIZES, "content", "place")  # a span's fields that are written only if it has them
 _ALWAYS = [key for key in Span._fields if key not in ("kind", "name", *_OPTIONAL)]
+_CHUNK_TYPES = get_type_hints(Chunk)
 
 
 def document_of(trace: Trace) -> dict[str, Any]:
@@ -160,7 +161,7 @@ def trace_of(document: dict[str, Any], path: Path) -> Trace:
         raise ValueError("its plan's depth or chunks is not a positive whole number")
     added = {"job": 0, "repetition": 0} if header["version"] == 1 else {}
     chunks = tuple(
-        Chunk(**{key: kind((added | chunk)[key]) for key, kind in Chunk.__annotations__.items()})
+        Chunk(**{key: kind((added | chunk)[key]) for key, kind in _CHUNK_TYPES.items()})
         for chunk in header["chunks"]
     )
     if not all(0 <= chunk.device < len(devices) and 0 < chunk.size < 2**63 for chunk in chunks):

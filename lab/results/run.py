@@ -2,28 +2,28 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Unpack
+from typing import Any, Unpack
 
-from lab.devices.recorder import Recorder
-from lab.devices.tables import trace_of
-from lab.engine.execute import execute, plan_for
-from lab.jobs.work import Work
-from lab.memory.ranges import Ranges
+from lab.devices.events import Recording
+from lab.engine.run import plan_for, run_work
+from lab.jobs.work import Chain, Work
 from lab.records.errors import RunError
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
-from lab.records.trace import Chunk, Trace
+from lab.records.trace import Trace
 from lab.results.timeline import Timeline
 
 
 class Run(Timeline):
     """A finished run. Its tables are built when first asked for, so they cost the run nothing."""
 
-    def __init__(self, recorder: Recorder, plan: Plan) -> None:
-        self._recorder, self._plan = recorder, plan
+    def __init__(self, recording: Recording, plan: Plan) -> None:
+        self._recording, self._plan = recording, plan
 
     @cached_property
     def trace(self) -> Trace:
-        return trace_of(self._recorder, self._plan)
+        from lab.devices.tables import trace_of  # it loads pandas
+
+        return trace_of(self._recording, self._plan)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -32,7 +32,7 @@ class Run(Timeline):
     @property
     def wall(self) -> float:
         """Seconds that the whole call took."""
-        return self._recorder.ended - self._recorder.origin
+        return self._recording.ended - self._recording.origin
 
     @property
     def plan(self) -> Plan:
@@ -41,7 +41,7 @@ class Run(Timeline):
     @property
     def repetitions(self) -> int:
         """How many a chain ran, which `lab.Until` decides. For other work it is 1."""
-        return self._recorder.repetitions
+        return self._recording.repetitions
 
 
 @takes_a_plan
@@ -65,35 +65,24 @@ def run(job: Work, plan: Plan | None = None, **keywords: Unpack[PlanKeywords]) -
     batch: for how="device", repetitions for each parent kernel.
     queue_size: bytes of the on-device queue.
     """
-    recorder = Recorder()
     checked = plan_for(job, keywords)
     try:
-        execute(job, checked, recorder)
+        return Run(run_work(job, checked).recording, checked)
     except (RunError, KeyboardInterrupt) as error:
-        _tell_how_far(error, recorder, Run(recorder, checked))
+        if recording := vars(error).pop("recording", None):
+            _tell_how_far(error, Run(recording, checked), isinstance(job, Chain))
         raise
-    return Run(recorder, checked)
 
 
-def _tell_how_far(error: BaseException, recorder: Recorder, so_far: Run) -> None:
-    if recorder.steps:
-        ended, begun = recorder.steps
-        written, partly = [(0, ended)] * (ended > 0), [(ended, begun)] * (begun > ended)
-        told = f"Items written: all, by the first {ended} step(s)."
-        told += f" The next {begun - ended} may have written some." * len(partly)
+def _tell_how_far(error: Any, so_far: Run, is_chain: bool) -> None:
+    written, partly = error.written, error.partly_written
+    if is_chain:
+        told = f"Items written: all, by the first {written[0][1] if written else 0} step(s)."
+        told += "".join(f" The next {end - start} may have written some." for start, end in partly)
     else:
-        written, partly = _joined(recorder.chunks), _joined(recorder.touched)
         told = f"Items written: {_spelled(written)}. Perhaps partly written: {_spelled(partly)}."
         told += " Outputs without rows may be incomplete."
-    vars(error).update(timeline=so_far, written=written, partly_written=partly)
-    error.args = (f"{error} {told}".lstrip(),)
-
-
-def _joined(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
-    ranges = Ranges()
-    for chunk in chunks:
-        ranges.add(chunk.offset, chunk.offset + chunk.size)
-    return list(zip(ranges.edges[::2], ranges.edges[1::2], strict=True))
+    error.timeline, error.args = so_far, (f"{error} {told}".lstrip(),)
 
 
 def _spelled(ranges: Sequence[tuple[int, int]]) -> str:

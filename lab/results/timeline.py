@@ -1,24 +1,24 @@
-"""Timelines: what every run leaves, and what every chart and analysis starts from."""
+"""Timelines: what every run leaves, and what every chart and analysis starts from.
+
+Each analysis is imported at its first use, so that a script which only runs a job loads no pandas.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from lab.analysis.breakdown import breakdown, concurrency, overlap
-from lab.analysis.findings.explain import explain
-from lab.analysis.kernels import kernel_table
-from lab.analysis.model.graph import Graph
-from lab.analysis.windows import between, within
 from lab.records.errors import LabError, listed
-from lab.records.finding import Findings
 from lab.records.paths import RECORDINGS
 from lab.records.trace import Chunk, DeviceRecord, Trace
-from lab.records.tracefile import read_trace, write_trace
 from lab.results.display import Shown
-from lab.results.text import timeline_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from lab.records.finding import Findings
 
 
 class Timeline(Shown):
@@ -54,6 +54,8 @@ class Timeline(Shown):
     @property
     def chunks(self) -> pd.DataFrame:
         """A row for each chunk: its device, offset, size, and the seconds that it cost there."""
+        import pandas as pd
+
         table = pd.DataFrame(list(self.trace.chunks), columns=Chunk._fields)
         return table.set_index("number").rename_axis("chunk")
 
@@ -64,6 +66,8 @@ class Timeline(Shown):
         `share` is its part of all the kernels' time. If it was launched in several sizes, those
         that took the most time are given.
         """
+        from lab.analysis.kernels import kernel_table
+
         return kernel_table(self.trace)
 
     @property
@@ -72,6 +76,8 @@ class Timeline(Shown):
 
         `span` is a row of `spans`, or -1 while the host itself was what held the run up.
         """
+        from lab.analysis.model.graph import Graph
+
         return Graph(self.trace).critical_path()
 
     @property
@@ -96,34 +102,48 @@ class Timeline(Shown):
     @property
     def overlap(self) -> float:
         """Seconds during which two or more devices were busy at once."""
+        from lab.analysis.breakdown import overlap
+
         return overlap(self.trace)
 
     @property
     def concurrency(self) -> float:
         """How many kernels ran at once, on average, while any did."""
+        from lab.analysis.breakdown import concurrency
+
         return concurrency(self.trace)
 
-    def between(self, start: float | None = None, end: float | None = None) -> "Timeline":
+    def between(self, start: float | None = None, end: float | None = None) -> Timeline:
         """The part between two instants, in seconds. Spans that cross them are cut short."""
+        from lab.analysis.windows import between
+
         return Timeline(between(self.trace, start, end))
 
-    def within(self, name: str) -> "Timeline":
+    def within(self, name: str) -> Timeline:
         """The part marked by `lab.span(name)`, with the commands that were enqueued in it.
 
         If several spans have that name, they are put end to end.
         """
+        from lab.analysis.windows import within
+
         return Timeline(within(self.trace, name))
 
     def breakdown(self) -> pd.DataFrame:
         """Seconds by cause, a row per device. Each row sums to the wall time."""
+        from lab.analysis.breakdown import breakdown
+
         return breakdown(self.trace)
 
     def explain(self) -> Findings:
         """What cost time, largest first, with what a change would save. Start-up comes last."""
+        from lab.analysis.findings.explain import explain
+
         return explain(self.trace)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write Chrome trace JSON, which `lab.load` and Perfetto read."""
+        from lab.records.tracefile import write_trace
+
         write_trace(self.trace, Path(path).expanduser())
 
     def plot(self, ax: Any = None) -> Any:
@@ -144,11 +164,15 @@ class Timeline(Shown):
         return draw_gantt(self.trace, None, managed=False).figure
 
     def __repr__(self) -> str:
+        from lab.results.text import timeline_text
+
         return timeline_text(self.trace)
 
 
 def load_timeline(path: str | PathLike[str]) -> Timeline:
     """Read a trace from `save` or from the OpenCL Intercept Layer. It needs no device."""
+    from lab.records.tracefile import read_trace
+
     return Timeline(read_trace(Path(path).expanduser()))
 
 

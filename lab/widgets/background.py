@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from lab.devices.activity import Activity, stopped_by
+from lab.devices.guard import Activity, stopped_by
 from lab.devices.threads import slices
 from lab.records.errors import Stopped
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from lab.analysis.standings import numbers_in
 from lab.devices import selectors
-from lab.engine.execute import plan_for
+from lab.engine.run import plan_for
 from lab.experiments.exploring import Choice
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, label_of
 from lab.jobs.job import Job

@@ -1,6 +1,6 @@
 """The tabs that a dashboard adds to its timeline: arrays, the roofline and the sweep."""
 
-from lab.devices.activity import overlaps_so_far
+from lab.devices.guard import overlaps_so_far
 from lab.experiments.exploring import Choice, Exploration, spelled
 from lab.records.errors import Stopped
 from lab.records.trace import OVERLAPPED

@@ -11,12 +11,13 @@ from lab.analysis.model.simulation import Simulation, fitted
 from lab.analysis.periods import Periods
 from lab.records.plan import Plan
 from lab.records.trace import Trace, model_of
+from lab.scheduling.costs import Costs, DeviceCost
+from lab.scheduling.scheduler import DYNAMIC_CHUNKS, is_fixed
 
 Fix = dict[str, Any]
 
 CHUNK_COUNTS = (1, 2, 4, 8, 16)  # worth trying, for each device
 _SPLIT = ("devices", "policy", "share", "chunks")
-_DYNAMIC_CHUNKS = 16  # for each device, by default
 
 
 class Saving(NamedTuple):
@@ -61,11 +62,12 @@ class Model:
         """The static shares at which the devices would end together, under a fix."""
         schedule, devices = self._base(fix), self.rates.devices
         shares = dict.fromkeys(devices, 1 / len(devices))
-        for _ in range(6):
+        for _ in range(6):  # what a device costs depends on its share
             trial = schedule._replace(shares=shares)
             busy = Simulation(self.rates, self._fit, trial, hopeful=False).busy
-            wanted = {d: share / max(busy[d], 1e-9) ** 0.75 for d, share in shares.items()}
-            shares = {d: each / sum(wanted.values()) for d, each in wanted.items()}
+            costs = Costs({d: DeviceCost(max(busy[d], 1e-9) / shares[d]) for d in devices})
+            wanted = costs.balanced(list(devices))
+            shares = {d: (share + 3 * wanted[d]) / 4 for d, share in shares.items()}
         return shares
 
     @cached_property
@@ -91,13 +93,11 @@ class Model:
         """The schedule under a fix, leaving out how the work is split."""
         plan, is_list = {**self._trace.plan, **fix}, self._trace.work.kind == "list"
         has_hooks = any(plan.get(name) for name in HOOKS)
-        is_alone = len(self._trace.devices) == 1 or "devices" in fix
-        policy = plan.get("policy")
-        is_fixed = policy in ("auto", "static") or (policy == "dynamic" and is_alone)
+        count = 1 if "devices" in fix else len(self._trace.devices)
         return Schedule(
             depth=plan.get("depth") or (1 if is_list else None),
             how=plan.get("how"),
-            is_replayed=is_fixed and not (has_hooks or is_list),
+            is_replayed=is_fixed(plan.get("policy"), count) and not (has_hooks or is_list),
             has_best_routes=plan.get("transfer") in ("auto", "zero-copy"),
             has_hooks=has_hooks,
         )
@@ -124,10 +124,10 @@ class Model:
                 for count in (1,) if base.how else CHUNK_COUNTS:
                     yield base._replace(shares=split, chunks=count * len(split))
         elif len(devices) == 1:
-            usual = _DYNAMIC_CHUNKS if policy == "dynamic" else None
+            usual = DYNAMIC_CHUNKS if policy == "dynamic" else None
             yield base._replace(shares={devices[0]: 1.0}, chunks=chunks or usual)
         elif policy == "static":
             each = Plan(share=plan.get("share")).shares(len(self._trace.devices))
             yield base._replace(shares={d: each[d] for d in devices if each[d]}, chunks=chunks)
         else:
-            yield base._replace(chunks=chunks or _DYNAMIC_CHUNKS * len(devices))
+            yield base._replace(chunks=chunks or DYNAMIC_CHUNKS * len(devices))

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from lab.analysis.model.graph import Graph
-from lab.analysis.periods import Periods, Times
+from lab.analysis.periods import Periods
 from lab.records.trace import HOST, NO_CHUNK, Chunk, DeviceRecord, Trace, model_of
+from lab.scheduling.costs import Profile
 
 MOVES = ("upload", "download")
 SLOW_ROUTES = ("copy", "staged")
@@ -36,7 +37,7 @@ class Piece(NamedTuple):
     size: float
 
 
-class Part(NamedTuple):
+class DeviceWork(NamedTuple):
     """What one device did in one step. Its traffic is that of the arrays that are sliced."""
 
     size: float
@@ -54,10 +55,9 @@ class Part(NamedTuple):
 class StepRates(NamedTuple):
     """A job, or the mean of a chain's repetitions of one."""
 
-    parts: dict[int, Part]
+    parts: dict[int, DeviceWork]
     pieces: list[Piece]  # the chunks of the last repetition
-    offsets: Times
-    work: Times  # before each offset
+    profile: Profile
     groups: float  # work-groups in the range, or 0 if that is not known
     most_chunks: int
     merge: float  # seconds
@@ -189,7 +189,7 @@ def _step(
     latest = chunks[chunks.repetition == chunks.repetition.max()]
     places = chunks.groupby(["offset", "size"]).work.mean()
     along = latest.sort_values("offset")
-    costs = np.append(0, places[list(zip(along.offset, along["size"], strict=True))].cumsum())
+    costs = places[list(zip(along.offset, along["size"], strict=True))]
     parts = {}
     for device, own in chunks[chunks.device.isin(devices)].groupby("device"):
         its = commands[commands.device == device]
@@ -201,7 +201,7 @@ def _step(
         fixed = np.minimum(MOST_FIXED * alike.seconds, devices[device].fixed * alike.launches)
         least = (alike.seconds - fixed).sum() / alike.work.sum() * own.work.sum()
         size, effort, count, launched = (float(each) / repetitions for each in sums)
-        parts[device] = Part(
+        parts[device] = DeviceWork(
             size,
             effort,
             count,
@@ -220,8 +220,7 @@ def _step(
     return StepRates(
         parts,
         list(map(Piece, latest.device, latest.offset / total, latest["size"])),
-        np.append(0, along["size"].cumsum()),
-        costs / costs[-1],
+        Profile.of(along["size"], costs),
         0 if is_list else groups,
         max(round(total if is_list else min(groups or total, total / local)), len(latest)),
         merge,

@@ -1,21 +1,21 @@
-"""Simulating the lab's own run under another plan, chunk by chunk, from measured rates.
+"""Simulating the lab's own run under another plan: the real scheduler, on a simulated clock.
 
-The host enqueues one chunk after another, and waits when `depth` says so. Each device uploads,
+The host enqueues one chunk after another, and waits when the scheduler does. Each device uploads,
 computes and downloads, one chunk at a time in each of those stages.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
-
-import numpy as np
 
 from lab.analysis.model.costs import CostModel, Fit, Schedule
-from lab.analysis.model.rates import Piece, Rates, StepRates
+from lab.analysis.model.rates import Rates, StepRates
+from lab.records.trace import Chunk
+from lab.scheduling.scheduler import Cut, Part, Range, Scheduler, cut_for
 
 _MOST_CHUNKS = 128  # more are simulated in bundles
 _MOST_REPETITIONS = 3  # later ones are like the last of these
 _USUAL_DEPTH = 4
+_ITEMS = 2**24  # that the range is taken to have
 
 
 class Simulation:
@@ -32,77 +32,85 @@ class Simulation:
 
         simulated, ended = min(rates.repetitions, _MOST_REPETITIONS), 0.0
         for repetition in range(simulated):
-            host_before, ended_before = self._host, ended
+            host_before, ended_before, self._is_counted = self._host, ended, not repetition
             for step in rates.steps:
-                ended = self._step(step, ended, is_counted=not repetition)
+                ended = self._run(step, ended)
         left = rates.repetitions - simulated
         ended += left * max(ended - ended_before, self._host - host_before)
         self.seconds = (costs.ends + ended + max(last.values())) * fit.scale
 
-    def _step(self, step: StepRates, ready: float, is_counted: bool) -> float:
-        """Returns when it ends. The step before it ended at `ready`."""
-        costs, depth, ended = self._costs, self._depth, ready
+    def _run(self, step: StepRates, ready: float) -> float:
+        """Returns when the step ends. The one before it ended at `ready`."""
         if self._schedule.how in ("wait", "roundtrip") or not self._schedule.is_replayed:
             self._host = max(self._host, ready)
         for device, stages in self._free.items():
-            if whole := costs.before_step(step, device):
+            if whole := self._costs.before_step(step, device):
                 stages[0] = max(stages[0], ready) + whole
-        flying = {device: deque[float]() for device in self._free}  # when each chunk will end
-        for (device, offset, size), count in self._bundles(step, flying):
-            own, stages = self._rates.devices[device], self._free[device]
-            first, last = np.interp([offset, offset + size], step.offsets, step.work)
-            each = costs.chunk(step, device, size / count, (last - first) / count)
-            host, upload, kernel, download = (seconds * count for seconds in each)
-            if len(flying[device]) >= depth:
-                self._host = max(self._host, flying[device].popleft())
-            start = max(self._host + own.launch * (count if depth == 1 else 1), ready)
-            self._host += host
-            if own.record.compute_units == 1:  # its one core makes the copies too
-                upload, kernel, download = 0, upload + kernel + download, 0
-            stages[0] = max(stages[0], start) + upload
-            stages[1] = max(stages[1], stages[0], self._host) + kernel
-            stages[2] = max(stages[2], stages[1]) + download
-            stages[0] += costs.duplex(device) * min(upload, download) if depth > 1 else 0
-            flying[device].append(stages[2])
-            self.busy[device] += (upload + kernel + download) * is_counted
-            ended = max(ended, stages[2])
+        self._step, self._ready, self._seen = step, ready, 0.0
+        self._in_flight = {device: deque[tuple[float, Chunk]]() for device in self._free}
+        cut, self._bundle = self._cut(step)
+        depths = dict.fromkeys(self._free, self._depth)
+        Scheduler(Range(_ITEMS), depths, max(self._rates.devices) + 1).run(self, cut)
+        ended = max(ready, self._seen)
         if step.merge and len(self._free) > 1:
             ended = self._host = ended + step.merge
         return ended
 
-    def _bundles(
-        self, step: StepRates, flying: Mapping[int, deque[float]]
-    ) -> Iterator[tuple[Piece, float]]:
-        """The pieces of the range in their order, each with how many chunks it stands for."""
-        shares, chunks = self._schedule.shares, min(self._schedule.chunks or 0, step.most_chunks)
-        if shares:
-            yield from self._static(shares, chunks)
-        elif chunks:
-            count = min(chunks, _MOST_CHUNKS)
-            for number in range(count):
-                turns = {
-                    d: (q[0] if len(q) >= self._depth else 0, len(q)) for d, q in flying.items()
-                }
-                device = min(turns, key=turns.__getitem__)
-                yield Piece(device, number / count, 1 / count), chunks / count
-        else:
-            width = -(-len(step.pieces) // _MOST_CHUNKS)
-            for first in range(0, len(step.pieces), width):
-                for device in flying:
-                    if own := [p for p in step.pieces[first : first + width] if p.device == device]:
-                        yield own[0]._replace(size=sum(piece.size for piece in own)), len(own)
+    def _cut(self, step: StepRates) -> tuple[Cut, float]:
+        """The cut, and how many chunks each of its own stands for."""
+        schedule, devices = self._schedule, range(max(self._rates.devices) + 1)
+        if not (schedule.shares or schedule.chunks):
+            return _as_observed(step)
+        chunks = min(schedule.chunks or 1, step.most_chunks)
+        shares = [schedule.shares.get(device, 0.0) for device in devices] if schedule.shares else []
+        shares = [share / sum(shares) for share in shares]
+        whole, count = (
+            Range(_ITEMS, 1, "chain" if schedule.how else "job"),
+            min(chunks, _MOST_CHUNKS),
+        )
+        return cut_for("static" if shares else "dynamic", shares, count, whole), chunks / count
 
-    def _static(self, shares: Mapping[int, float], chunks: int) -> Iterator[tuple[Piece, float]]:
-        """A job's chunks are dealt in turn. In a chain, each device's lie together."""
-        spare = max(chunks - len(shares), 0)
-        counts = {device: 1 + round(spare * share) for device, share in shares.items()}
-        bundles = {device: min(count, _MOST_CHUNKS) for device, count in counts.items()}
-        turns = [(turn, device) for device in shares for turn in range(bundles[device])]
-        offset = 0.0
-        for _, device in turns if self._schedule.how else sorted(turns):
-            size = shares[device] / bundles[device]
-            yield Piece(device, offset, size), counts[device] / bundles[device]
-            offset += size
+    def elapsed(self) -> float:
+        return self._host
+
+    def most_items(self, part: Part) -> int:
+        return part.size
+
+    def start(self, part: Part) -> Chunk:
+        step, costs, count, device = self._step, self._costs, self._bundle, part.device
+        own, stages = self._rates.devices[device], self._free[device]
+        work = step.profile.work_in(part.offset, part.size, _ITEMS)
+        each = costs.chunk(step, device, part.size / _ITEMS / count, work / count)
+        host, upload, kernel, download = (seconds * count for seconds in each)
+        self._host = max(self._host, self._seen)
+        start = max(self._host + own.launch * (count if self._depth == 1 else 1), self._ready)
+        self._host += host
+        if own.record.compute_units == 1:  # its one core makes the copies too
+            upload, kernel, download = 0, upload + kernel + download, 0
+        stages[0] = max(stages[0], start) + upload
+        stages[1] = max(stages[1], stages[0], self._host) + kernel
+        stages[2] = max(stages[2], stages[1]) + download
+        stages[0] += costs.duplex(device) * min(upload, download) if self._depth > 1 else 0
+        self.busy[device] += (upload + kernel + download) * self._is_counted
+        self._in_flight[device].append((stages[2], chunk := Chunk(0, *part)))
+        return chunk
+
+    def wait(self) -> Chunk:
+        self._seen, chunk = min(own[0] for own in self._in_flight.values() if own)
+        self._in_flight[chunk.device].popleft()
+        return chunk
+
+
+def _as_observed(step: StepRates) -> tuple[Cut, float]:
+    """The run's own chunks. If they are many, neighbours on one device are bundled."""
+    pieces, parts = [each for each in step.pieces if each.device in step.parts], []
+    width = -(-len(pieces) // _MOST_CHUNKS)
+    for first in range(0, len(pieces), width):
+        for device in step.parts:
+            if own := [each for each in pieces[first : first + width] if each.device == device]:
+                size = max(round(sum(each.size for each in own) * _ITEMS), 1)
+                parts.append(Part(device, round(own[0].offset * _ITEMS), size))
+    return tuple(parts), len(pieces) / len(parts)
 
 
 def fitted(rates: Rates, observed: Schedule, wall: float) -> Fit:

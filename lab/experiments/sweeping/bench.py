@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from lab.devices import selectors
+from lab.devices.events import Recording
 from lab.devices.guard import driver_calls
-from lab.devices.recorder import Recorder
 from lab.devices.threads import as_they_end
 from lab.devices.timestamps import NANOSECOND
-from lab.engine.execute import execute, plan_for, prepare
+from lab.engine.run import plan_for, prepare, run_work
 from lab.experiments.sweeping.checking import Rules, inputs_and_answer
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
@@ -107,9 +107,9 @@ class Bench:
             warm_run(variant, plan, restore)
         self.begins("run")
         subject.restore(variant, plan)
-        recorder, subject.last_timed = self._run(variant, plan), index
-        run = Run(recorder, plan)
-        seconds = _kernel_seconds(recorder) if self._rules.objective == "kernel" else run.wall
+        recording, subject.last_timed = self._run(variant, plan), index
+        run = Run(recording, plan)
+        seconds = _kernel_seconds(recording) if self._rules.objective == "kernel" else run.wall
         self._runs.setdefault(index, []).append((seconds, run))
         return seconds
 
@@ -125,11 +125,11 @@ class Bench:
         self._builders.shutdown(cancel_futures=True)
         self._subjects.clear()
 
-    def _run(self, work: Work, plan: Plan) -> Recorder:
-        execute(work, plan, recorder := Recorder())
+    def _run(self, work: Work, plan: Plan) -> Recording:
+        recording = run_work(work, plan).recording
         with driver_calls():
-            recorder.resolve()  # an event may keep its buffers alive
-        return recorder
+            recording.resolve()  # an event may keep its buffers alive
+        return recording
 
     def _subject(self, index: int) -> tuple[Subject, Plan]:
         self.begins("make")
@@ -153,10 +153,10 @@ def _prepare(work: Work, plan: Plan) -> None:
         prepare(at_step(job, 0), plan)
 
 
-def _kernel_seconds(recorder: Recorder) -> float:
+def _kernel_seconds(recording: Recording) -> float:
     """The time in kernels of the device that spent the most in them."""
     busy = Counter[int]()
-    for command in recorder.resolve():
+    for command in recording.resolve():
         if command.label.kind in ("kernel", "parent"):
             if not command.end:
                 raise RunError("The driver gave no valid time for a kernel. Use objective='wall'.")

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.analysis.answers import answer_of
+from lab.binding.arguments import LocalMemory
+from lab.binding.refusals import refuse_overruns
 from lab.devices import selectors
-from lab.devices.recorder import Recorder
-from lab.engine.execute import execute, prepare
+from lab.engine.run import prepare, run_work
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.variants import Edits, edited, macros_in
@@ -19,8 +20,6 @@ from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import compact_copies, expect
 from lab.experiments.verifying.trial import Trial
 from lab.experiments.verifying.verify import verify_under
-from lab.jobs.refusals import refuse_overruns
-from lab.jobs.values import LocalMemory
 from lab.jobs.work import Work, data_in, is_plain_job, jobs_of, with_jobs, written_in
 from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes, fields_of
@@ -79,7 +78,8 @@ class Standard:
         trial = Trial(variant, binding, self._expected, self._tolerance, against, "")
         advice = "If the macro is meant to change the answer, name it in changes_answer=."
         hint = advice * bool(macros_in(edits))
-        return trial.check(plan, None, hint, self._spare)
+        trial.check(plan, None, hint, self._spare)
+        return None
 
     @cached_property
     def _spare(self) -> Any:
@@ -128,7 +128,7 @@ def inputs_and_answer(
 
 def _outcome(work: Work, plan: Plan) -> list[NDArray[Any]]:
     copy = Scratch(work).work
-    execute(copy, plan, Recorder())
+    run_work(copy, plan)
     written = {id(each): each for each in written_in(copy) if _is_array(each)}
     return compact_copies(np.atleast_1d(contents_of(each)) for each in written.values())
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from lab.binding.arguments import LocalMemory
 from lab.compiler.kernel import Kernel
 from lab.devices.discovery import Device
 from lab.jobs.job import Job
-from lab.jobs.values import LocalMemory
 from lab.jobs.work import Chain
 from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes

@@ -5,8 +5,8 @@ from typing import Any
 
 import cloudpickle
 
+from lab.binding.arguments import LocalMemory
 from lab.devices import parts
-from lab.jobs.values import LocalMemory
 from lab.memory.buffer import Resident, follow
 from lab.records.errors import LabError
 from lab.results.buffer import Buffer

@@ -5,7 +5,9 @@ from ctypes import CDLL
 from functools import cached_property
 from typing import Any
 
-from lab.engine.execute import prepare
+from lab.binding.arguments import view_of
+from lab.binding.counting import census_of
+from lab.engine.run import prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.checking import (
     Rules,
@@ -16,8 +18,6 @@ from lab.experiments.sweeping.checking import (
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.sweeping.variants import Edits, edited, refuse_idle_macros
-from lab.jobs.arguments import view_of
-from lab.jobs.census import census_of
 from lab.jobs.job import Job, data_of
 from lab.jobs.work import Work, data_in, is_plain_job, jobs_of
 from lab.records.plan import Plan

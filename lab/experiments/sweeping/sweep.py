@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, Unpack
 
-from lab.devices.activity import overlaps_so_far
+from lab.devices.guard import overlaps_so_far
 from lab.experiments.sweeping.bench import plan_under
 from lab.experiments.sweeping.checking import Rules, without_references
 from lab.experiments.sweeping.following import follow

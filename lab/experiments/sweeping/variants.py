@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from lab.compiler.source import without_comments
+from lab.compiler.preprocessor import without_comments
 from lab.jobs.work import Work, jobs_of, with_jobs
 from lab.records.errors import LabError
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.binding.arguments import LocalMemory
+from lab.binding.binding import Binding
 from lab.devices.discovery import Device
 from lab.experiments.verifying.poison import poison
 from lab.experiments.verifying.unsplit import Unsplit, plain_values
-from lab.jobs.binding import Binding
 from lab.jobs.job import Job, data_of
-from lab.jobs.values import LocalMemory
 from lab.jobs.work import Step, step_value
 from lab.memory.elements import as_bytes
 from lab.records.errors import WrongResult
@@ -64,6 +64,7 @@ def unsplit(job: Job, binding: Binding, arrays: list[NDArray[Any]]) -> Unsplit:
         local_size=geometry.local_size if whole else None,
         arrays={u.positions: as_bytes(a) for u, a in zip(binding.arguments, arrays, strict=True)},
         values=plain_values(binding.values),
+        overrun=[usage.argument.positions for usage in binding.usages if usage.overruns],
     )
 
 

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +37,7 @@ def sanitize(launch: Unsplit, timeout: float | None) -> list[str]:
         try:
             child = subprocess.run(
                 **calling(serve, **settings),
-                input=pickle.dumps(launch),
+                input=pickle.dumps(replace(launch, overrun=())),
                 capture_output=True,
                 timeout=timeout,
             )

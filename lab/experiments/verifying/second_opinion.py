@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from lab.binding.binding import Binding
 from lab.devices import selectors
 from lab.devices.discovery import Device
 from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import Expectation, compact_copies, unsplit
-from lab.jobs.binding import Binding
 from lab.jobs.job import Job
 from lab.records.errors import LabError, RunTimeout, WrongResult
 from lab.records.plan import Plan

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from lab.binding.arguments import Overlap
 from lab.devices import selectors
-from lab.devices.recorder import Recorder
-from lab.engine.execute import execute
+from lab.devices.events import Recording
+from lab.engine.run import prepare, run_work
 from lab.experiments.scratch import Scratch
 from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import NothingWritten, call_reference
-from lab.jobs.arguments import Overlap
 from lab.jobs.job import Job, data_of
 from lab.jobs.work import Chain, Work, at_step, data_in, jobs_of
 from lab.memory.buffer import Resident
@@ -22,17 +22,17 @@ from lab.records.plan import Plan
 
 def check_sequence(
     work: Work, plan: Plan, tolerance: Tolerance, check_job: Callable[[Job], object]
-) -> str:
-    """Returns what the whole was compared with."""
+) -> tuple[str, Recording]:
+    """Returns what the whole was compared with, and the run that was."""
     first = selectors.devices(plan.devices)[0]
     plainly = Plan(devices=first.physical, how="wait", transfer="copy", timeout=plan.timeout)
     idle = _check_each(Scratch(work, as_arrays=True).work, plainly, check_job)
 
-    actual, recorder = Scratch(work).work, Recorder()
-    execute(actual, plan, recorder)
+    actual = Scratch(work).work
+    recording = run_work(actual, plan).recording
 
     # Rounding may move a convergence test by a repetition, so it does not decide twice.
-    chain = Chain(jobs_of(Scratch(work, as_arrays=True).work), recorder.repetitions)
+    chain = Chain(jobs_of(Scratch(work, as_arrays=True).work), recording.repetitions)
     if all(job.reference for job in chain.jobs):
         against = "its references"
         for repetition in range(chain.repeat):
@@ -40,7 +40,7 @@ def check_sequence(
                 call_reference(job, repetition)
     else:
         against = "its jobs run one by one"
-        execute(chain, plainly, Recorder())
+        run_work(chain, plainly)
 
     # One step of a chain may have nothing to do, and so may its whole first repetition.
     if idle and not (isinstance(work, Chain) and _has_changed(work, chain)):
@@ -50,7 +50,7 @@ def check_sequence(
         for position, (one, other) in enumerate(zip(got.args, wanted.args, strict=True)):
             where = f"Argument {position} of job {number} ({got.kernel.name or 'kernel'})"
             _compare(data_of(one), data_of(other), tolerance, f"{where} differs from {against}")
-    return against
+    return against, recording
 
 
 def _check_each(
@@ -60,13 +60,15 @@ def _check_each(
     idle = []
     for number, job in enumerate(jobs := jobs_of(work)):
         try:
-            with suppress(Overlap):  # views of one buffer can only be checked as part of the whole
-                check_job(at_step(job, 0))
+            # Views of one buffer, and kernels that share variables, can only be checked together.
+            with suppress(Overlap):
+                if len(jobs) == 1 or not prepare(at_step(job, 0), plainly).program_variables:
+                    check_job(at_step(job, 0))
         except NothingWritten as error:
             idle.append(error)
         except WrongResult as error:
             raise WrongResult(f"In job {number}: {error}" if len(jobs) > 1 else error) from None
-        execute(Chain([job]), plainly, Recorder())
+        run_work(Chain([job]), plainly)
     return idle
 
 

@@ -1,25 +1,26 @@
 """One run of a job on copies, held against what it ought to give, with a hint if it differs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.devices.recorder import Recorder
-from lab.engine.execute import execute
-from lab.engine.work_cache import Circumstances
+from lab.binding.arguments import ArrayArgument
+from lab.binding.binding import Binding
+from lab.binding.geometry import Geometry
+from lab.devices.events import Recording
+from lab.engine.request import RunOptions
+from lab.engine.run import run_work
 from lab.experiments.scratch import Scratch
 from lab.experiments.verifying.mismatch import Mismatch, Tolerance, find_mismatch
 from lab.experiments.verifying.oracle import Expectation
 from lab.experiments.verifying.poison import poison
-from lab.jobs.arguments import ArrayArgument
-from lab.jobs.binding import Binding
-from lab.jobs.geometry import Geometry
 from lab.jobs.job import Job, data_of
+from lab.jobs.work import afresh
 from lab.memory.elements import as_bytes
-from lab.records.errors import SplitError, WrongResult
+from lab.records.errors import MergeConflict, WrongResult
 from lab.records.plan import Plan
 
 
@@ -30,7 +31,8 @@ class Trial:
     expected: Expectation
     tolerance: Tolerance
     against: str
-    doubt: str  # of that, if another driver disagrees with it
+    doubt: str  # A warning, if a second driver disagrees with the expected answer.
+    runs: list[Recording] = field(default_factory=list)  # the passes on copied slices
 
     def check(
         self,
@@ -38,7 +40,7 @@ class Trial:
         around: Callable[..., NDArray[Any]] | None,
         hint: str = "",
         spare: Job | None = None,
-    ) -> None:
+    ) -> Recording:
         """`around` makes the poison that each chunk finds outside its slices.
 
         hint: what to suggest if it is wrong, where the caller knows better.
@@ -49,7 +51,7 @@ class Trial:
         job = replace(self.job, axis=geometry.axis)
         if self.binding.whole_groups:  # the answer may depend on their size
             job = replace(job, local_size=geometry.local_size)
-        scratch = replace(job, args=spare.args) if spare else Scratch(job).work
+        scratch = afresh(replace(job, args=spare.args)) if spare else Scratch(job).work
         copies = [
             np.atleast_1d(data_of(scratch.args[argument.positions[0]]))
             for argument in self.binding.arguments
@@ -68,19 +70,19 @@ class Trial:
             elif around and usage.is_sliced:
                 canaries[argument.name] = as_bytes(poison(end, argument.element, is_read=False))
 
-        recorder = Recorder()
         try:
-            execute(scratch, plan, recorder, Circumstances(canaries=canaries if isolated else None))
-        except SplitError as error:
+            options = RunOptions(canaries=canaries if isolated else None)
+            recording = run_work(scratch, plan, options).recording
+        except MergeConflict as error:
             suspects = ", ".join(each.name for each in self.binding.arguments if each.rows)
-            if isolated and suspects and recorder.chunks:
+            if isolated and suspects:
                 error.args = (f"{error} A false rows= on {suspects} could cause this too.",)
             raise
 
         for argument, array, start, end in arrays:
             actual = np.ascontiguousarray(array, end.dtype)
             if mismatch := find_mismatch(actual, end, argument.element, self.tolerance):
-                where = _whose_work(argument, mismatch.first, geometry, recorder)
+                where = _whose_work(argument, mismatch.first, geometry, recording)
                 hint = hint or self._hint(argument, mismatch, (start, end, actual), isolated)
                 index = mismatch.first
                 told = (
@@ -90,6 +92,7 @@ class Trial:
                 )
                 vars(wrong := WrongResult(f"{told} {hint}")).update(mismatch=told)
                 raise wrong
+        return recording
 
     def _hint(
         self,
@@ -128,11 +131,11 @@ class Trial:
 
 
 def _whose_work(
-    argument: ArrayArgument, index: tuple[int, ...], geometry: Geometry, recorder: Recorder
+    argument: ArrayArgument, index: tuple[int, ...], geometry: Geometry, recording: Recording
 ) -> str:
-    labels = recorder.devices.labels
+    labels = recording.devices.labels
     if argument.merge:
-        return f"merged from {' and '.join(sorted({labels[c.device] for c in recorder.chunks}))}"
+        return f"merged from {' and '.join(sorted({labels[c.device] for c in recording.chunks}))}"
     if argument.rows:
         item = (
             index[0] * geometry.group_size
@@ -142,11 +145,11 @@ def _whose_work(
     else:  # nothing says who wrote it, so take the array to be laid out like the range
         place = int(np.ravel_multi_index(index, argument.array.shape))
         item = place * geometry.total // argument.array.size
-    for chunk in recorder.chunks:
+    for chunk in recording.chunks:
         if chunk.offset <= item < chunk.offset + chunk.size:
             return (
                 f"{'in' if argument.rows else 'by its position probably in'} chunk {chunk.number} "
                 f"(items {chunk.offset} to {chunk.offset + chunk.size}) on device {chunk.device} "
-                f"({labels[chunk.device]}: {recorder.devices[chunk.device].name})"
+                f"({labels[chunk.device]}: {recording.devices[chunk.device].name})"
             )
     return "beyond the rows that the range covers"

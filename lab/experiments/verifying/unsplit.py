@@ -1,19 +1,21 @@
 """The plain launch that a split one must agree with: the source as given, whole, on one device."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from threading import Thread
 from time import perf_counter, sleep
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
-from lab.compiler.building import build
+from lab.compiler.programs import build
 from lab.compiler.source import Source
 from lab.devices import quirks
-from lab.devices.activity import Activity, check_stop
 from lab.devices.discovery import Device
-from lab.devices.guard import check, driver_calls
+from lab.devices.guard import Activity, checkpoint, driver_calls
 from lab.devices.pool import new_device_queue
+from lab.memory.store import MARGIN
 from lab.records.errors import RunError, RunTimeout, Stopped
 from lab.records.units import Bytes
 
@@ -33,6 +35,7 @@ class Unsplit:
     local_size: tuple[int, ...] | None
     arrays: dict[tuple[int, ...], Bytes]  # by the positions that each is passed at
     values: dict[int, bytes | int | None]  # an int is that many bytes of local memory
+    overrun: Collection[tuple[int, ...]] = ()  # the arrays that it reads slightly outside of
 
     @driver_calls()
     def launch(self, device: Device, timeout: float | None = None) -> None:
@@ -50,7 +53,7 @@ class Unsplit:
         kernel = cl.Kernel(build(queue.context, self.source.text, self.source), self.name)
         memories = {}
         for positions, raw in self.arrays.items():
-            memories[positions] = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=raw)
+            memories[positions] = _copy_of(raw, queue.context, positions in self.overrun)
             for position in positions:
                 kernel.set_arg(position, memories[positions])
         for position, value in self.values.items():
@@ -77,14 +80,19 @@ class Unsplit:
         """Wait by polling, since a stranger's kernel may never end on this device."""
         start = perf_counter()
         while event.command_execution_status > 0:
-            check()
-            check_stop()
+            checkpoint()
             if timeout and perf_counter() - start > _SLOWER * timeout + _COMPILE_SECONDS:
                 raise RunTimeout(
                     f"Even unsplit, {self.name} is still running on "
                     f"{event.command_queue.device.name}, far past the timeout of {timeout:g} s."
                 )
             sleep(min((perf_counter() - start) / 10, _POLL_SECONDS))
+
+
+def _copy_of(raw: Bytes, context: cl.Context, has_margin: bool) -> cl.Buffer:
+    contents = np.pad(raw, MARGIN) if has_margin else raw
+    memory = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=contents)
+    return memory.get_sub_region(MARGIN, raw.size) if has_margin else memory
 
 
 def _see_out(event: cl.Event, _in_use: object) -> None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Unpack
 
+from lab.binding.refusals import refuse_overruns
+from lab.binding.usage import Usage
 from lab.devices import selectors
 from lab.devices.discovery import Device, discover
-from lab.engine.execute import plan_for, prepare
+from lab.engine.run import plan_for, prepare
 from lab.experiments.verifying import sanitizer
 from lab.experiments.verifying.mismatch import Tolerance
 from lab.experiments.verifying.oracle import compact_copies, expect, unsplit
@@ -17,8 +19,6 @@ from lab.experiments.verifying.second_opinion import second_opinion
 from lab.experiments.verifying.sequences import check_sequence
 from lab.experiments.verifying.trial import Trial
 from lab.jobs.job import Job, data_of
-from lab.jobs.refusals import refuse_overruns
-from lab.jobs.usage import Usage
 from lab.jobs.work import Chain, Work, is_plain_job, jobs_of
 from lab.records.errors import SplitError, WrongResult
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
@@ -28,17 +28,24 @@ _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to re
 
 @dataclass(frozen=True, repr=False)
 class Verified:
-    """What a successful `verify` checked."""
+    """What a successful `verify` checked.
+
+    devices: those that computed some of a result that was checked.
+    planned: those of them that the plan itself gave work to.
+    """
 
     kernel: str
     against: str
     devices: tuple[str, ...]
     sanitized: bool
-    doubt: str = ""  # of the unsplit launch, if a driver outside the plan disagrees with it
+    doubt: str = ""  # A warning, if a driver outside the plan disagrees with the unsplit launch.
+    planned: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         clean = " Oclgrind found no bad access or race." if self.sanitized else ""
         verdict = f"Verified: {self.kernel} matches {self.against} on {' + '.join(self.devices)}."
+        if self.planned and self.planned != self.devices:
+            verdict += f" The plan itself used only {' + '.join(self.planned)}."
         return f"{verdict}{clean} {self.doubt}".rstrip()
 
 
@@ -92,12 +99,18 @@ def verify_under(
     )
     if is_plain_job(job):
         trial = check_alone(job)
-        trial.check(given, None)
+        runs = [*trial.runs, trial.check(given, None)]
         name, against, doubt = trial.binding.name, trial.against, trial.doubt
     else:
-        against, doubt = check_sequence(job, given, tolerance, check_alone), ""
+        against, whole = check_sequence(job, given, tolerance, check_alone)
+        runs, doubt = [whole], ""
         name = ", ".join(dict.fromkeys(each.kernel.name or "kernel" for each in jobs_of(job)))
-    return Verified(name, against, tuple(devices.labels), sanitize, doubt)
+    ran = {run.devices[chunk.device] for run in runs for chunk in run.chunks}
+    labels = tuple(
+        label for label, each in zip(devices.labels, devices, strict=True) if each in ran
+    )
+    planned = tuple(devices.labels[index] for index in sorted({c.device for c in runs[-1].chunks}))
+    return Verified(name, against, labels, sanitize, doubt, planned)
 
 
 def _check_copied(
@@ -132,7 +145,7 @@ def _check_copied(
 
 
 def _check_isolated(trial: Trial, copied: Plan) -> None:
-    trial.check(copied, poison)
+    trial.runs.append(trial.check(copied, poison))
     if copied.chunks != 1 and any(each.is_sliced and each.reads for each in trial.binding.usages):
         more = (_CHUNKS_PER_DEVICE + 2) * len(copied.devices)
         trial.check(replace(copied, chunks=more), quiet_poison)

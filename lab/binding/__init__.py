@@ -1,0 +1,1 @@
+"""A job held against its kernel: its arguments, its work-groups, and what it touches."""

@@ -1,0 +1,126 @@
+"""The one way in: any work, under any plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import inf
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from lab.binding.binding import Binding, bind, read_ahead
+from lab.devices import selectors
+from lab.devices.discovery import Devices
+from lab.devices.events import Phases, Recording
+from lab.devices.guard import Activity, checkpoint, driver_calls
+from lab.devices.pool import PROCESS_POOL
+from lab.engine.chains import run_chain
+from lab.engine.jobs import run_job, run_list
+from lab.engine.request import Progress, Request, RunOptions, workers_for
+from lab.engine.workspace import set_up
+from lab.jobs.job import Job
+from lab.jobs.work import Chain, Work, jobs_of
+from lab.records.errors import LabError, RunError, RunTimeout, SplitError
+from lab.records.plan import Plan
+
+_USUAL = RunOptions()
+
+
+def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
+    """The plan, checked against the work, and with the devices that suit that kind of work."""
+    plan = Plan.from_keywords(keywords)
+    if isinstance(work, Job) and not (work.kernel.runs_whole or plan.how or plan.batch):
+        return plan
+    jobs, is_chain = jobs_of(work), isinstance(work, Chain)
+    if not is_chain and (plan.how or plan.batch):
+        raise LabError("how= and batch= say how steps follow each other, so are for a lab.Chain.")
+    if plan.batch and plan.how != "device":
+        raise LabError("batch= is for how='device'.")
+    if plan.how == "device":
+        why = "With how='device' a kernel launches the steps, each whole and unseen by the host"
+        _refuse(plan, LabError, why, "static", "chunks", "on_kernel", "on_read")
+    if any(job.kernel.runs_whole for job in jobs) and isinstance(work, Job | Chain):
+        why = "A binary, or a kernel that enqueues others, is never split"
+        unfit = ["chunks"] if is_chain else ["share", "chunks"]
+        _refuse(plan, SplitError, why, "static" if is_chain else "dynamic", *unfit)
+    plan = replace(plan, how="ahead") if is_chain and not plan.how else plan
+    on_device = plan.how == "device" or any(job.kernel.assembled.enqueues for job in jobs)
+    if not plan.names_devices and (isinstance(work, Job | Chain) or on_device):
+        return replace(plan, devices=selectors.best_one(on_device))
+    return plan
+
+
+def _refuse(plan: Plan, error: type[LabError], why: str, policy: str, *unfit: str) -> None:
+    # The policy is last, since another keyword may have implied it.
+    for name in unfit if plan.policy == policy else (*unfit, "policy"):
+        if name in plan.keywords():
+            raise error(f"{why}. Drop {name}=.")
+
+
+class Outcome(NamedTuple):
+    recording: Recording
+    is_warm: bool  # it had nothing to build, pin or tune
+
+
+def run_work(work: Work, plan: Plan, options: RunOptions = _USUAL) -> Outcome:
+    """A run that ends early raises an error with `recording`, `written` and `partly_written`."""
+    recording, jobs = Recording(), jobs_of(work)
+    progress = Progress(steps=(0, 0) if isinstance(work, Chain) else None)
+    request = Request(plan, options, recording.devices, recording, progress)
+    recording.sources = [job.kernel.assembled.files for job in jobs]
+    activity = Activity(recording.origin + (plan.timeout or inf))
+    try:
+        try:
+            with driver_calls(), activity:
+                checkpoint()
+                _run(work, request)
+        except (cl.MemoryError, MemoryError) as error:
+            raise RunError(
+                f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you keep."
+            ) from error
+        except cl.Error as error:
+            raise RunError(f"The OpenCL driver failed: {error}") from error
+    except (RunError, KeyboardInterrupt) as error:
+        if isinstance(error, RunTimeout) and not error.args:
+            error.args = (request.timeout_message(),)
+        written, partly = request.written()
+        vars(error).update(recording=recording, written=written, partly_written=partly)
+        raise
+    finally:
+        recording.ended, recording.has_overlapped = perf_counter(), activity.has_overlapped
+    return Outcome(recording, not (request.is_tuning or recording.has_set_up))
+
+
+def _run(work: Work, request: Request) -> None:
+    plan, recording, jobs = request.plan, request.recording, jobs_of(work)
+    read_ahead(jobs[0])  # a process's first search for devices takes longer than clang does
+    devices = request.devices = recording.devices = selectors.devices(plan.devices)
+    is_split = isinstance(work, Job) and not work.kernel.runs_whole
+    kind = recording.kind_of_work = (
+        "chain" if isinstance(work, Chain) else "job" if is_split else "list"
+    )
+    if plan.policy == "auto" and kind != "list" and any(each.replicas for each in devices):
+        # Replicas are asked for to be seen at work, so none is dropped.
+        is_even = len(devices.physical) == 1 or kind == "chain"
+        request.plan = replace(plan, policy="static" if is_even else "guided")
+        recording.notes.append(f"on replicas, auto is {request.plan.policy}")
+    if (
+        plan.queue_size
+        and plan.how != "device"
+        and not any(j.kernel.assembled.enqueues for j in jobs)
+    ):
+        recording.notes.append("queue_size= had no use, as no kernel here enqueues others")
+    with set_up(work, request) as (own, setup):
+        if kind == "list":
+            run_list(jobs_of(own), setup, request)
+        else:
+            (run_chain if kind == "chain" else run_job)(own, setup, request)
+
+
+@driver_calls()
+def prepare(job: Job, plan: Plan) -> Binding:
+    """Build and check a job for all of a plan's devices, as it is declared, without running it."""
+    devices: Devices = selectors.devices(plan.devices)
+    whole = replace(plan, policy="static") if plan.policy == "auto" else plan
+    workers = workers_for(devices, tuple(range(len(devices))), whole, PROCESS_POOL, Phases())
+    return bind(job, workers.values(), Phases(), trusts_declarations=True)
