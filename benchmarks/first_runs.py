@@ -1,5 +1,6 @@
 """What a new job or a new process costs, since most people run a job once."""
 
+import os
 import subprocess
 import sys
 from itertools import count, product
@@ -118,11 +119,13 @@ def new_jobs(report: Report, devices: str) -> None:
 
 def script(report: Report, devices: str) -> None:
     """A whole process that runs one new kernel once, and checks its result."""
+    # An installed package has its bytecode, so both scripts may keep theirs.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
 
     def process(body: str) -> Contestant:
         def call() -> None:
             text = _SCRIPT.format(body=body, unseen=uuid4().int % 10**9)
-            subprocess.run([sys.executable, "-c", text], check=True)
+            subprocess.run([sys.executable, "-c", text], check=True, env=environment)
 
         call()
         return Contestant(call, None)

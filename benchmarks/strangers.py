@@ -159,6 +159,7 @@ def lives(
             report.say(f"{name} FAILED: {error}")
             continue
         report.say(f"{name}: " + "; ".join(_told(life)))
+    report.say(f"{len(found)} of {len(cases)} kernels gave the right result in every run.")
     _targets(report, found)
 
 
@@ -178,7 +179,7 @@ def _targets(report: Report, found: dict[str, Life]) -> None:
             sum(f > limit for f in figures.values()),
         )
         middle = median(figures.values())
-        told = f"{what} (median {middle:.2f}; worst {figures[worst]:.2f}, {worst}; {over} of {len(found)} over)"
+        told = f"{what} (median {middle:.2f}; worst {figures[worst]:.2f}, {worst}; {over} over)"
         report.target(told, figures[worst] if of == "worst" else middle, "≤", limit)
 
     def ratio(ours: float, theirs: float, within: float) -> float:

@@ -311,7 +311,8 @@ def test_kernels_of_one_source_share_its_variables_whatever_their_sizes(able):
 
 def test_pyopencl_s_own_headers_are_found(pair):
     source = """#include <pyopencl-complex.h>
-        kernel void k(global cfloat_t *z) { int i = get_global_id(0); z[i] = cfloat_mul(z[i], z[i]); }"""
+        kernel void k(global cfloat_t *z)
+        { int i = get_global_id(0); z[i] = cfloat_mul(z[i], z[i]); }"""
     z = np.full(64, 1 + 2j, np.complex64)
     lab.run(job := job_of(source, 64, [z]), devices=pair, share=0.5)
     assert (z == -3 + 4j).all()

@@ -4,6 +4,7 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import combinations, pairwise
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -317,20 +318,25 @@ def _number(parameter: Parameter, dtype: np.dtype[Any], value: Any) -> Any:
     if not isinstance(value, Real | np.bool):
         raise _mismatch(parameter, value, "a number")
     number: Any = int(value) if isinstance(value, Integral | np.bool) else float(value)
+    least, most = _limits(dtype)
     if dtype.kind == "f":
-        largest = float(np.finfo(dtype).max)
-        fits = not largest * (1 + 1e-8) < abs(number) < np.inf
-        limits = f"up to ±{largest:.3g}"
+        fits = not most * (1 + 1e-8) < abs(number) < np.inf
     else:
-        info = np.iinfo(dtype)
-        fits = info.min <= number <= info.max and number % 1 == 0
-        limits = f"whole numbers from {info.min} to {info.max}"
+        fits = least <= number <= most and number % 1 == 0
     if not fits:
+        whole = f"whole numbers from {least} to {most}"
+        limits = f"up to ±{most:.3g}" if dtype.kind == "f" else whole
         raise LabError(
             f"Argument {parameter.name!r} is {value!r}, which does not fit `{parameter}`: "
             f"that holds {limits}."
         )
     return dtype.type(number)
+
+
+@cache
+def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+    info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return np.asarray(info.min).item(), np.asarray(info.max).item()
 
 
 def _vector(parameter: Parameter, dtype: np.dtype[Any], value: Any) -> bytes:

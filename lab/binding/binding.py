@@ -172,7 +172,7 @@ def bind(
     programs = _built(job, workers, (name, list(shifts)), phases)
     name = _name(job, programs) if job.kernel.name else name
     entries = {w: _entry(own, name, w, bool(shifts)) for w, own in programs.items()}
-    kernels = {w: cl.Kernel(programs[w].handle, entry) for w, entry in entries.items()}
+    kernels = {w: programs[w].kernel(entry) for w, entry in entries.items()}
 
     parameters, readings, unreadable = _read(job, name, programs, phases)
     arguments, values = match_arguments(
@@ -326,7 +326,7 @@ def _set_arguments(kernel: cl.Kernel, parameters: list[Parameter], values: dict[
 def _limits(program: BuiltProgram, entry: str, device: Device) -> tuple[Limits, int]:
     """What a kernel allows as a work-group, and the bytes of local memory that it declares."""
     kernel, info, handle = (
-        cl.Kernel(program.handle, entry),
+        program.kernel(entry),
         cl.kernel_work_group_info,
         device.handle,
     )

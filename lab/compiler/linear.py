@@ -146,20 +146,27 @@ class Region:
         """A form is at most itself less any fact. Facts are taken off while that lowers its box."""
         best = self.box(form)[1]
         for _ in range(len(form.terms) + 1 if affords(len(form.terms)) else 0):
-            built_in = [f for s in form.terms if s.division for f in s.division.facts]
-            candidates = [
-                form - fact * ratio(factor, fact.terms[symbol])
-                for fact in (*self.relations[-_MOST_RELATIONS:], *built_in)
-                for symbol, factor in form.terms.items()
-                if fact.terms.get(symbol, 0) * factor > 0
-            ]
-            if not candidates or not affords(len(candidates) * len(form.terms)):
+            terms, step = form.terms, None
+            built_in = [f for s in terms if s.division for f in s.division.facts]
+            for fact in (*self.relations[-_MOST_RELATIONS:], *built_in):
+                for symbol, factor in terms.items():
+                    own = fact.terms.get(symbol, 0)
+                    if own * factor > 0 and affords(len(terms)):
+                        high = self._upper_without(form, abs(own), fact, abs(factor))
+                        if high < best * abs(own):
+                            best, step = ratio(high, abs(own)), (fact, factor, own)
+            if not step:
                 break
-            form = min(candidates, key=lambda each: self.box(each)[1])
-            if (high := self.box(form)[1]) >= best:
-                break
-            best = high
+            form -= step[0] * ratio(*step[1:])
         return int(best // 1)
+
+    def _upper_without(self, form: Form, scale: Number, fact: Form, times: Number) -> Number:
+        """The top of the box of form × scale − fact × times, which needs no fractions."""
+        high, ours, theirs = form.constant * scale - fact.constant * times, form.terms, fact.terms
+        for symbol in {**ours, **theirs}:
+            factor = ours.get(symbol, 0) * scale - theirs.get(symbol, 0) * times
+            high += factor * self.range(symbol)[factor > 0]
+        return high
 
     def _add(self, fact: Form, depth: int = 0) -> None:
         low, high = self.box(fact)

@@ -76,7 +76,7 @@ def calls(text: str, function: str, options: Sequence[str]) -> bool:
 def header_names(text: str) -> set[str]:
     """What the first #include that names its header by a macro may stand for, quotes included."""
     asking = re.sub(
-        r"(?m)^[ \t]*#[ \t]*include[ \t]+(?=\w)", "lab_header ", without_comments(text), 1
+        r"(?m)^[ \t]*#[ \t]*include[ \t]+(?=\w)", "lab_header ", without_comments(text), count=1
     )
     answers = (preprocessed(each) for each in on_any_driver(_INCLUDE.sub("", asking)))
     return {name for each in answers for name in re.findall(r'lab_header\s*(".*"|<.*>)', each)}

@@ -1,7 +1,9 @@
 """Building sources. Each context keeps one program for a source, whatever the size of the range."""
 
 import re
+import sys
 import threading
+from collections import deque
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -64,12 +66,23 @@ class BuiltProgram:
         self.marks, self.holds_state = preprocessor.taken(names), False
         self.address_bits = context.devices[0].address_bits
         self.launched = set[Hashable]()  # the shapes of launch that a driver has compiled for
+        self._kernels: dict[str, deque[cl.Kernel]] = {}
         self._signatures: dict[tuple[str, bool], list[Parameter]] = {}
+
+    def kernel(self, name: str) -> cl.Kernel:
+        """One that nothing else uses. An old one will do, and a new one costs 0.3 ms."""
+        made = self._kernels.setdefault(name, deque())
+        with suppress(IndexError):
+            made.append(oldest := made.popleft())
+            if sys.getrefcount(oldest) <= 3:  # the deque's, this name's and the call's own
+                return oldest
+        made.append(kernel := cl.Kernel(self.handle, name))
+        return kernel
 
     def signature(self, name: str, asks_types: bool) -> list[Parameter]:
         """A kernel's parameters. `asks_types`: clang cannot say what the typedefs stand for."""
         if (key := (name, asks_types)) not in self._signatures:
-            found = parameters_of(cl.Kernel(self.handle, name), bool(self._source.binary))
+            found = parameters_of(self.kernel(name), bool(self._source.binary))
             self._signatures[key] = self._with_types(found) if asks_types else found
         return self._signatures[key]
 

@@ -6,8 +6,8 @@ inside a pyopencl call it can abort the interpreter. So `driver_calls` holds Ctr
 inside it calls `checkpoint` at the places where it is safe to stop.
 """
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` spends 10 µs on enums
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -55,7 +55,7 @@ _is_forked = _had_driver = False
 
 @contextmanager
 def driver_calls() -> Iterator[None]:
-    """Defer Ctrl-C until a checkpoint or the end, and refuse a process in which a driver would hang."""
+    """Defer Ctrl-C until a checkpoint or the end. Refuse a process where a driver would hang."""
     if _is_forked:
         raise LabError(
             "This process was forked from one that had used OpenCL, and a driver does not survive "

@@ -51,7 +51,8 @@ def leaving_cores_for(devices: Sequence[Device], device: Device) -> Device:
     return device
 
 
-def leave_a_core(devices: Sequence[Device]) -> bool:
+@cache
+def leave_a_core(devices: tuple[Device, ...]) -> bool:
     """Whether the host has a core to itself while these devices work."""
     used = sum(device.compute_units for device in devices if device.kind == "cpu")
     return not used or used < max(each.compute_units for each in discover() if each.kind == "cpu")

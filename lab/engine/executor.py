@@ -2,15 +2,15 @@
 
 A command starts as soon as it may. One that waits only for events of its own context is enqueued at
 once, with those events in its wait list. One that needs the host to see something end first is
-held, with all that follow it in its channel, and starts during a later wait. Copies that block go to
-helper threads, so that a slow device never holds up another. Everything else, hooks included,
+held, with all that follow it in its channel, and starts during a later wait. Copies that block go
+to helper threads, so that a slow device never holds up another. Everything else, hooks included,
 happens on the caller's thread.
 """
 
 import math
 import os
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, Queue
@@ -255,7 +255,7 @@ class Executor:
             elif channel.place == "helper":
                 self._on_helpers[number] = submitted
                 helper(channel.worker.device, channel.role).submit(
-                    partial(self._help, submitted, events)
+                    partial(self._help, submitted, events, self._completions.news.put)
                 )
             else:
                 command.run(submission.log, number)
@@ -267,7 +267,9 @@ class Executor:
             raise self._failure(submitted, error) from error
         return True
 
-    def _help(self, submitted: Submitted, events: list[cl.Event]) -> None:
+    def _help(
+        self, submitted: Submitted, events: list[cl.Event], post: Callable[[Outcome], None]
+    ) -> None:
         """Run a command that blocks its caller. This is called on a helper thread."""
         try:
             for event in events:
@@ -275,9 +277,9 @@ class Executor:
             if self._is_cancelled:
                 raise RunError("The run has ended.")
             submitted.command.run(submitted.submission.log, submitted.number)
-            self._completions.post((submitted.number, None))
+            post((submitted.number, None))
         except Exception as error:
-            self._completions.post((submitted.number, error))
+            post((submitted.number, error))
 
     def _has_ended(self, number: int) -> bool:
         if running := self._running.get(number):
@@ -360,11 +362,16 @@ class _Completions:
 
     def __init__(self, drive: str, workers: Collection[Worker]) -> None:
         self._by_callback = drive == "callbacks"
-        self._has_core = leave_a_core([worker.device for worker in workers])
-        # A SimpleQueue can lose its timeout, and wait for ever, if a signal lands as that expires.
-        self._news: Queue[Outcome | None] = Queue()
-        self.post = self._news.put
+        self._has_core = leave_a_core(tuple([worker.device for worker in workers]))
+        self._news: Queue[Outcome | None] | None = None
         self._watched: set[int] = set()
+
+    @property
+    def news(self) -> Queue[Outcome | None]:
+        """Made by the caller's thread at its first use, since a short run needs none."""
+        # A SimpleQueue can lose its timeout, and wait for ever, if a signal lands as that expires.
+        self._news = self._news or Queue()
+        return self._news
 
     def sleep(
         self, awaited: Mapping[int, tuple[cl.Event, Channel]], is_idle: bool, longest: float
@@ -383,7 +390,7 @@ class _Completions:
                         return
         for number in fresh:
             self._watched.add(number)
-            (event, channel), post = awaited[number], self.post
+            (event, channel), post = awaited[number], self.news.put
             if self._by_callback:  # which must not block, and so does nothing but post
                 event.set_callback(cl.command_execution_status.COMPLETE, lambda _: post(None))  # noqa: B023
             else:
@@ -391,10 +398,10 @@ class _Completions:
                 waiter.submit(partial(self._wake_after, event))
         self._watched.intersection_update(awaited)
         with suppress(Empty):
-            if outcome := self._news.get(timeout=min(max(longest, 0), NAP_SECONDS)):
+            if outcome := self.news.get(timeout=min(max(longest, 0), NAP_SECONDS)):
                 yield outcome
 
     def _wake_after(self, event: cl.Event) -> None:
         with suppress(cl.Error):  # the executor asks for the status itself
             event.wait()
-        self.post(None)
+        self.news.put(None)

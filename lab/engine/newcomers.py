@@ -1,9 +1,9 @@
 """Getting devices ready in the background, so that no run of policy="auto" waits for one.
 
-A run starts on its *lead*: a GPU if there is one, and else the device that is built first. Each other
-device builds the kernel on a thread of its own. For a job it then *rehearses*: it runs two small
-pieces of the range on copies of their data, and the results are thrown away. That makes the driver
-compile what it only compiles at a launch, and shows the device's speed, at no run's expense.
+A run starts on its *lead*: a GPU if there is one, and else the device that is built first. Each
+other device builds the kernel on a thread of its own. For a job it then *rehearses*: it runs two
+small pieces of the range on copies of their data, and the results are thrown away. That makes the
+driver compile what it only compiles at a launch, and shows the device's speed, at no run's expense.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

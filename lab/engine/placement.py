@@ -20,8 +20,8 @@ from lab.memory.store import BufferView, DeviceCopy, Extent, Store, name_stores
 from lab.records.plan import Plan
 from lab.scheduling.scheduler import Range
 
-# Pinning costs more than a staged copy, so it is spread over some runs. Beside another device, which
-# works meanwhile, it goes twice as fast.
+# Pinning costs more than a staged copy, so it is spread over some runs. Beside another device,
+# which works meanwhile, it goes twice as fast.
 _PINNING_RUNS, _LEAST_PINNED = 4, 2**24
 
 

@@ -10,14 +10,14 @@ import pyopencl as cl
 
 from lab.binding.binding import Binding, bind, read_ahead
 from lab.devices import selectors
-from lab.devices.discovery import Devices
+from lab.devices.discovery import Devices, discover
 from lab.devices.events import Phases, Recording
 from lab.devices.guard import Activity, checkpoint, driver_calls
 from lab.devices.pool import PROCESS_POOL
 from lab.engine.chains import run_chain
 from lab.engine.jobs import run_job, run_list
 from lab.engine.request import Progress, Request, RunOptions, workers_for
-from lab.engine.workspace import set_up
+from lab.engine.workspace import Tenancy, in_workspace
 from lab.jobs.job import Job
 from lab.jobs.work import Chain, Work, jobs_of
 from lab.records.errors import LabError, RunError, RunTimeout, SplitError
@@ -76,7 +76,8 @@ def run_work(work: Work, plan: Plan, options: RunOptions = _USUAL) -> Outcome:
                 _run(work, request)
         except (cl.MemoryError, MemoryError) as error:
             raise RunError(
-                f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you keep."
+                f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you "
+                "keep."
             ) from error
         except cl.Error as error:
             raise RunError(f"The OpenCL driver failed: {error}") from error
@@ -93,7 +94,8 @@ def run_work(work: Work, plan: Plan, options: RunOptions = _USUAL) -> Outcome:
 
 def _run(work: Work, request: Request) -> None:
     plan, recording, jobs = request.plan, request.recording, jobs_of(work)
-    read_ahead(jobs[0])  # a process's first search for devices takes longer than clang does
+    if not discover.cache_info().currsize:  # the first search for devices outlasts a reading
+        read_ahead(jobs[0])
     devices = request.devices = recording.devices = selectors.devices(plan.devices)
     is_split = isinstance(work, Job) and not work.kernel.runs_whole
     kind = recording.kind_of_work = (
@@ -110,11 +112,15 @@ def _run(work: Work, request: Request) -> None:
         and not any(j.kernel.assembled.enqueues for j in jobs)
     ):
         recording.notes.append("queue_size= had no use, as no kernel here enqueues others")
-    with set_up(work, request) as (own, setup):
-        if kind == "list":
-            run_list(jobs_of(own), setup, request)
-        else:
-            (run_chain if kind == "chain" else run_job)(own, setup, request)
+    in_workspace(work, request, _run_in)
+
+
+def _run_in(tenancy: Tenancy, request: Request) -> None:
+    setup, kind = tenancy.setup(request), request.recording.kind_of_work
+    if kind == "list":
+        run_list(tenancy.jobs, setup, request)
+    else:
+        (run_chain if kind == "chain" else run_job)(tenancy.work, setup, request)
 
 
 @driver_calls()

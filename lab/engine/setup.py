@@ -1,7 +1,7 @@
 """Work set up under one plan: built and checked for each team of devices that has run it."""
 
 from collections.abc import Hashable, Sequence
-from itertools import product
+from itertools import cycle, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lab.binding import refusals
 from lab.binding.arguments import can_change, memory_of
-from lab.binding.binding import bind, read_ahead
+from lab.binding.binding import Binding, bind, read_ahead
 from lab.engine.newcomers import Newcomers
 from lab.engine.placement import Placement
 from lab.engine.request import Request, workers_for
@@ -32,16 +32,25 @@ class Setup:
     def __init__(self, jobs: Sequence[Job], stores: Stores) -> None:
         self._stores, self._sizes = stores, _sizes_of(jobs)
         self._placements: dict[Team, Placement] = {}
+        self._latest: Sequence[Job] | None = None  # if the kernels still have their scalars
         self.auto: AutoJob | Balancer | None = None
         self.newcomers = Newcomers()
 
     def takes(self, jobs: Sequence[Job]) -> bool:
         """Give the kernels these jobs' scalars. Returns False if they need a setup of their own."""
-        return _sizes_of(jobs) == self._sizes and all(
-            task.binding.take_values(job)
-            for placement in self._placements.values()
-            for task, job in zip(placement.tasks, jobs, strict=True)
-        )
+        if jobs is self._latest:
+            return True
+        bindings = [each.binding for own in self._placements.values() for each in own.tasks]
+        self._latest = None
+        if _sizes_of(jobs) != self._sizes or not all(
+            map(Binding.take_values, bindings, cycle(jobs))
+        ):
+            return False
+        if not any(
+            can_change(job.args[i]) for b, job in zip(bindings, jobs, strict=False) for i in b.given
+        ):
+            self._latest = jobs if bindings else None
+        return True
 
     def placement(self, kind: str, jobs: Sequence[Job], team: Team, request: Request) -> Placement:
         """The jobs built and checked for a team. No memory is made until it is prepared."""

@@ -6,16 +6,16 @@ commands and what `auto` has learned. So a job that differs from an earlier one 
 is as warm as that one.
 
 A workspace lasts as long as a job that uses it, and for a while after, since the next job is often
-made when the last has gone. It must not keep the user's arrays alive, so it knows them only by their
-addresses, and is used only for a job whose arrays lie there. The exception is memory that a driver
-has locked, which must be unlocked before it is freed.
+made when the last has gone. It must not keep the user's arrays alive, so it knows them only by
+their addresses, and is used only for a job whose arrays lie there. The exception is memory that a
+driver has locked, which must be unlocked before it is freed.
 """
 
 import sys
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from itertools import combinations, product
+from threading import get_ident
 from time import monotonic, sleep
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
@@ -94,11 +94,13 @@ class Workspace:
     """`stand_ins` replace the work's data, by its place in `data_in`."""
 
     def __init__(self, key: Hashable, work: Work) -> None:
-        self.key, self.lock, self.stores = key, threading.RLock(), Stores()
+        self.key, self.stores, self.runner = key, Stores(), 0  # the thread that is using it
         self.setups: dict[Hashable, Setup] = {}  # the latest for each plan
-        self.users, self.last_used, self.holds_arrays = 0, monotonic(), False
+        self.users = self._users_seen = 0
+        self.last_used, self.holds_arrays = monotonic(), False
         data = data_in(work)
         self.buffers = sorted({e.store for e in data if isinstance(e, Resident)}, key=id)
+        self.locks = [threading.RLock(), *(store.lock for store in self.buffers)]
         own = {id(each): _Address(each) for each in data if _can_stand_in(each)}
         self._addresses = {i: own[id(each)] for i, each in enumerate(data) if id(each) in own}
         arrays: dict[int, Any] = {key: address.stand_in() for key, address in own.items()}
@@ -121,15 +123,18 @@ class Workspace:
         is_closed = any(store.is_closed for store in self.buffers)
         return is_closed or any(each.is_gone for each in self._addresses.values())
 
-    def after_run(self, work: Work, plan_transfer: str, has_failed: bool) -> None:
+    def after_run(self, work: Work, request: Request, has_failed: bool) -> None:
         """A failed run may have left a kernel at work on the arrays."""
         self.last_used = monotonic()
+        if not (has_failed or request.recording.phases or self.users > self._users_seen):
+            return  # nothing has changed since the last
+        self._users_seen = self.users
         if not self.holds_arrays and (has_failed or self._is_locked()):
             self.holds_arrays, data = True, data_in(work)
             for place, address in self._addresses.items():
                 address.hold(data[place])
         # Arrays are held past their job only where job after job has come to use them.
-        is_wanted = not self.holds_arrays or (self.users > 1 and plan_transfer == "auto")
+        is_wanted = not self.holds_arrays or (self.users > 1 and request.plan.transfer == "auto")
         if is_wanted and not has_failed and not jobs_of(work)[0].is_private:
             if not _idle:
                 helper(None, "expiry").submit(_expire)
@@ -145,99 +150,108 @@ class Workspace:
         )
 
 
-class _Tenancy:
-    """One job's or chain's part in a workspace. It must not refer to that job or chain."""
+class Tenancy:
+    """A job's, a chain's or a list's use of a workspace. It must not refer to the job or chain.
+
+    work: the same work on the workspace's stand-ins.
+    """
 
     def __init__(self, work: Work) -> None:
-        data = data_in(work)
+        data, jobs = data_in(work), jobs_of(work)
         self._arrays = list({id(e): e for e in data if isinstance(e, np.ndarray)}.values())
-        self._places, self._kind = [each.__array_interface__ for each in self._arrays], type(work)
-        jobs, until = jobs_of(work), work.until if isinstance(work, Chain) else None
+        self._places = [each.__array_interface__ for each in self._arrays]
+        until = work.until if isinstance(work, Chain) else None
         key = (
-            isinstance(work, Job), isinstance(work, Chain), jobs[0].is_private and id(jobs[0]),
-            until and _key_of(until.x),
+            type(work), jobs[0].is_private and id(jobs[0]), until and _key_of(until.x),
             *((job.kernel.assembled, job.kernel.name, *map(_key_of, job.args)) for job in jobs),
         )  # fmt: skip
-        _drop_idle(for_another=key not in _workspaces)
         found = _workspaces.get(key)
-        if not found or found.has_lost_arrays or id(found) in _thread.running:  # as a hook finds it
+        if not found or found.has_lost_arrays or found.runner == get_ident():  # as a hook finds it
+            _drop_idle(for_another=True)
             found = _workspaces[key] = Workspace(key, work)
-        self.workspace, self.setups = found, dict[Hashable, Setup]()
         found.users += 1
         if isinstance(work, Chain):
             _refuse_written_structs(work)
+        self.workspace, self._setups = found, dict[Hashable, Setup]()
         self.work = with_stand_ins(work, {id(data[i]): own for i, own in found.stand_ins.items()})
-        for job in jobs_of(self.work):
+        self.jobs = jobs_of(self.work)
+        for job in self.jobs:
             vars(job).update(reference=None)
 
-    def is_current(self, work: Work) -> bool:
-        """An array may have been resized, or reshaped in place. A list may have been changed."""
-        is_same = type(work) is self._kind and isinstance(work, Job | Chain)
-        return is_same and [each.__array_interface__ for each in self._arrays] == self._places
+    @property
+    def is_current(self) -> bool:
+        """An array may have been resized, or reshaped in place."""
+        is_same = [each.__array_interface__ for each in self._arrays] == self._places
+        return is_same and self.workspace.runner != get_ident()
 
     def setup(self, request: Request) -> Setup:
-        plan, options, workspace = request.plan, request.options, self.workspace
+        plan, options, shared = request.plan, request.options, self.workspace.setups
         key = (
             request.devices, plan.policy == "auto", plan.transfer, plan.context, plan.how,
             plan.depth, plan.drive, options.pool, options.canaries is None,
         )  # fmt: skip
-        jobs = jobs_of(self.work)
-        for setup in (self.setups.get(key), workspace.setups.get(key)):
-            if setup and setup.takes(jobs):
-                break
-        else:
-            setup = Setup(jobs, workspace.stores)
-        for known in (self.setups, workspace.setups):
+        if (setup := self._setups.get(key)) and setup.takes(self.jobs):
+            return setup
+        if not ((setup := shared.get(key)) and setup.takes(self.jobs)):
+            setup = Setup(self.jobs, self.workspace.stores)
+        for known in (self._setups, shared):
             if len(known) == _MOST_SETUPS and key not in known:
                 del known[next(iter(known))]
             known[key] = setup
         return setup
 
 
-class _Thread(threading.local):
+class _Turn:
+    """Runs of one job or chain take turns."""
+
     def __init__(self) -> None:
-        self.running = set[int]()  # the ids of jobs, chains and workspaces
+        self.lock, self.runner = threading.RLock(), 0
+        self.tenancy: Tenancy | None = None
 
 
-_thread = _Thread()
 _keepers = WeakValueDictionary[int, _Keeper]()
 _workspaces = WeakValueDictionary[Hashable, Workspace]()
 _idle: dict[Hashable, Workspace] = {}
-_tenancies = WeakKeyDictionary[Job | Chain, _Tenancy]()
-_turns = WeakKeyDictionary[Job | Chain, "threading.RLock"]()
+_turns = WeakKeyDictionary[Job | Chain, _Turn]()
 
 
-@contextmanager
-def set_up(work: Work, request: Request) -> Iterator[tuple[Any, Setup]]:
-    """The work on its workspace's stand-ins, and its setup. Other runs of either wait meanwhile."""
-    owners: Sequence[Job | Chain] = [work] if isinstance(work, Job | Chain) else work
-    mine, held = set(map(id, owners)), []
-    if mine & _thread.running:
-        raise LabError("This job is already running. A hook or policy may run only other jobs.")
+def in_workspace(work: Work, request: Request, run: Callable[[Tenancy, Request], None]) -> None:
+    """Call `run`, while other runs of the work, of its workspace and on its Buffers wait."""
+    is_list, me, locks, users = not isinstance(work, Job | Chain), get_ident(), [], []
+    # Always in one order, or two threads could each hold what the other needs.
+    owners = [work] if isinstance(work, Job | Chain) else sorted(set(work), key=id)
+    turns = [_turns.get(each) or _turns.setdefault(each, _Turn()) for each in owners]
+    workspace, has_failed = None, True
     try:
-        # Always in one order, or two threads could each hold what the other needs.
-        for owner in sorted(owners, key=id):
-            take_turn(lock := _turns.get(owner) or _turns.setdefault(owner, threading.RLock()))
-            held.append(lock)
-        tenancy = _tenancies.get(owners[0])
-        if not (tenancy and tenancy.is_current(work)) or id(tenancy.workspace) in _thread.running:
-            tenancy = _tenancies[owners[0]] = _Tenancy(work)
-        workspace, has_failed = tenancy.workspace, True
-        for lock in (workspace.lock, *(store.lock for store in workspace.buffers)):
+        for turn in turns:
+            if turn.runner == me:
+                raise LabError(
+                    "This job is already running. A hook or policy may run only other jobs."
+                )
+            take_turn(turn.lock)
+            locks.append(turn.lock)
+            turn.runner = me
+            users.append(turn)
+        tenancy = turns[0].tenancy
+        if is_list or not (tenancy and tenancy.is_current and type(tenancy.work) is type(work)):
+            tenancy = turns[0].tenancy = Tenancy(work)
+        assert tenancy
+        for lock in tenancy.workspace.locks:
             take_turn(lock)
-            held.append(lock)
-        mine.add(id(workspace))
-        _thread.running |= mine
-        try:
-            for store in workspace.buffers:
-                store.check_usable()
-            yield tenancy.work, tenancy.setup(request)
-            has_failed = False
-        finally:
-            _thread.running -= mine
-            workspace.after_run(work, request.plan.transfer, has_failed)
+            locks.append(lock)
+        workspace = tenancy.workspace
+        workspace.runner = me
+        for store in workspace.buffers:
+            store.check_usable()
+        run(tenancy, request)
+        has_failed = False
     finally:
-        for lock in held:
+        for turn in users:
+            turn.runner = 0
+        if workspace:
+            workspace.runner = 0
+            workspace.after_run(work, request, has_failed)
+        for lock in locks:
             lock.release()
 
 

@@ -87,8 +87,8 @@ class _BufferStore(Store):
     def clash_message(self, element: int, winner: str) -> str:
         index = ", ".join(map(str, np.unravel_index(element, self.array.shape)))
         return (
-            f"A kernel wrote element [{index}] of a Buffer, and so did a direct write to its array. "
-            f"The array now has the value of {winner}. "
+            f"A kernel wrote element [{index}] of a Buffer, and so did a direct write to its "
+            f"array. The array now has the value of {winner}. "
             "Write to it inside `with buf.host():`, so that the two come in order."
         )
 

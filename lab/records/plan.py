@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
 
 from lab.records.errors import LabError, listed
@@ -119,7 +119,8 @@ class Plan:
         for name in keywords:
             if name not in _READERS:
                 raise LabError(f"A plan has no keyword {name!r}. It has {listed(_DEFAULTS)}.")
-        return cls(**keywords)
+        is_simple = all(map(_is_simple, map(type, keywords.values())))
+        return _simple_plan(**keywords) if is_simple else cls(**keywords)
 
     def keywords(self) -> dict[str, Any]:
         """The keywords that differ from the defaults: `lab.run(job, **plan.keywords())`."""
@@ -154,6 +155,7 @@ class Plan:
         return (1.0,)
 
 
+_simple_plan = lru_cache(64, typed=True)(Plan)  # checking one takes a tenth of a tiny run
 _DEFAULTS = {field.name: field.default for field in fields(Plan)}
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -180,6 +182,14 @@ def takes_a_plan(function: Function) -> Function:
     ]
     vars(wrapper)["__signature__"] = signature.replace(parameters=[*own, *added])
     return cast(Function, wrapper)
+
+
+@cache
+def _is_simple(kind: Any) -> bool:
+    """Whether such values can be a cache's keys, and are no functions that would be kept alive."""
+    return kind is str or not (
+        issubclass(kind, Iterable) or "__call__" in dir(kind) or not kind.__hash__
+    )
 
 
 def _read_devices(_name: str, value: Any) -> Any:

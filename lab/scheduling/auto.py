@@ -78,6 +78,8 @@ class AutoJob:
     @property
     def notes(self) -> list[str]:
         """On the run that was last cut."""
+        if len(self._working) == len(self._devices):
+            return []
         resting = (d for d in self.teams.chosen if d not in self._working)
         pinning = "auto gives {} no work until the arrays are pinned for it"
         return [*self.teams.notes, *(pinning.format(self._devices.labels[d]) for d in resting)]
@@ -147,14 +149,11 @@ class AutoJob:
         if own.parts and not is_alone:
             own.costs = own.costs.corrected(chunks, total, weight=max(1 / own.runs, 0.3))
             uneven = _unevenness(chunks, team)
-            own.recuts = (
-                0 if uneven < _EVEN_ENOUGH or own.recuts == _MOST_RECUTS else own.recuts + 1
-            )
+            is_kept = uneven < _EVEN_ENOUGH or own.recuts == _MOST_RECUTS
+            own.recuts = 0 if is_kept else own.recuts + 1
             own.is_settled = not own.recuts
             own.parts = self._fixed(own.costs) if own.recuts else own.parts
-            if (
-                uneven > _SURPRISING and own.recuts == _MOST_RECUTS
-            ):  # the profile must be learned anew
+            if uneven > _SURPRISING and own.recuts == _MOST_RECUTS:  # the profile is wrong
                 own.parts, own.runs, own.recuts = None, 0, 0
         else:
             before, own.costs = own.costs, own.costs.updated(chunks, total)

@@ -51,7 +51,7 @@ class Part(NamedTuple):
 
 
 class Range(NamedTuple):
-    """What is to be cut. `kind` is "job", "chain" or "list", and a list has an item for each job."""
+    """What is to be cut. `kind` is "job", "chain" or "list". A list has an item for each job."""
 
     total: int
     group_size: int = 1

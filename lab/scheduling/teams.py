@@ -1,8 +1,8 @@
 """Which devices policy="auto" uses, for jobs and for chains.
 
 1. A device is worth using if, by the costs, it shortens the work by 3% after what it adds to it.
-2. Costs cannot foresee contention, so the clock has the last word. Those devices are timed together,
-   and so is any one alone that might beat them. The fastest team is kept.
+2. Costs cannot foresee contention, so the clock has the last word. Those devices are timed
+   together, and so is any one alone that might beat them. The fastest team is kept.
 """
 
 from collections import defaultdict, deque
