@@ -13,8 +13,7 @@ import pandas as pd
 import lab
 from benchmarks.report import Report
 from lab.engine.run import plan_for
-from lab.experiments.scratch import Scratch
-from lab.experiments.warmup import warm_run
+from lab.experiments.scratch import Scratch, warm_run
 from lab.jobs.work import Work, written_in
 from lab.workloads import CHAINS, WORKLOADS
 

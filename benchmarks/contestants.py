@@ -10,9 +10,9 @@ import lab
 from benchmarks.handwritten import Call, Host, is_array
 from benchmarks.race import Contestant, KnownAnswer, Track, fastest
 from lab.devices.discovery import Device
-from lab.devices.parts import leaving_cores_for
+from lab.devices.selectors import leaving_cores_for
 from lab.engine.run import plan_for
-from lab.experiments.warmup import warm_run
+from lab.experiments.scratch import warm_run
 from lab.jobs.work import Work, afresh
 
 

@@ -8,8 +8,7 @@ from benchmarks import contestants
 from benchmarks.handwritten import Host
 from benchmarks.race import Contestant, Track, race
 from benchmarks.report import Report
-from lab.experiments.scratch import Scratch
-from lab.experiments.warmup import warm_run
+from lab.experiments.scratch import Scratch, warm_run
 
 _PAID_ONCE = ("build", "alloc", "stage")
 SIZE = "200Mi"

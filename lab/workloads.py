@@ -15,7 +15,7 @@ from lab.devices.guard import driver_calls
 from lab.jobs.job import In, InOut, Job, Out
 from lab.jobs.work import Chain, Step, Until
 from lab.records.errors import LabError, listed
-from lab.records.paths import KERNELS
+from lab.records.files import KERNELS
 from lab.records.units import parse_size
 
 Array = NDArray[Any]

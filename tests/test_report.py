@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import lab
-from lab.analysis.regressions import seems_slower
+from lab.analysis.intervals import seems_slower
 from lab.cli import commands as cli
 from lab.records.points import LazyTrace, Point, append_points
 

@@ -9,15 +9,15 @@ from random_kernels import Writer
 
 import lab
 from lab.analysis.findings.inside import explain_kernels
-from lab.binding.counting import census_of
+from lab.binding.counting import count_operations
 from lab.engine.run import plan_for, prepare
-from lab.records.census import Placed, Resources, Roofs
+from lab.records.counts import Placed, Resources, Roofs
 
 N = 256
 
 
-def census(job):
-    return census_of(prepare(job, plan_for(job, {"devices": "cpu"})))
+def counts(job):
+    return count_operations(prepare(job, plan_for(job, {"devices": "cpu"})))
 
 
 def kernel(body, size=N, local_size=None, x=None, y=None, top=""):
@@ -42,7 +42,7 @@ def test_the_workloads_counts_are_those_of_their_formulas():
         (nbody, 19 * n**2, 28 * n),  # 3 differences, 6 for the distance, rsqrt, 3 products, 3 × 2
     ]
     for job, flops, size in formulas:
-        assert (census(job).flops, census(job).bytes) == (flops, size)
+        assert (counts(job).flops, counts(job).bytes) == (flops, size)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_operations_are_counted_as_the_work_items_make_them(body, each):
     if each is None:  # the kernel counts them itself
         lab.run(kernel(body.replace("*= 2", "+= 1"), y=y), devices="cpu")
         each = y.mean()
-    assert census(job).flops == pytest.approx(each * N)
+    assert counts(job).flops == pytest.approx(each * N)
 
 
 def counts_of_a_random_kernel(seed):
@@ -85,7 +85,7 @@ def counts_of_a_random_kernel(seed):
     args = [*np.zeros((6, 120), np.float32), data, *np.array([size[0] - 1, 5, 16], np.int32)]
     device = min(lab.devices(), key=lambda each: each.driver == "PoCL")  # which aborts on some
     job = lab.Job(lab.Kernel(source), size, args, local)
-    counted = census_of(prepare(job, lab.Plan(devices=device))).flops
+    counted = count_operations(prepare(job, lab.Plan(devices=device))).flops
     return counted, np.sum(plain_launch(source, size, local, args, device)[:6])
 
 
@@ -98,12 +98,12 @@ def test_the_count_of_a_random_kernel_is_what_it_really_does():
 
 def test_trip_counts_that_depend_on_data_are_sampled():
     mandelbrot, spmv = lab.workload("mandelbrot", "64Ki"), lab.workload("spmv", "1Mi")
-    found = census(mandelbrot)
+    found = counts(mandelbrot)
     lab.run(mandelbrot, devices="cpu")
     assert found.is_sampled
     assert found.flops == pytest.approx(10 * mandelbrot.args[0].array.sum(), rel=0.15)
     values = getattr(spmv.args[2], "array", spmv.args[2])
-    assert census(spmv).flops == pytest.approx(2 * values.size, rel=0.15)
+    assert counts(spmv).flops == pytest.approx(2 * values.size, rel=0.15)
 
 
 LOCAL = "local int m[64]; m[i % 64] = i; barrier(CLK_LOCAL_MEM_FENCE);"
@@ -121,7 +121,7 @@ LOCAL = "local int m[64]; m[i % 64] = i; barrier(CLK_LOCAL_MEM_FENCE);"
     ],
 )
 def test_what_cannot_be_followed_is_unknown_and_never_guessed(body, flops):
-    found = census(kernel(body, local_size=64))
+    found = counts(kernel(body, local_size=64))
     assert found.flops == flops
     assert ("line 4" in found.doubt) == (flops is None)
 
@@ -137,13 +137,13 @@ def test_what_cannot_be_followed_is_unknown_and_never_guessed(body, flops):
     ],
 )
 def test_bytes_are_the_compulsory_traffic(body, size, elements):
-    assert census(kernel(body, size)).bytes == 4 * elements
+    assert counts(kernel(body, size)).bytes == 4 * elements
 
 
 def findings(job, kind="gpu", units=4, slowness=10):
-    """The real kernel's census, under roofs that it is so many times too slow for."""
+    """The real kernel's counts, under roofs that it is so many times too slow for."""
     roofs, resources = Roofs(1e12, 1e10, 1e11, 1e-9), Resources(0, 0, 1024, 32)
-    placed = Placed("k", kind, kind, units, 1, census(job), roofs, resources)
+    placed = Placed("k", kind, kind, units, 1, counts(job), roofs, resources)
     placed = placed._replace(seconds=slowness * max(placed.limits.values()))
     return explain_kernels([placed], names_jobs=False)
 

@@ -12,7 +12,7 @@ from timelines import CPU, span, split, trace
 
 import lab
 from lab.analysis.clocks import on_host_clock
-from lab.analysis.pauses import compile_pauses, first_of_their_shape
+from lab.analysis.kernels import compile_pauses, first_of_their_shape
 from lab.devices import timestamps
 from lab.experiments import noise
 from lab.experiments.compare import Comparison

@@ -2,8 +2,7 @@
 
 import pandas as pd
 
-from lab.analysis.breakdown import breakdown, concurrency, overlap
-from lab.analysis.doubts import doubts
+from lab.analysis.breakdown import breakdown, concurrency, doubts, overlap
 from lab.analysis.intervals import Speedup
 from lab.analysis.periods import Periods
 from lab.records.trace import Trace

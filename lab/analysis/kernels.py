@@ -1,12 +1,19 @@
-"""Which kernels took the time."""
+"""What a timeline shows of its kernels: their times, hidden compiles, waits and sources."""
+
+import re
+from typing import NamedTuple
 
 import pandas as pd
 
-from lab.records.trace import Sizes, Trace
+from lab.records.trace import HOST, LARGE_GRID, Sizes, Sources, Trace
 from lab.records.units import format_seconds
 
 _SIZES = ["global_size", "local_size"]
 _MOST_SHOWN, _LONGEST_NAME = 5, 40
+# PoCL compiles again, between `submit` and `start`, the first time that it meets a shape of
+# launch. No compile is quicker than this, and a busy machine's time slices are.
+_COMPILE_SECONDS = 0.01
+_BRACES = re.compile(r"//.*|/\*[\s\S]*?\*/|[{}]")  # those in comments do not count
 
 
 def kernel_table(trace: Trace) -> pd.DataFrame:
@@ -64,3 +71,91 @@ def shortened(name: str) -> str:
 
 def _sizes(sizes: Sizes) -> str:
     return "×".join(map(str, sizes)) if isinstance(sizes, tuple) else ""
+
+
+def first_of_their_shape(commands: pd.DataFrame) -> pd.Series:
+    """Which launches differ from all earlier ones in a way that makes PoCL compile again."""
+    firsts = commands[commands.kind == "kernel"].drop_duplicates(
+        ["name", "global_size", "local_size"]
+    )
+    shapes = [
+        (name, local, max(size or [0]) >= LARGE_GRID if local else size)
+        for name, size, local in zip(
+            firsts.name, firsts.global_size, firsts.local_size, strict=True
+        )
+    ]
+    is_first = ~pd.Series(shapes, firsts.index, dtype=object).duplicated()
+    return is_first.reindex(commands.index, fill_value=False)
+
+
+def compile_pauses(commands: pd.DataFrame, may_compile: pd.Series, label: str) -> pd.DataFrame:
+    """Host spans for the pauses before one device's commands, which are in order of start."""
+    free = commands.end.cummax().shift(fill_value=0.0)
+    ready = commands.submit.clip(lower=free)
+    is_pause = may_compile & (commands.start - ready > _COMPILE_SECONDS)
+    kernels = commands[is_pause & (commands.kind == "kernel")]
+    return kernels.assign(
+        device=HOST,
+        lane="driver",
+        global_size=None,
+        local_size=None,
+        kind="build",
+        name=kernels.name + f", at its first launch on {label}",
+        end=kernels.start,
+        **dict.fromkeys(["queued", "submit", "start"], ready[kernels.index]),
+    )
+
+
+class Definition(NamedTuple):
+    file: str
+    line: int
+    text: str
+
+
+def awaited_by(trace: Trace, row: int) -> pd.DataFrame:
+    """The commands that it had to follow, each with its `via`. The last to end comes first.
+
+    A capture does not record wait lists, so it gives only the command before it on its queue.
+    """
+    spans, own = trace.spans, trace.spans.loc[row]
+    if len(trace.waits):
+        waits = trace.waits[trace.waits.span == row].drop_duplicates("after")
+        found = spans.loc[waits.after].assign(via=waits.via.to_numpy())
+    else:
+        earlier = spans.iloc[:row]
+        is_before = (earlier.device == own.device) & (earlier.queued <= own.queued) & earlier.valid
+        found = earlier[is_before & (earlier.lane == own.lane)].tail(1).assign(via="queue")
+        found = found[found.end <= own.start + (trace.devices[own.device].clock_error or 0)]
+    return found.sort_values("end", ascending=False)
+
+
+def definitions_of(trace: Trace, row: int) -> dict[str, list[Definition]]:
+    """The text of each kernel that a span ran: one, or those that a parent enqueued.
+
+    A name has several if a capture built several kernels of that name.
+    """
+    span, programs = trace.spans.loc[row], trace.sources
+    _, is_parent, names = span["name"].rpartition(" × ")
+    chunks = (each for each in trace.chunks if each.number == span.chunk)
+    if programs and not is_parent and (chunk := next(chunks, None)):
+        programs = [programs[chunk.offset if trace.work.kind == "list" else chunk.job]]
+    return {name: _definitions(name, programs) for name in names.split(", ")}
+
+
+def _definitions(name: str, programs: Sources) -> list[Definition]:
+    head = re.compile(rf"(?m)^.*\bvoid\s+{re.escape(name)}\s*\([^;{{]*\{{")
+    found = [
+        Definition(file, text.count("\n", 0, match.start()) + 1, _block(text, match.start()))
+        for file, text in dict.fromkeys(file for files in programs for file in files)
+        if (match := head.search(text))
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _block(text: str, start: int) -> str:
+    depth = 0
+    for mark in _BRACES.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(mark[0], 0)
+        if mark[0] == "}" and not depth:
+            return text[start : mark.end()]
+    return text[start:]

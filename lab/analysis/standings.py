@@ -1,17 +1,43 @@
-"""Which of a sweep's points can be ranked against each other, and which names matter."""
+"""Which of a sweep's points give the same answer and can be ranked, and which names matter."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from lab.analysis.answers import agree
 from lab.records.errors import LabError
 from lab.records.points import Point
 from lab.records.units import parse_size
+
+Answer = Sequence[Sequence[float]]  # for each part of each array: a sum, and its rounding
+
+_PARTS = 32
+_WEIGHTS = np.random.RandomState(0).uniform(1, 2, 1009)  # so that the order of elements counts
+_ROUNDING = 1e-12  # of the sums themselves
+
+
+def answer_of(outputs: Iterable[tuple[NDArray[Any], float, float]]) -> list[list[float]]:
+    """`outputs` are arrays of numbers, each with its rtol and atol."""
+    answer = []
+    for array, rtol, atol in outputs:
+        for part in np.array_split(array.ravel(), min(_PARTS, array.size) or 1):
+            values = np.nan_to_num(part.astype(float), nan=0.5, posinf=1.5, neginf=-1.5)
+            values *= np.resize(_WEIGHTS, part.size)
+            slack = (rtol + _ROUNDING) * np.abs(values).sum() + 2 * atol * part.size
+            answer.append([float(values.sum()), float(slack)])
+    return answer
+
+
+def agree(one: Answer, other: Answer) -> bool:
+    return len(one) == len(other) and all(
+        abs(ours - theirs) <= max(slack, their_slack)
+        for (ours, slack), (theirs, their_slack) in zip(one, other, strict=True)
+    )
 
 
 def problem_of(point: Point) -> str:

@@ -56,11 +56,11 @@ def _row(binding: Binding, usage: Usage) -> list[str]:
         moves = f"whole, merged by {usage.merge or 'comparison'}"
     else:
         moves = "whole"
-    reason, line = usage.falsehood or ("", "")
+    reason, line = usage.false_declaration or ("", "")
     if not (usage.is_sliced or reason):
         reason, line = usage.footprint.why_whole if usage.footprint else (binding.unreadable, "")
     is_declared = usage.is_declared or (
-        argument.is_declared and not (usage.falsehood or usage.is_sliced)
+        argument.is_declared and not (usage.false_declaration or usage.is_sliced)
     )
     origin = "declared" if is_declared else "inferred" if usage.footprint else "assumed"
     return [" and ".join(told) or "unused", pattern, moves, origin, reason, line]

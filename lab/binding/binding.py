@@ -27,7 +27,7 @@ from lab.devices.threads import first_done
 from lab.jobs.job import Job
 from lab.jobs.work import Step, at_step
 from lab.memory.store import BufferView
-from lab.records.census import Resources
+from lab.records.counts import Resources
 from lab.records.errors import LabError
 from lab.records.trace import LARGE_GRID
 from lab.records.units import format_bytes

@@ -14,21 +14,23 @@ from lab.compiler.reading import ParsedKernel
 from lab.compiler.semantics import operations_of
 from lab.memory.elements import as_bytes
 from lab.records.boxes import Box, Ranges
-from lab.records.census import Census, CountedAccess
+from lab.records.counts import CountedAccess, OperationCounts
 
 _SURPRISES = LookupError, ValueError, TypeError, OverflowError  # IR in a form not met before
 _SAYS_DOUBLE = re.compile(r"double|printf")
 
 
-def census_of(binding: Binding) -> Census:
+def count_operations(binding: Binding) -> OperationCounts:
     geometry, read, written = binding.geometry, {}, {}
     for usage in binding.usages:
         own = usage.footprint or usage
         read[usage.argument.name] = _bytes_in(own.reads, geometry.groups)
         written[usage.argument.name] = _bytes_in(own.writes, geometry.groups)
-    census = Census(binding.name, None, read, written, geometry.global_size, geometry.local_size)
+    counts = OperationCounts(
+        binding.name, None, read, written, geometry.global_size, geometry.local_size
+    )
     if not binding.reading:
-        return census._replace(doubt=f"the kernel cannot be read, as {binding.unreadable}")
+        return counts._replace(doubt=f"the kernel cannot be read, as {binding.unreadable}")
     scalars = {i: value for i, value in binding.values.items() if isinstance(value, bytes)}
     arrays = {
         position: as_bytes(np.ascontiguousarray(argument.array))
@@ -36,18 +38,20 @@ def census_of(binding: Binding) -> Census:
         for position in argument.positions
     }
     try:
-        sample = Sample(binding.reading, Invocation(*census[4:6], scalars), arrays)
+        sample = Sample(binding.reading, Invocation(*counts[4:6], scalars), arrays)
     except _SURPRISES as error:
-        return census._replace(doubt=f"its IR has a form that the lab does not know ({error!r})")
-    census = census._replace(accesses=tuple(_accesses(binding, binding.reading, sample)))
+        return counts._replace(doubt=f"its IR has a form that the lab does not know ({error!r})")
+    counts = counts._replace(accesses=tuple(_accesses(binding, binding.reading, sample)))
     if not sample.guesses:
-        census = _within_accesses(census, binding)
-    return _with_operations(census, binding.reading, sample)
+        counts = _within_accesses(counts, binding)
+    return _with_operations(counts, binding.reading, sample)
 
 
-def _with_operations(census: Census, reading: ParsedKernel, sample: Sample) -> Census:
+def _with_operations(
+    counts: OperationCounts, reading: ParsedKernel, sample: Sample
+) -> OperationCounts:
     flops = doubles = 0.0
-    widened, doubt, items = [], "", np.prod(census.global_size, dtype=float)
+    widened, doubt, items = [], "", np.prod(counts.global_size, dtype=float)
     is_sampled = False
     for instruction in reading.function.instructions:
         visits, (count, type_) = sample.visits.get(instruction.block, 0), operations_of(instruction)
@@ -65,7 +69,7 @@ def _with_operations(census: Census, reading: ParsedKernel, sample: Sample) -> C
     if doubt and sample.was_cut_short:
         doubt = "its loops have more iterations than the lab follows"
     lines = [line for line in widened if not _SAYS_DOUBLE.search(line.split(": ", 1)[-1])]
-    return census._replace(
+    return counts._replace(
         flops=None if doubt else flops,
         doubles=0 if doubt else doubles,
         widened=tuple(dict.fromkeys(lines)),
@@ -74,13 +78,13 @@ def _with_operations(census: Census, reading: ParsedKernel, sample: Sample) -> C
     )
 
 
-def _within_accesses(census: Census, binding: Binding) -> Census:
+def _within_accesses(counts: OperationCounts, binding: Binding) -> OperationCounts:
     """A gather may touch all of an array, but no more bytes than it asks for."""
 
     def capped(sizes: dict[str, int], other_kind: str) -> dict[str, int]:
         found = dict(sizes)
         for name in sizes.keys() - escaping:
-            own = [a for a in census.accesses if a.array == name and a.kind != other_kind]
+            own = [a for a in counts.accesses if a.array == name and a.kind != other_kind]
             asked = sum(each.size * each.times for each in own)
             found[name] = round(asked) if 0 < asked < 0.9 * sizes[name] else sizes[name]
         return found
@@ -94,8 +98,8 @@ def _within_accesses(census: Census, binding: Binding) -> Census:
     }
     unfollowed = bulk | binding.reading.escapes.keys()
     escaping = {each.name for each in binding.arguments if unfollowed & set(each.positions)}
-    return census._replace(
-        read=capped(census.read, "write"), written=capped(census.written, "read")
+    return counts._replace(
+        read=capped(counts.read, "write"), written=capped(counts.written, "read")
     )
 
 

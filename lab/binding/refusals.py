@@ -60,8 +60,8 @@ def notes_on(binding: Binding, is_split: bool) -> Iterator[str]:
         name, footprint = usage.argument.name, usage.footprint
         for overrun in usage.overruns[:1]:
             yield f"{binding.name} reads {_place(usage, overrun)}: {overrun.line}"
-        if usage.falsehood:
-            what, line = usage.falsehood
+        if usage.false_declaration:
+            what, line = usage.false_declaration
             yield f"{name!r} {what}, so its declaration was set aside{f': {line}' * bool(line)}"
         if is_split and footprint and usage.reads_across and not usage.merge:
             yield (

@@ -11,9 +11,9 @@ import numpy as np
 from lab.binding.arguments import ArrayArgument
 from lab.binding.geometry import Geometry
 from lab.compiler import budget
-from lab.compiler.atomics import Atomic
 from lab.compiler.evaluator import Invocation
 from lab.compiler.footprint import ArrayCut, Footprint, Overrun, Reason, footprint_of
+from lab.compiler.operations import Atomic
 from lab.compiler.patterns import Interval, Pattern, reach_of
 from lab.compiler.reading import ParsedKernel
 from lab.compiler.signature import Parameter
@@ -41,7 +41,7 @@ class Usage:
     is_sliced: bool
     is_declared: bool = False  # its patterns are
     merge: str | None = None
-    falsehood: Reason | None = None  # why its declaration is certainly false
+    false_declaration: Reason | None = None  # why its declaration is certainly false
     may_have_atomics: bool = False  # so two devices' equal values may still be two changes
     overruns: Sequence[Overrun] = ()
 
@@ -136,17 +136,19 @@ def _usage(
     groups, declared = geometry.groups, _declared(argument, footprint, atomics, geometry)
     if footprint is None:
         return declared
-    falsehood = _false_declaration(declared, footprint, groups) if argument.is_declared else None
-    holds = argument.is_declared and (trusts_declarations or not falsehood)
+    false_declaration = (
+        _false_declaration(declared, footprint, groups) if argument.is_declared else None
+    )
+    holds = argument.is_declared and (trusts_declarations or not false_declaration)
     if holds and argument.rows:
-        return replace(declared, falsehood=falsehood)
+        return replace(declared, false_declaration=false_declaration)
     found = replace(
         declared,
         reads=footprint.reads if argument.reads or not holds else [],
-        writes=footprint.writes if argument.writes or (falsehood and not holds) else [],
+        writes=footprint.writes if argument.writes or (false_declaration and not holds) else [],
         covered=declared.covered if holds and not argument.reads else footprint.covered,
         is_declared=False,
-        falsehood=falsehood,
+        false_declaration=false_declaration,
     )
     if found.writes and (argument.merge or footprint.writes_collide):
         merge = argument.merge or _merge_of(footprint, atomics)

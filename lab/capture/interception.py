@@ -15,7 +15,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from lab.capture.contents import Content, HostData
-from lab.capture.log import BLOCKED_SECONDS, Label, Log, failed
+from lab.capture.log import BLOCKED_SECONDS, CaptureLog, SpanLabel, failed
 from lab.capture.patching import Function, Wrappers
 from lab.capture.places import Places
 from lab.capture.programs import Built, Unit
@@ -56,7 +56,7 @@ def sizes_of(global_size: Any, local_size: Any, in_groups: bool) -> tuple[tuple[
 class Interception:
     """Each method that takes an `original` makes its stand-in."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: CaptureLog) -> None:
         self.log, self._here, self._lock = log, Places().here, threading.Lock()
         self._lanes: dict[int, QueueLane] = {}  # by address, which the lane keeps in use
         self._kept_programs: list[cl.Program] = []  # so that `program_of` can find them
@@ -88,7 +88,7 @@ class Interception:
         end, thread = perf_counter(), threading.current_thread()
         lane = "host" if thread is threading.main_thread() else thread.name
         if self.log.is_on:
-            label = Label(kind, name, lane, content=content, place=self._here())
+            label = SpanLabel(kind, name, lane, content=content, place=self._here())
             self.log.phase(label, start, end, size)
 
     def program_of(self, kernel: cl.Kernel) -> Built:
@@ -123,7 +123,7 @@ class Interception:
         def label_of(kernel: cl.Kernel, size: Any, local: Any, in_groups: bool, place: str) -> int:
             self.program_of(kernel)
             sizes = sizes_of(size, local, in_groups)
-            return log.labels[Label("kernel", kernel.function_name, "", *sizes, place=place)]
+            return log.labels[SpanLabel("kernel", kernel.function_name, "", *sizes, place=place)]
 
         latest: tuple[Any, ...] = (None,) * 7  # a loop mostly repeats its last launch
 
@@ -171,7 +171,7 @@ class Interception:
         return enqueue
 
     def _note(
-        self, queue: Any, event: Any, label: Label, size: int, before: float, after: float
+        self, queue: Any, event: Any, label: SpanLabel, size: int, before: float, after: float
     ) -> None:
         if after - before > BLOCKED_SECONDS:
             self.phase("wait", label.as_wait, before)
@@ -202,7 +202,9 @@ class Interception:
                 elif host is not None:
                     has_arrived = event.command_execution_status == 0
                     name = log.contents.downloaded(HostData.of(host, has_arrived))
-                self._note(queue, event, Label(kind, name, content=content), size, before, after)
+                self._note(
+                    queue, event, SpanLabel(kind, name, content=content), size, before, after
+                )
             return result
 
         return enqueue
@@ -211,7 +213,9 @@ class Interception:
         def release(mapped: Any, queue: Any = None, wait_for: Any = None) -> Any:
             before = perf_counter()
             event = original(mapped, queue, wait_for)
-            self._note(event.command_queue, event, Label("map", "unmap"), 0, before, perf_counter())
+            self._note(
+                event.command_queue, event, SpanLabel("map", "unmap"), 0, before, perf_counter()
+            )
             return event
 
         return release
@@ -239,7 +243,7 @@ class Interception:
                 host = args[place] if place < len(args) else keywords["hostbuf"]
                 array, content = log.contents.uploaded(HostData.of(host))
                 device = describe(memory.context.devices[0])
-                label = Label(
+                label = SpanLabel(
                     "upload", array, NEW_BUFFERS, None, None, content, device, self._here()
                 )
                 log.phase(label, start, end, memory.size)

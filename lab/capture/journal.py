@@ -15,7 +15,7 @@ import numpy as np
 
 from lab.compiler.source import Source
 from lab.records.boxes import Box, Ranges
-from lab.records.launches import Argument, Copy, Fill, Launch, Program, Step, Steps, View
+from lab.records.launches import Argument, Copy, Fill, Launch, ProgramText, Step, Steps, View
 from lab.records.units import Bytes, format_bytes
 
 SNAPSHOTS = "the lab's snapshots"  # the name of their spans
@@ -62,7 +62,7 @@ class Journal:
         self._lock, self._used = threading.RLock(), 0
         self._numbers, self._count = dict[tuple[object, int], int](), count()
         self._by_checksum = defaultdict[tuple[int, int], list[int]](list)
-        self._programs: dict[Program, int] = {}
+        self._programs: dict[ProgramText, int] = {}
         self._changed = defaultdict[int, Ranges](Ranges)  # by the host, since their last use
         self._known = defaultdict[int, Ranges](Ranges)  # what replaying the steps would reproduce
 
@@ -119,7 +119,7 @@ class Journal:
             )
             if refusals or isinstance(source, str):
                 return self._add(launch._replace(refusal=refusals[0]))
-            program = Program(source.text, source.options, source.files)
+            program = ProgramText(source.text, source.options, source.files)
             if self._programs.setdefault(program, len(self._programs)) == len(self.steps.programs):
                 self.steps.programs.append(program)
             return self._add(launch._replace(program=self._programs[program], args=kept, lack=lack))

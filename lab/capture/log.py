@@ -18,7 +18,7 @@ from lab.records.trace import Sizes
 BLOCKED_SECONDS = 50e-6  # an enqueue that took longer also waited
 
 
-class Lane:
+class QueueLog:
     """One queue's commands. The lanes of one device and one process share a clock."""
 
     def __init__(self, name: str, device: Device, process: int = 0) -> None:
@@ -29,7 +29,7 @@ class Lane:
         """Complete its rows."""
 
 
-class Label(NamedTuple):
+class SpanLabel(NamedTuple):
     """What many spans have in common."""
 
     kind: str
@@ -47,18 +47,18 @@ class Label(NamedTuple):
         return " ".join(dict.fromkeys(self[:2]))
 
 
-class Labels(dict[Label, int]):
+class SpanLabels(dict[SpanLabel, int]):
     """Numbers each label at its first use."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
-    def __missing__(self, label: Label) -> int:
+    def __missing__(self, label: SpanLabel) -> int:
         with self._lock:
             return self.setdefault(label, len(self))
 
 
-class Log:
+class CaptureLog:
     """All that one capture has seen. Its times are those of `perf_counter`.
 
     It has a journal only if the capture is to give jobs.
@@ -67,25 +67,25 @@ class Log:
     def __init__(self, title: str, snapshot_limit: int | None) -> None:
         self.title, self.is_on = title, False
         self.origin = self.ended = perf_counter()
-        self.lanes: list[Lane] = []
-        self.labels, self.contents, self.programs = Labels(), Contents(), Programs()
+        self.lanes: list[QueueLog] = []
+        self.labels, self.contents, self.programs = SpanLabels(), Contents(), Programs()
         self.journal = None if snapshot_limit is None else Journal(snapshot_limit)
         self.phases = array("d")  # label, start, end, bytes
         self.notes: list[str] = []
 
-    def phase(self, label: Label, start: float, end: float, size: int = 0) -> None:
+    def phase(self, label: SpanLabel, start: float, end: float, size: int = 0) -> None:
         self.phases.extend((self.labels[label], start, end, size))
 
-    def built(self, what: str, address: object, units: Sequence[Unit], names: str) -> Label:
+    def built(self, what: str, address: object, units: Sequence[Unit], names: str) -> SpanLabel:
         """Remember a program that a build, a compile or a link made. Returns that span's label."""
         self.programs.add(address, units, names)
         title = ", ".join(kernels_in(names)) or "a program"
         return _build_label(what, title)._replace(content=self.contents.built(what, units))
 
 
-def failed(what: str) -> Label:
+def failed(what: str) -> SpanLabel:
     return _build_label(what, "a program that failed")
 
 
-def _build_label(what: str, title: str) -> Label:
-    return Label("build", title if what == "build" else f"{what} {title}")
+def _build_label(what: str, title: str) -> SpanLabel:
+    return SpanLabel("build", title if what == "build" else f"{what} {title}")

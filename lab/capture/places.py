@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-from lab.records.paths import PACKAGE
+from lab.records.files import PACKAGE
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lab.compiler.source import Source
 from lab.records.errors import LabError
-from lab.records.paths import internal_source
+from lab.records.files import internal_source
 from lab.records.trace import Sources
 
 _NO_SOURCE = (

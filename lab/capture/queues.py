@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from lab.capture.log import Lane
+from lab.capture.log import QueueLog
 from lab.devices.discovery import describe
 from lab.devices.timestamps import read_many, read_timestamps
 
@@ -20,7 +20,7 @@ _AT_ONCE, _FIELDS = 1024, 5
 _PATIENCE_SECONDS = 5.0  # for a command that has not even started, as behind a user event
 
 
-class QueueLane(Lane):
+class QueueLane(QueueLog):
     def __init__(self, queue: cl.CommandQueue, number: int) -> None:
         super().__init__(f"queue {number + 1}", describe(queue.device))
         # A reference of our own: pyopencl retires the user's at the end of a `with`.

@@ -21,8 +21,8 @@ from lab.jobs.work import Chain
 from lab.memory.buffer import Resident
 from lab.memory.elements import PAGE, clusters, fields_of, page_aligned
 from lab.records.errors import BuildError, LabError, RunError
+from lab.records.files import internal_source
 from lab.records.launches import Argument, Copy, Fill, Launch, Step, Steps, View, views_of
-from lab.records.paths import internal_source
 from lab.records.units import Bytes
 
 _LONG_CHAIN = 64  # steps; a loop of more is quicker to prepare and to balance as repetitions

@@ -7,7 +7,7 @@ from time import perf_counter
 import pyopencl as cl
 
 from lab.capture.interception import Interception, with_profiling
-from lab.capture.log import Log
+from lab.capture.log import CaptureLog
 from lab.capture.patching import Patches
 from lab.capture.snapshots import Snapshots
 from lab.devices import loader, quirks
@@ -18,7 +18,7 @@ _latest: list[Interception] = []
 
 
 @contextmanager
-def recording(log: Log) -> Iterator[None]:
+def recording(log: CaptureLog) -> Iterator[None]:
     _refuse_if_running("Mark parts of it with `with lab.span(name):`.")
     _for_capture.undo()  # what two Ctrl-Cs in a row may have left
     _latest[:] = [interception := Interception(log)]

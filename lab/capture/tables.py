@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from lab.analysis.clocks import on_host_clock
+from lab.analysis.kernels import compile_pauses, first_of_their_shape
 from lab.analysis.loops import back_to_back, repeated_allocations
-from lab.analysis.pauses import compile_pauses, first_of_their_shape
 from lab.capture.allocation import new_buffer_limit
-from lab.capture.log import Label, Lane, Log
+from lab.capture.log import CaptureLog, QueueLog, SpanLabel
 from lab.compiler.elementwise import is_elementwise
 from lab.devices.discovery import Devices
 from lab.devices.tables import machine
@@ -24,7 +24,7 @@ _MOST_KERNELS_READ = 24  # each takes a few hundredths of a second
 _MOST_SPANS_RANKED = 100_000
 
 
-def trace_of(log: Log) -> Trace:
+def trace_of(log: CaptureLog) -> Trace:
     for lane in log.lanes:
         lane.finish()
     labels = list(log.labels)
@@ -58,7 +58,7 @@ def trace_of(log: Log) -> Trace:
     return replace(trace, elementwise=_elementwise(log, spans), sources=log.programs.sources)
 
 
-def _elementwise(log: Log, spans: pd.DataFrame) -> tuple[str, ...]:
+def _elementwise(log: CaptureLog, spans: pd.DataFrame) -> tuple[str, ...]:
     """The elementwise kernels, among the costliest of those that ran next to another."""
     spans = spans.head(_MOST_SPANS_RANKED)
     kernels = spans[["name", "start", "end"]][back_to_back(spans)]
@@ -73,7 +73,7 @@ def _elementwise(log: Log, spans: pd.DataFrame) -> tuple[str, ...]:
     )
 
 
-def _host_timed(log: Log, labels: Sequence[Label], devices: Devices) -> pd.DataFrame:
+def _host_timed(log: CaptureLog, labels: Sequence[SpanLabel], devices: Devices) -> pd.DataFrame:
     numbers, start, end, size = np.array(log.phases).reshape(-1, 4).T
     times = np.stack([start, start, start, end], axis=1) - log.origin
     numbers = numbers.astype(np.intp)
@@ -83,7 +83,7 @@ def _host_timed(log: Log, labels: Sequence[Label], devices: Devices) -> pd.DataF
 
 
 def _commands(
-    log: Log, labels: Sequence[Label], index: int, lanes: list[Lane]
+    log: CaptureLog, labels: Sequence[SpanLabel], index: int, lanes: list[QueueLog]
 ) -> tuple[pd.DataFrame, float | None]:
     rows = np.concatenate([np.frombuffer(lane.rows, np.uint64) for lane in lanes])
     brackets = np.concatenate([np.frombuffer(lane.brackets) for lane in lanes])
@@ -103,9 +103,15 @@ def _commands(
 
 
 def _table(
-    labels: Sequence[Label], numbers: Any, device: Any, lane: Any, times: Any, size: Any, valid: Any
+    labels: Sequence[SpanLabel],
+    numbers: Any,
+    device: Any,
+    lane: Any,
+    times: Any,
+    size: Any,
+    valid: Any,
 ) -> pd.DataFrame:
-    def column(read: Callable[[Label], object], kind: Any) -> Any:
+    def column(read: Callable[[SpanLabel], object], kind: Any) -> Any:
         own = pd.Series(list(map(read, labels)), dtype=kind)
         return pd.Series(own.array.take(numbers), dtype=kind, copy=False)
 
@@ -123,5 +129,5 @@ def _table(
     return pd.DataFrame(columns, copy=False)
 
 
-def _content_number(label: Label) -> int:
+def _content_number(label: SpanLabel) -> int:
     return label.content.number if label.content and label.content.is_unchanged else 0

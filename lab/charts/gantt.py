@@ -1,4 +1,4 @@
-"""The Gantt chart: the host, then each device's uploads, kernels, downloads and idle time."""
+"""Charts of timelines: the Gantt chart, the breakdown as stacked bars, and two runs compared."""
 
 from typing import Any
 
@@ -7,20 +7,25 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from lab.analysis.breakdown import breakdown
+from lab.analysis.headlines import provenance, run_headline
 from lab.analysis.kernels import as_text
 from lab.analysis.periods import Periods
 from lab.charts.canvas import (
     COLOURS,
     CRITICAL,
     FAINT,
+    FONT_POINTS,
     INK,
     add_legend,
     dress,
     label_if_it_fits,
     new_axes,
     shifted,
+    stacked_axes,
     width_points,
 )
 from lab.charts.lanes import MOST_BARS, Bars, layout
@@ -155,3 +160,44 @@ def _draw_density(ax: Axes, row: int, bars: Bars, seconds: float) -> None:
     pixels[0, :, 3] = bars.busy_fractions(np.linspace(0, seconds, _BINS + 1))
     extent = (0, ax.get_xlim()[1], row + _HALF_BAR, row - _HALF_BAR)
     ax.imshow(pixels, extent=extent, aspect="auto", interpolation="nearest")
+
+
+def draw_breakdown(trace: Trace, ax: Axes | None) -> Axes:
+    table = breakdown(trace)
+    table = table.loc[:, (table > 0).any()]
+    ax = ax or new_axes(0.5 * len(table), managed=True)
+    labels = [device.label for device in trace.devices]
+    scale = dress(ax, run_headline(trace), provenance(trace), trace.wall, labels)
+    lefts = (table.cumsum(axis="columns") - table) * scale
+    for cause in table:
+        ax.barh(table.index, table[cause] * scale, 0.7, lefts[cause], color=COLOURS[cause])
+        for row, (left, seconds) in enumerate(zip(lefts[cause], table[cause], strict=True)):
+            texts = [f"{cause} {format_seconds(seconds)}", cause]
+            label_if_it_fits(ax, texts, left, left + seconds * scale, row, cause)
+    add_legend(ax, table.columns)
+    return ax
+
+
+def draw_diff(before: Trace, after: Trace, change: pd.Series, title: str, managed: bool) -> Figure:
+    longest = max(before.wall, after.wall)
+    change = change[change.abs() >= min(longest / 200, change.abs().max())]
+    heights = [gantt_inches(before), gantt_inches(after), 0.27 * len(change)]
+    top, middle, bottom = stacked_axes(heights, managed)
+    draw_gantt(before, top, seconds=longest, prefix="Before: ")
+    draw_gantt(after, middle, seconds=longest, prefix="After: ")
+
+    scale = dress(
+        bottom, title, "change by cause, averaged over devices", longest, list(change.index)
+    )
+    colours = [COLOURS[cause] for cause in change.index]
+    bars = bottom.barh(range(len(change)), change * scale, 0.7, color=colours)
+    labels = [f"{'−' if each < 0 else '+'}{format_seconds(abs(each))}" for each in change]
+    bottom.bar_label(bars, labels, padding=3, fontsize=FONT_POINTS)
+    margin = longest / 7
+    bottom.set_xlim(
+        (min(change.min(), 0) - margin) * scale, (max(change.max(), 0) + margin) * scale
+    )
+    bottom.axvline(0, color=FAINT, linewidth=0.6)
+    figure = top.get_figure(root=True)
+    assert figure
+    return figure

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lab.analysis.breakdown import CAUSES, intervals
-from lab.analysis.doubts import doubts
+from lab.analysis.breakdown import CAUSES, doubts, intervals
 from lab.analysis.headlines import provenance, run_headline
 from lab.analysis.kernels import hot_kernels
 from lab.analysis.model.graph import Graph

@@ -20,13 +20,11 @@ from lab.cli import health
 from lab.cli.programs import capture_program
 from lab.devices.discovery import NO_DEVICE
 from lab.engine.run import plan_for
-from lab.experiments.scratch import Scratch
-from lab.experiments.warmup import warm_run
+from lab.experiments.scratch import Scratch, warm_run
 from lab.jobs.work import Work
 from lab.records.capturefolder import is_capture, make_folder
 from lab.records.errors import trying_to
-from lab.records.files import replacing
-from lab.records.paths import NOTEBOOKS
+from lab.records.files import NOTEBOOKS, replacing
 from lab.records.plan import CHOICES
 from lab.results.capture import load_capture
 from lab.results.timeline import load_timeline

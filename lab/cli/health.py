@@ -14,12 +14,12 @@ import numpy as np
 from lab.compiler.kernel import Kernel
 from lab.devices import loader
 from lab.devices.discovery import Device, discover, undescribed
-from lab.devices.parts import address_of, at_address
+from lab.devices.selectors import address_of, at_address
 from lab.engine.run import plan_for, run_work
 from lab.experiments.children import calling, crash_of
 from lab.jobs.job import Job, Out
 from lab.records.errors import LabError
-from lab.records.paths import KERNELS
+from lab.records.files import KERNELS
 
 _PATIENCE_SECONDS = 120
 # Drivers that may be installed without being registered: their libraries' short and full names.

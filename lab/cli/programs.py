@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lab.records.errors import LabError, trying_to
-from lab.records.paths import PACKAGE
+from lab.records.files import PACKAGE
 from lab.results.capture import Capture, capture, capture_executable
 
 _INTERRUPTED = 130

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from lab.records.errors import LabError
-from lab.records.paths import internal_source
+from lab.records.files import internal_source
 
 VARIABLE = "SPLITLAB_CLANG"
 _FLAGS = (

@@ -3,8 +3,7 @@
 from functools import lru_cache
 
 from lab.compiler.clang import Unreadable, compile_source, inlined
-from lab.compiler.flow import Flow
-from lab.compiler.ir import NAMES, Function
+from lab.compiler.ir import NAMES, Flow, Function
 from lab.compiler.operations import Memory
 from lab.compiler.source import Source
 from lab.records.errors import LabError

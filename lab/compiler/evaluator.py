@@ -23,8 +23,7 @@ from lab.compiler.arithmetic import (
     truncated,
 )
 from lab.compiler.budget import affords
-from lab.compiler.flow import Flow
-from lab.compiler.ir import BINARY, Function, Instruction, Operand, bits_of, lanes_of
+from lab.compiler.ir import BINARY, Flow, Function, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.linear import Form, Region, Symbol
 from lab.compiler.operations import Memory
 from lab.compiler.semantics import constant

@@ -23,7 +23,7 @@ from lab.devices.guard import driver_calls
 from lab.devices.pool import Context
 from lab.devices.threads import in_background
 from lab.records.errors import BuildError
-from lab.records.paths import internal_source
+from lab.records.files import internal_source
 
 _MOST_PROGRAMS = 256  # that a context keeps
 # Clang's "file:3:5: error: ...", which PoCL writes as "error: file:3:5: ...".

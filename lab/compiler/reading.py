@@ -9,12 +9,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from lab.compiler import budget, preprocessor
-from lab.compiler.atomics import Atomic, find_atomics
 from lab.compiler.clang import Unreadable, compile_source, inlined
 from lab.compiler.evaluator import Invocation
-from lab.compiler.flow import Flow
-from lab.compiler.ir import Function, Instruction
-from lab.compiler.operations import UNTRACED, Memory, alignment_of
+from lab.compiler.ir import Flow, Function, Instruction
+from lab.compiler.operations import UNTRACED, Atomic, Memory, alignment_of, find_atomics
 from lab.compiler.signature import Struct, built_in_type
 from lab.compiler.source import Source
 from lab.compiler.touches import Solution

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lab.compiler.clang import syntax_trees
 from lab.compiler.preprocessor import code_of, on_any_driver, without_comments
 from lab.records.errors import LabError
-from lab.records.paths import internal_source
+from lab.records.files import internal_source
 
 Sizes = tuple[int, ...]
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from lab.compiler.budget import affords, half_of_the_rest
 from lab.compiler.evaluator import Evaluator, Invocation
-from lab.compiler.flow import Flow
-from lab.compiler.ir import Function, Operand, bits_of
+from lab.compiler.ir import Flow, Function, Operand, bits_of
 from lab.compiler.linear import Form, Region, Symbol, ratio
 from lab.compiler.operations import Memory, Operation
 from lab.compiler.patterns import Interval, Pattern

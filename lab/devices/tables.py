@@ -14,7 +14,7 @@ import pandas as pd
 import pyopencl as cl
 
 from lab.analysis.clocks import has_real_queued, on_host_clock
-from lab.analysis.pauses import compile_pauses
+from lab.analysis.kernels import compile_pauses
 from lab.devices.discovery import Device
 from lab.devices.events import CommandLabel, Recording, Timed
 from lab.devices.guard import driver_calls

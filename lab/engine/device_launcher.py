@@ -32,7 +32,7 @@ from lab.engine.task import Task
 from lab.jobs.work import Chain, step_value
 from lab.memory.store import Extent
 from lab.records.errors import BuildError, LabError
-from lab.records.paths import internal_source
+from lab.records.files import internal_source
 from lab.records.trace import Chunk
 
 _USUAL_CHILDREN = 100  # for one parent

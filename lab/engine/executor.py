@@ -21,8 +21,8 @@ import pyopencl as cl
 
 from lab.devices.events import EventLog, Recording
 from lab.devices.guard import NAP_SECONDS, check_interrupt, checkpoint
-from lab.devices.parts import leave_a_core
 from lab.devices.pool import Worker
+from lab.devices.selectors import leave_a_core
 from lab.devices.threads import helper
 from lab.engine.commands import Channel, Command, CommandList
 from lab.records.errors import LabError, RunError, RunTimeout, SplitError

@@ -5,8 +5,8 @@ from time import perf_counter
 
 from lab.devices.discovery import Devices
 from lab.devices.events import Phases, Recording
-from lab.devices.parts import are_parts_of_one, leaving_cores_for
 from lab.devices.pool import PROCESS_POOL, Worker, WorkerPool
+from lab.devices.selectors import are_parts_of_one, leaving_cores_for
 from lab.engine.lowering import Canaries
 from lab.records.boxes import Box, Ranges
 from lab.records.errors import LabError

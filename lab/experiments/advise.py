@@ -8,8 +8,7 @@ from typing import Any, Unpack
 
 from lab.engine.run import plan_for
 from lab.experiments.noise import LoadWatch, noisy
-from lab.experiments.scratch import Scratch
-from lab.experiments.warmup import warm_run
+from lab.experiments.scratch import Scratch, warm_run
 from lab.jobs.work import Work, afresh
 from lab.records.errors import LabError, message_of
 from lab.records.finding import Finding, Findings

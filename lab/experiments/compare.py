@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from lab.analysis.doubts import doubts
+from lab.analysis.breakdown import doubts
 from lab.analysis.findings.comparison import explain_comparison
 from lab.analysis.headlines import comparison_headline, provenance
 from lab.analysis.intervals import Speedup
@@ -17,8 +17,7 @@ from lab.devices.pool import PROCESS_POOL, WorkerPool
 from lab.engine.request import RunOptions
 from lab.engine.run import plan_for, run_work
 from lab.experiments.noise import LoadWatch, noisy
-from lab.experiments.scratch import Scratch
-from lab.experiments.warmup import warm_run
+from lab.experiments.scratch import Scratch, warm_run
 from lab.jobs.work import Work, afresh
 from lab.records.finding import Findings
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan

@@ -11,13 +11,12 @@ from lab.devices import selectors
 from lab.engine.run import plan_for
 from lab.experiments.noise import LoadWatch, noisy
 from lab.experiments.roofline import Roofline, roofline
-from lab.experiments.scratch import Scratch
+from lab.experiments.scratch import Scratch, warm_run
 from lab.experiments.sweeping.bench import Bench
 from lab.experiments.sweeping.checking import Rules
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Maker, Setting, destination, setting_of
 from lab.experiments.sweeping.rounds import Effort, measure
 from lab.experiments.sweeping.variants import edited, refuse_idle_macros
-from lab.experiments.warmup import warm_run
 from lab.jobs.job import Job
 from lab.jobs.work import Work, at_step, jobs_of
 from lab.records.finding import Finding

@@ -20,9 +20,9 @@ from lab.memory import transfer
 from lab.memory.elements import page_aligned
 from lab.memory.store import Extent, Store
 from lab.records.boxes import Box
-from lab.records.census import Census, Roofs
+from lab.records.counts import OperationCounts, Roofs
 from lab.records.errors import RunError
-from lab.records.paths import internal_source
+from lab.records.files import internal_source
 
 _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
 _STREAM_BYTES = 2**28  # past any cache
@@ -58,22 +58,22 @@ def measure(device: Device) -> list[Rate]:
 
 
 @driver_calls()
-def roofs(device: Device, census: Census) -> Roofs:
+def roofs(device: Device, counts: OperationCounts) -> Roofs:
     """The memory's roof is measured on as much data as the kernel has, which may fit a cache."""
     try:
         bench = _Bench(device, "probe", "roofs")
         known = _roofs.setdefault(device, {})
         if not known:
             known.update(flops=bench.flops(), memory=bench.bandwidth(), launch=bench.least_kernel())
-        if census.doubles and "doubles" not in known:
+        if counts.doubles and "doubles" not in known:
             known["doubles"] = bench.flops("multiply_add_doubles")
-        read, written = sum(census.read.values()), sum(census.written.values())
+        read, written = sum(counts.read.values()), sum(counts.written.values())
         streams = {"stream": (2, 2), "triad": (3, 3)}  # each one's arrays, and passes over them
-        if any(census.read[name] and census.written[name] for name in census.read):
+        if any(counts.read[name] and counts.written[name] for name in counts.read):
             streams["update"] = 2, 3  # a CPU need not fetch again a line that it writes
-        if min(read, written) < census.bytes / 5:
+        if min(read, written) < counts.bytes / 5:
             streams |= {"only_read": (2, 2)} if read > written else {"fill": (1, 1)}
-        rates = [bench.stream(name, census.bytes, *counts) for name, counts in streams.items()]
+        rates = [bench.stream(name, counts.bytes, *shape) for name, shape in streams.items()]
     except cl.Error as error:
         raise RunError(f"Probing {device.name} failed: {error}") from error
     memory = max(known["memory"], *rates)

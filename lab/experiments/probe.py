@@ -55,7 +55,7 @@ class Probe(Shown):
         return self._draw(managed=False)
 
     def _draw(self, managed: bool) -> Any:
-        from lab.charts.rates import draw_rates
+        from lab.charts.limits import draw_rates
 
         return draw_rates(self.transfers, managed)
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.findings.inside import explain_kernels
-from lab.binding.counting import census_of
+from lab.binding.counting import count_operations
 from lab.devices import selectors
 from lab.devices.discovery import Device
 from lab.devices.guard import Activity
@@ -20,7 +20,7 @@ from lab.experiments.sweeping.checking import Rules
 from lab.experiments.sweeping.grid import Setting
 from lab.jobs.job import Job
 from lab.jobs.work import at_step
-from lab.records.census import Placed
+from lab.records.counts import Placed
 from lab.records.errors import LabError
 from lab.records.finding import Findings
 from lab.records.trace import distinct_labels
@@ -47,17 +47,17 @@ class Roofline(Shown):
                 "device": each.device,
                 "seconds": each.seconds,
                 "flops": (
-                    flops := float("nan") if each.census.flops is None else each.census.flops
+                    flops := float("nan") if each.counts.flops is None else each.counts.flops
                 ),
-                "bytes": each.census.bytes,
+                "bytes": each.counts.bytes,
                 "bound": each.bound,
                 "fraction": float("nan") if each.bound == "unknown" else each.fraction,
                 "GFLOP/s": flops / each.seconds / 1e9,
-                "GB/s": each.census.bytes / each.seconds / 1e9,
+                "GB/s": each.counts.bytes / each.seconds / 1e9,
                 "roof GFLOP/s": each.roofs.flops / 1e9,
                 "roof GB/s": each.roofs.memory / 1e9,
-                "sampled": each.census.is_sampled,
-                "local_size": each.census.local_size,
+                "sampled": each.counts.is_sampled,
+                "local_size": each.counts.local_size,
                 **each.resources._asdict(),
             }
             for each in self._placed
@@ -87,7 +87,7 @@ class Roofline(Shown):
         return self._draw((), None, managed=False).figure
 
     def _draw(self, others: Sequence["Roofline | Sweep"], ax: Any, managed: bool) -> Any:
-        from lab.charts.roofline import draw_roofline
+        from lab.charts.limits import draw_roofline
 
         placed, points = list(self._placed), []
         for other in others:
@@ -147,10 +147,10 @@ def _by_name(given: Any) -> dict[str, Job]:
 def _placed(name: str, job: Job, label: str, device: Device, flops: float | None) -> Placed:
     job = Scratch(at_step(job, 0), as_arrays=True).work
     binding = prepare(job, plan_for(job, {"devices": device}))
-    census = census_of(binding)
+    counts = count_operations(binding)
     if flops is not None:
-        doubles = flops * census.doubles / census.flops if census.flops else 0
-        census = census._replace(flops=float(flops), doubles=doubles, is_sampled=False, doubt="")
+        doubles = flops * counts.doubles / counts.flops if counts.flops else 0
+        counts = counts._replace(flops=float(flops), doubles=doubles, is_sampled=False, doubt="")
     times, setting = list[float](), Setting({}, {"devices": device}, {})
     with closing(Bench(job, [setting], rules=Rules(objective="kernel"))) as bench:
         while len(times) < _FEWEST_RUNS or (
@@ -158,6 +158,6 @@ def _placed(name: str, job: Job, label: str, device: Device, flops: float | None
         ):
             times.append(bench.sample(0))
     with Activity():
-        roofs, seconds = limits.roofs(device, census), max(min(times), 1e-9)
+        roofs, seconds = limits.roofs(device, counts), max(min(times), 1e-9)
     units = device.compute_units
-    return Placed(name, label, device.kind, units, seconds, census, roofs, binding.resources())
+    return Placed(name, label, device.kind, units, seconds, counts, roofs, binding.resources())

@@ -1,4 +1,4 @@
-"""Work on copies of its arrays."""
+"""Work on copies of its arrays, and running it until it has paid what is paid only once."""
 
 from collections.abc import Callable, Container
 from functools import partial
@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.engine.request import RunOptions
+from lab.engine.run import run_work
 from lab.jobs.job import Out, data_of
 from lab.jobs.work import Work, afresh, data_in, jobs_of, written_in
 from lab.memory.buffer import Resident, follow
 from lab.memory.elements import Cluster, clusters
+from lab.records.plan import Plan
+from lab.results.run import Run
 
 _WIDEST_ALIGNMENT = 128
+_MOST_RUNS = 40
 
 
 class Scratch:
@@ -61,3 +66,13 @@ class Scratch:
             view.flags.writeable = array.flags.writeable
             if id(array) in changing and array.flags.writeable:
                 self._restorers.append((view, partial(np.copyto, twin, array)))
+
+
+def warm_run(job: Work, plan: Plan, restore: Callable[[], None]) -> Run:
+    """The first run that had nothing to build, pin or tune. `restore` resets the job's inputs."""
+    for _ in range(_MOST_RUNS):
+        restore()
+        recording, is_warm = run_work(job, plan, RunOptions(is_warm_up=True))
+        if is_warm:
+            break
+    return Run(recording, plan)

@@ -10,7 +10,7 @@ import numpy as np
 
 from lab.records.errors import LabError, trying_to
 from lab.records.jsonfile import read_text, refuse_if_newer
-from lab.records.launches import Argument, Copy, Fill, Launch, Program, Step, Steps, View
+from lab.records.launches import Argument, Copy, Fill, Launch, ProgramText, Step, Steps, View
 from lab.records.trace import Sizes, Trace
 from lab.records.tracefile import read_trace, write_trace
 from lab.records.units import whole_number
@@ -87,7 +87,7 @@ def _steps(document: dict[str, Any], snapshots: Path) -> Steps:
     for each in document["programs"]:
         files = tuple((_text(name), _text(text)) for name, text in each["files"])
         steps.programs.append(
-            Program(_text(each["text"]), tuple(map(_text, each["options"])), files)
+            ProgramText(_text(each["text"]), tuple(map(_text, each["options"])), files)
         )
     steps.steps = [_step(each, steps) for each in document["steps"]]
     return steps

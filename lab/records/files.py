@@ -1,13 +1,25 @@
-"""Writing a file so that a failure leaves the earlier one whole."""
+"""Files: those that ship with the package, and writing one so that a failure loses nothing."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lab.records.errors import trying_to
+
+PACKAGE = Path(__file__).parent.parent
+KERNELS = PACKAGE / "kernels"
+NOTEBOOKS = PACKAGE / "notebooks"
+RECORDINGS = NOTEBOOKS / "recordings"
+
+
+@cache
+def internal_source(name: str) -> str:
+    """One of the lab's own files of OpenCL C."""
+    return (KERNELS / "internal" / f"{name}.cl").read_text(encoding="utf-8")
 
 
 @contextmanager

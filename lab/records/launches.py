@@ -7,7 +7,7 @@ from lab.records.trace import Sizes
 from lab.records.units import Bytes
 
 
-class Program(NamedTuple):
+class ProgramText(NamedTuple):
     """A source with its headers and macros written into it. `files` are the names and texts."""
 
     text: str
@@ -64,7 +64,7 @@ class Steps:
     """gap: why the snapshots do not suffice to replay the steps in order, if they do not."""
 
     steps: list[Step] = field(default_factory=list)
-    programs: list[Program] = field(default_factory=list)
+    programs: list[ProgramText] = field(default_factory=list)
     snapshots: list[Bytes] = field(default_factory=list)
     gap: str = ""
 

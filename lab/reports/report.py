@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lab.analysis.regressions import MEASUREMENTS
+from lab.analysis.intervals import MEASUREMENTS
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.files import replacing
 from lab.records.points import Point, append_points, read_points

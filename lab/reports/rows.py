@@ -6,8 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
-from lab.analysis.intervals import Speedup
-from lab.analysis.regressions import seems_slower
+from lab.analysis.intervals import Speedup, seems_slower
 from lab.records.points import Point
 from lab.records.units import format_seconds
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from lab.capture.journal import SNAPSHOT_LIMIT
 from lab.capture.layer.running import run_under_layer
-from lab.capture.log import Log
+from lab.capture.log import CaptureLog
 from lab.capture.replay import Replay
 from lab.capture.session import mark, recording
 from lab.capture.tables import trace_of
@@ -29,14 +29,16 @@ from lab.results.timeline import Timeline
 class Capture:
     """What a program did. If it was captured with `jobs=True`, its launches can be run again."""
 
-    def __init__(self, record: Log | Trace, steps: Steps | None) -> None:
+    def __init__(self, record: CaptureLog | Trace, steps: Steps | None) -> None:
         self._record, self._kept_steps = record, steps
 
     @cached_property
     def timeline(self) -> Timeline:
         """The first use waits for any command that is still running."""
         self._refuse_if_running()
-        return Timeline(trace_of(self._record) if isinstance(self._record, Log) else self._record)
+        return Timeline(
+            trace_of(self._record) if isinstance(self._record, CaptureLog) else self._record
+        )
 
     @property
     def launches(self) -> pd.DataFrame:
@@ -87,7 +89,7 @@ class Capture:
         return Replay(self._steps)
 
     def _refuse_if_running(self) -> None:
-        if isinstance(self._record, Log) and self._record.is_on:
+        if isinstance(self._record, CaptureLog) and self._record.is_on:
             raise LabError("The capture is still running. Use it after the `with`.")
 
     def __repr__(self) -> str:
@@ -134,10 +136,10 @@ def span(name: str) -> Iterator[None]:
         mark(str(name), start)
 
 
-def _new_log(title: str, jobs: bool, snapshot_limit: int | str) -> Log:
+def _new_log(title: str, jobs: bool, snapshot_limit: int | str) -> CaptureLog:
     limit = parse_size(snapshot_limit)
-    return Log(title, limit if jobs else None)
+    return CaptureLog(title, limit if jobs else None)
 
 
-def _capture_of(log: Log) -> Capture:
+def _capture_of(log: CaptureLog) -> Capture:
     return Capture(log, log.journal.steps if log.journal else None)

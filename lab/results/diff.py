@@ -38,7 +38,7 @@ class Diff(Shown):
         return self._draw(managed=False)
 
     def _draw(self, managed: bool) -> Any:
-        from lab.charts.diff import draw_diff
+        from lab.charts.gantt import draw_diff
 
         return draw_diff(
             self.before.trace, self.after.trace, self.table.change, self.headline, managed

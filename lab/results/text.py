@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from lab.analysis.breakdown import CAUSES, breakdown, intervals
-from lab.analysis.doubts import doubts
+from lab.analysis.breakdown import CAUSES, breakdown, doubts, intervals
 from lab.analysis.headlines import provenance, run_headline
 from lab.analysis.kernels import as_text, hot_kernels
 from lab.records.trace import Trace

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lab.records.errors import LabError, listed
-from lab.records.paths import RECORDINGS
+from lab.records.files import RECORDINGS
 from lab.records.trace import Chunk, DeviceRecord, Trace
 from lab.results.display import Shown
 
@@ -115,7 +115,7 @@ class Timeline(Shown):
 
     def between(self, start: float | None = None, end: float | None = None) -> Timeline:
         """The part between two instants, in seconds. Spans that cross them are cut short."""
-        from lab.analysis.windows import between
+        from lab.analysis.periods import between
 
         return Timeline(between(self.trace, start, end))
 
@@ -124,7 +124,7 @@ class Timeline(Shown):
 
         If several spans have that name, they are put end to end.
         """
-        from lab.analysis.windows import within
+        from lab.analysis.periods import within
 
         return Timeline(within(self.trace, name))
 
@@ -154,7 +154,7 @@ class Timeline(Shown):
 
     def plot_breakdown(self, ax: Any = None) -> Any:
         """Draw the breakdown as stacked bars, on `ax` or a new pyplot figure. Returns the axes."""
-        from lab.charts.stacked import draw_breakdown
+        from lab.charts.gantt import draw_breakdown
 
         return draw_breakdown(self.trace, ax)
 

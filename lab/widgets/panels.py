@@ -12,8 +12,7 @@ import pandas as pd
 
 from lab.analysis.breakdown import breakdown
 from lab.analysis.headlines import meaning
-from lab.analysis.inspection import Definition, definitions_of
-from lab.analysis.kernels import kernels_in_words
+from lab.analysis.kernels import Definition, definitions_of, kernels_in_words
 from lab.charts.canvas import drawn_for
 from lab.records.errors import message_of
 from lab.records.finding import Findings

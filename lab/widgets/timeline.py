@@ -13,8 +13,8 @@ import anywidget
 import traitlets
 
 from lab.analysis.findings.explain import explain
-from lab.analysis.inspection import awaited_by
-from lab.analysis.windows import between
+from lab.analysis.kernels import awaited_by
+from lab.analysis.periods import between
 from lab.charts import frames
 from lab.charts.canvas import COLOURS, CRITICAL, ON_DARK
 from lab.charts.lanes import Bars

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from lab.analysis.doubts import doubts
+from lab.analysis.breakdown import doubts
 from lab.analysis.findings.evidence import LEAST_FRACTION
 from lab.analysis.findings.explain import explain
 from lab.analysis.findings.plans import only

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lab.analysis.doubts import doubts
-from lab.analysis.findings import host, kernels, teamwork, transfers
+from lab.analysis.breakdown import doubts
+from lab.analysis.findings import kernels, teamwork, transfers
 from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence, Proposal, where
 from lab.analysis.findings.fixes import plan_findings
 from lab.analysis.findings.marks import marks_of_proposal
@@ -74,9 +74,9 @@ def _proposals(
     if not has_plan:
         yield from transfers.no_overlap(evidence)
         yield from teamwork.imbalance(evidence)
-        yield from host.starved(evidence, startup.periods)
+        yield from teamwork.starved(evidence, startup.periods)
     if not has_plan or evidence.trace.work.kind == "chain":
-        yield from host.launch(evidence)
+        yield from teamwork.launch(evidence)
     yield from transfers.transfer(evidence)
 
 

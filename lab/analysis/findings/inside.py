@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from math import ceil, prod
 
-from lab.records.census import NEAR_THE_ROOF, CountedAccess, Placed
+from lab.records.counts import NEAR_THE_ROOF, CountedAccess, Placed
 from lab.records.finding import Finding, Findings
 from lab.records.units import format_bytes, format_seconds
 
@@ -22,7 +22,7 @@ _NEXT = {
 def explain_kernels(placed: Iterable[Placed], names_jobs: bool) -> Findings:
     findings, said = list[Finding](), []
     for each in placed:
-        who = f"{each.job if names_jobs else each.census.kernel} on {each.device}"
+        who = f"{each.job if names_jobs else each.counts.kernel} on {each.device}"
         own = list(_findings(each))
         findings += [Finding(cause, s, f"{who}: {text}", basis="at most") for cause, s, text in own]
         said.append(_verdict(each, who, bool(own)))
@@ -32,7 +32,7 @@ def explain_kernels(placed: Iterable[Placed], names_jobs: bool) -> Findings:
 def _verdict(placed: Placed, who: str, has_findings: bool) -> str:
     took = f"{who} takes {format_seconds(placed.seconds)}"
     if placed.bound == "unknown":
-        return f"{took}. Its operations are unknown, since {placed.census.doubt}. Give flops=."
+        return f"{took}. Its operations are unknown, since {placed.counts.doubt}. Give flops=."
     verdict = f"{took}, and reaches {placed.fraction:.0%} of what {_ROOFS[placed.bound]} allows."
     if has_findings:
         return verdict
@@ -45,19 +45,19 @@ def _verdict(placed: Placed, who: str, has_findings: bool) -> str:
 
 def _findings(placed: Placed) -> Iterator[tuple[str, float, str]]:
     """Each saving is at most the time above the roof."""
-    census, seconds = placed.census, placed.seconds
-    if census.widened and census.doubles:
-        floor = max(placed._replace(census=census._replace(doubles=0)).limits.values())
+    counts, seconds = placed.counts, placed.seconds
+    if counts.widened and counts.doubles:
+        floor = max(placed._replace(counts=counts._replace(doubles=0)).limits.values())
         text = (
-            f"{census.doubles / (census.flops or 1):.0%} of its operations are on doubles, from a "
-            f"float at {census.widened[0]}\n  A literal such as 0.5 is a double. Write 0.5f."
+            f"{counts.doubles / (counts.flops or 1):.0%} of its operations are on doubles, from a "
+            f"float at {counts.widened[0]}\n  A literal such as 0.5 is a double. Write 0.5f."
         )
         yield from [("double", seconds - floor, text)] * (floor < (1 - _LARGE_PART) * seconds)
     if placed.fraction >= NEAR_THE_ROOF or placed.bound == "launch":
         return
     above = seconds * (1 - placed.fraction)
-    total = sum(each.times for each in census.accesses)
-    common = [each for each in census.accesses if each.times >= _LARGE_PART * total]
+    total = sum(each.times for each in counts.accesses)
+    common = [each for each in counts.accesses if each.times >= _LARGE_PART * total]
     common.sort(key=lambda each: -each.times)
     for cause, texts in {
         "strided": _strided(placed, common),
@@ -95,9 +95,9 @@ def _atomics(accesses: list[CountedAccess]) -> Iterator[str]:
 
 
 def _rereads(placed: Placed) -> Iterator[str]:
-    census = placed.census
+    counts = placed.counts
     # A compiler keeps in a register what a loop reads from one place.
-    reads = [each for each in census.accesses if each.kind == "read" and each.step != 0]
+    reads = [each for each in counts.accesses if each.kind == "read" and each.step != 0]
 
     def traffic(each: CountedAccess) -> float:
         """A GPU serves neighbours that read one address with one access."""
@@ -105,7 +105,7 @@ def _rereads(placed: Placed) -> Iterator[str]:
 
     for each in sorted(reads, key=traffic, reverse=True):
         moved = sum(traffic(own) for own in reads if own.array == each.array)
-        times = moved / (census.read.get(each.array) or moved)
+        times = moved / (counts.read.get(each.array) or moved)
         if times >= _MANY_TIMES and moved / placed.roofs.memory > _LARGE_PART * placed.seconds:
             yield (
                 f"each byte of {each.array} is read {times:,.0f} times, as at {each.line}\n"
@@ -114,9 +114,9 @@ def _rereads(placed: Placed) -> Iterator[str]:
 
 
 def _group_size(placed: Placed) -> Iterator[str]:
-    local, multiple = placed.census.local_size, placed.resources.group_multiple
+    local, multiple = placed.counts.local_size, placed.resources.group_multiple
     items, units = prod(local), placed.compute_units
-    groups = prod(ceil(n / size) for n, size in zip(placed.census.global_size, local, strict=True))
+    groups = prod(ceil(n / size) for n, size in zip(placed.counts.global_size, local, strict=True))
     if groups <= _WASTEFUL * units:
         text = f"its {groups} work-group(s) leave {units - groups} of {units} compute units idle."
         yield f"{text} Use smaller groups, or more work-items."

@@ -11,7 +11,7 @@ import pandas as pd
 
 from lab.capture.contents import HostData
 from lab.capture.journal import IMAGE, SAMPLER, SVM, UNSET, BufferRange, Journal, Taken
-from lab.capture.log import BLOCKED_SECONDS, Label, Lane, Log, failed
+from lab.capture.log import BLOCKED_SECONDS, CaptureLog, QueueLog, SpanLabel, failed
 from lab.capture.programs import Built, Unit
 from lab.devices.discovery import Device, driver_of, kind_of
 from lab.devices.timestamps import NANOSECOND
@@ -30,7 +30,7 @@ _FAILED = "The layer could not write all of its log, so the end is missing. The 
 _UNFINISHED = "{} command(s) were not seen to end before the program did, so they have no times."
 
 
-def read_logs(log: Log, folder: Path) -> int:
+def read_logs(log: CaptureLog, folder: Path) -> int:
     """Returns how many processes took the layer."""
     devices: dict[object, Device] = {}
     processes = [_Process(log, each, devices) for each in folder.iterdir()]
@@ -47,7 +47,7 @@ def read_logs(log: Log, folder: Path) -> int:
 class _Process:
     """The log of one process. Its addresses mean nothing in another, so each gets its number."""
 
-    def __init__(self, log: Log, folder: Path, devices: dict[object, Device]) -> None:
+    def __init__(self, log: CaptureLog, folder: Path, devices: dict[object, Device]) -> None:
         self._log, self._folder, self._all_devices = log, folder, devices
         self._main_thread, self._number = int(folder.name.partition("-")[0]), 0
         raw = self._file("records")
@@ -59,7 +59,7 @@ class _Process:
         )
         self._data = self._file("data")
         self._devices: dict[int, Device] = {}  # by handle
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, QueueLog] = {}
         self._snapshots: dict[int, int] = {}  # their numbers, by offset
 
     def read(self, number: int) -> None:
@@ -73,7 +73,7 @@ class _Process:
                 self._devices[note["handle"]] = self._device(note)
             elif note["what"] == "queue":
                 name, device = self._named(f"queue {note['number']}"), self._devices[note["device"]]
-                self._lanes[note["number"]] = Lane(name, device, number)
+                self._lanes[note["number"]] = QueueLog(name, device, number)
             elif self._log.journal:
                 self._step(self._log.journal, note)
         self._spans()
@@ -162,7 +162,9 @@ class _Process:
         log.phases.frombytes(phases.astype(float).tobytes())
         is_slow = (times[:, 1] - times[:, 0] > BLOCKED_SECONDS) & (records["kind"] != b"kernel")
         for row in np.flatnonzero(is_slow & ~on_host):
-            wait = Label("wait", labels[numbers[row]].as_wait, self._thread(records["thread"][row]))
+            wait = SpanLabel(
+                "wait", labels[numbers[row]].as_wait, self._thread(records["thread"][row])
+            )
             log.phase(wait, *times[row])
         rows = np.column_stack([records["stamps"], numbers.astype(np.uint64), records["bytes"]])
         for queue, own in pd.Series(records["queue"]).groupby(records["queue"]).indices.items():
@@ -187,25 +189,25 @@ class _Process:
         firsts = groups.drop_duplicates().index
         return np.array([self._log.labels[self._label(records[row])] for row in firsts])[groups]
 
-    def _label(self, record: Any) -> Label:
+    def _label(self, record: Any) -> SpanLabel:
         kind, name = record["kind"].decode(), self._text(int(record["name"]))
         details, contents = record["details"].tolist(), self._log.contents
         if kind == "kernel":
             dimensions = max((d + 1 for d in range(3) if details[d]), default=1)
             sizes, local = tuple(details[:dimensions]), tuple(details[3 : 3 + dimensions])
-            return Label(kind, name, "", sizes, local if all(local) else None)
+            return SpanLabel(kind, name, "", sizes, local if all(local) else None)
         address, sample, has_sum, total, device, _ = details
         if not address:
-            return Label(kind, name, "" if record["queue"] else self._thread(record["thread"]))
+            return SpanLabel(kind, name, "" if record["queue"] else self._thread(record["thread"]))
         own, size = self._number, int(record["bytes"])
         host = HostData(
             (own, address), size, sample and (own, sample), lambda: total if has_sum else None
         )
         if kind == "download":
-            return Label(kind, contents.downloaded(host))
+            return SpanLabel(kind, contents.downloaded(host))
         name, content = contents.uploaded(host)
         lane = NEW_BUFFERS if device else ""
-        return Label(kind, name, lane, content=content, device=self._devices.get(device))
+        return SpanLabel(kind, name, lane, content=content, device=self._devices.get(device))
 
 
 def _without_withdrawn(notes: list[dict[str, Any]]) -> list[dict[str, Any]]:

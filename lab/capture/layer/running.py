@@ -11,7 +11,7 @@ from time import perf_counter
 
 from lab.capture.layer.building import built_layer
 from lab.capture.layer.reading import read_logs
-from lab.capture.log import Log
+from lab.capture.log import CaptureLog
 from lab.devices import loader, quirks
 from lab.records.errors import LabError, trying_to
 
@@ -22,7 +22,7 @@ _IGNORED = (
 )
 
 
-def run_under_layer(command: Sequence[str], log: Log) -> int:
+def run_under_layer(command: Sequence[str], log: CaptureLog) -> int:
     """Fill in the log, and return the exit status as a shell would give it."""
     if sys.platform != "linux":
         raise LabError("An executable can be captured only on Linux. Here, give a Python script.")

@@ -13,13 +13,13 @@ from lab.devices.guard import driver_calls
 from lab.devices.threads import as_they_end
 from lab.devices.timestamps import NANOSECOND
 from lab.engine.run import plan_for, prepare, run_work
+from lab.experiments.scratch import warm_run
 from lab.experiments.sweeping.checking import Rules, inputs_and_answer
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.sweeping.subjects import Subject, Subjects, name_of_job
+from lab.experiments.sweeping.subjects import JobsUnderTest, JobUnderTest, name_of_job
 from lab.experiments.sweeping.variants import edited, macros_in
 from lab.experiments.verifying.verify import verify_under
-from lab.experiments.warmup import warm_run
 from lab.jobs.work import Work, at_step, jobs_of
 from lab.records.errors import RunError
 from lab.records.plan import Plan
@@ -36,7 +36,7 @@ class Bench:
     def __init__(self, job: Maker, settings: Sequence[Setting], rules: Rules = _USUAL) -> None:
         self._settings, self._rules = settings, rules
         self.begins: Callable[[str], object] = lambda stage: None
-        self._subjects = Subjects(job, rules)
+        self._subjects = JobsUnderTest(job, rules)
         self._runs: dict[int, list[tuple[float, Run]]] = {}
         self._builders, self._builds = ThreadPoolExecutor(_BUILDERS), dict[int, Future[None]]()
 
@@ -131,7 +131,7 @@ class Bench:
             recording.resolve()  # an event may keep its buffers alive
         return recording
 
-    def _subject(self, index: int) -> tuple[Subject, Plan]:
+    def _subject(self, index: int) -> tuple[JobUnderTest, Plan]:
         self.begins("make")
         subject = self._subjects.of(setting := self._settings[index])
         return subject, plan_under(subject.work, setting, self._rules.objective)

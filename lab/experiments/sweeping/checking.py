@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.analysis.answers import answer_of
+from lab.analysis.standings import answer_of
 from lab.binding.arguments import LocalMemory
 from lab.binding.refusals import refuse_overruns
 from lab.devices import selectors
@@ -48,7 +48,7 @@ class Rules(NamedTuple):
         return tuple(each for each in edits if each[0] in self.changes_answer)
 
 
-class Standard:
+class ExpectedAnswer:
     """What every variant of one job must compute."""
 
     def __init__(self, work: Work, plan: Plan, rules: Rules) -> None:

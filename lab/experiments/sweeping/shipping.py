@@ -6,7 +6,7 @@ from typing import Any
 import cloudpickle
 
 from lab.binding.arguments import LocalMemory
-from lab.devices import parts
+from lab.devices import selectors
 from lab.memory.buffer import Resident, follow
 from lab.records.errors import LabError
 from lab.results.buffer import Buffer
@@ -20,8 +20,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if value.whole is None:
                 return Buffer, (value.snapshot(),)
             return follow, (value.path, value.whole)
-        if address := parts.address_of(value):
-            return parts.at_address, address
+        if address := selectors.address_of(value):
+            return selectors.at_address, address
         return super().reducer_override(value)
 
 

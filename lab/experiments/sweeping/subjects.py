@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from lab.binding.arguments import view_of
-from lab.binding.counting import census_of
+from lab.binding.counting import count_operations
 from lab.engine.run import prepare
 from lab.experiments.scratch import Scratch
 from lab.experiments.sweeping.checking import (
+    ExpectedAnswer,
     Rules,
-    Standard,
     problem_of,
     without_references,
 )
@@ -26,7 +26,7 @@ MOST_BYTES = 128 * 2**20  # of jobs' arrays, each of which is held twice or more
 _LEAST_BYTES = 2**19  # for what a job holds besides its arrays
 
 
-class Subject:
+class JobUnderTest:
     """One job as it was made, and its variants, which share one copy of its arrays."""
 
     def __init__(self, work: Work, meant: Edits, rules: Rules) -> None:
@@ -37,7 +37,7 @@ class Subject:
         self.bytes = max(sum(arrays.values()), _LEAST_BYTES)
         self.last_timed: int | None = None
         self._rules = rules
-        self._standard: Standard | None = None
+        self._standard: ExpectedAnswer | None = None
         self._counts: dict[str, Any] | None = None
         self._variants: dict[str, Work] = {}
         self._written: set[int] = set()  # the ids of arrays
@@ -57,16 +57,16 @@ class Subject:
             del self._variants[oldest]
         return work
 
-    def standard(self, plan: Plan) -> Standard:
-        self._standard = self._standard or Standard(self.work, plan, self._rules)
+    def standard(self, plan: Plan) -> ExpectedAnswer:
+        self._standard = self._standard or ExpectedAnswer(self.work, plan, self._rules)
         return self._standard
 
     def counts(self, edits: Edits, plan: Plan) -> dict[str, Any]:
         """The job's operations and bytes. The first variant's counts serve for all."""
         if self._counts is None and isinstance(self.work, Job):
             job = edited(Scratch(self.work, as_arrays=True).work, self._rules.tuning(edits))
-            census = census_of(prepare(job, plan))
-            self._counts = {"flops": census.flops, "bytes": census.bytes}
+            counts = count_operations(prepare(job, plan))
+            self._counts = {"flops": counts.flops, "bytes": counts.bytes}
         return self._counts or {}
 
     def restore(self, variant: Work, plan: Plan) -> None:
@@ -97,20 +97,20 @@ def name_of_job(setting: Setting, rules: Rules) -> str:
     return repr([(name, setting.labels[name]) for name in (*setting.for_job, *meant)])
 
 
-class Subjects:
+class JobsUnderTest:
     """A job that has been dropped is made again when it is next wanted."""
 
     def __init__(self, job: Maker, rules: Rules) -> None:
         self._job, self._rules = job, rules
-        self._held: dict[str, Subject] = {}  # the latest last
+        self._held: dict[str, JobUnderTest] = {}  # the latest last
 
-    def of(self, setting: Setting) -> Subject:
+    def of(self, setting: Setting) -> JobUnderTest:
         name = name_of_job(setting, self._rules)
         subject = self._held.pop(name, None)
         if subject is None:
             self._make_room(max((each.bytes for each in self._held.values()), default=0))
             refuse_idle_macros(work := setting.make(self._job), dict(setting.edits))
-            subject = Subject(work, self._rules.meant(setting.edits), self._rules)
+            subject = JobUnderTest(work, self._rules.meant(setting.edits), self._rules)
             self._make_room(subject.bytes)
         self._held[name] = subject
         return subject

@@ -138,8 +138,8 @@ def _check_copied(
             raise WrongResult(" ".join([error.mismatch, *culprits])) from None
         raise
     for usage in binding.usages:
-        if usage.falsehood:
-            what, line = usage.falsehood
+        if usage.false_declaration:
+            what, line = usage.false_declaration
             raise WrongResult(f"Argument {usage.argument.name!r} {what}. {line}".rstrip())
     return trial
 
@@ -172,7 +172,11 @@ def _falsely_sliced(trial: Trial, copied: Plan) -> list[str]:
         needed = others if others and is_right_without(others) else needed
     return [
         f"The cause is {each.argument.name!r}, which is read outside its rows= and halo="
-        + (f" ({each.falsehood[1]})" if each.falsehood and each.falsehood[1] else "")
+        + (
+            f" ({each.false_declaration[1]})"
+            if each.false_declaration and each.false_declaration[1]
+            else ""
+        )
         + ". Without them the answer is right, so widen them, or pass the plain array."
         for each in needed
     ]

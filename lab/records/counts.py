@@ -18,7 +18,7 @@ class CountedAccess(NamedTuple):
     addresses: float = 1  # the part of the sampled accesses that went to a new address
 
 
-class Census(NamedTuple):
+class OperationCounts(NamedTuple):
     """flops: None if `doubt` says why they could not be counted.
     read, written: the compulsory bytes of each array.
     """
@@ -64,17 +64,17 @@ class Placed(NamedTuple):
     kind: str
     compute_units: int
     seconds: float
-    census: Census
+    counts: OperationCounts
     roofs: Roofs
     resources: Resources
 
     @property
     def limits(self) -> dict[str, float]:
         """The least seconds that each roof allows."""
-        census, roofs = self.census, self.roofs
-        singles = (census.flops or 0) - census.doubles
-        compute = singles / roofs.flops + census.doubles / roofs.doubles
-        return {"memory": census.bytes / roofs.memory, "compute": compute, "launch": roofs.launch}
+        counts, roofs = self.counts, self.roofs
+        singles = (counts.flops or 0) - counts.doubles
+        compute = singles / roofs.flops + counts.doubles / roofs.doubles
+        return {"memory": counts.bytes / roofs.memory, "compute": compute, "launch": roofs.launch}
 
     @property
     def fraction(self) -> float:
@@ -84,7 +84,7 @@ class Placed(NamedTuple):
     @property
     def bound(self) -> str:
         bound = max(self.limits, key=self.limits.__getitem__)
-        return "unknown" if self.census.flops is None and self.fraction < NEAR_THE_ROOF else bound
+        return "unknown" if self.counts.flops is None and self.fraction < NEAR_THE_ROOF else bound
 
 
 NEAR_THE_ROOF = 0.7

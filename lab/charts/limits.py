@@ -1,4 +1,4 @@
-"""The roofline: what a device allows at each number of operations a byte, and where kernels are."""
+"""Charts of a device's limits: its transfer rates, and kernels under its roofline."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,49 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from lab.charts.canvas import FAINT, FONT_POINTS, INK, SERIES, add_legend, new_axes, title_axes
-from lab.records.census import Placed
+from lab.charts.canvas import (
+    FAINT,
+    FONT_POINTS,
+    INK,
+    SERIES,
+    add_legend,
+    new_axes,
+    stacked_axes,
+    title_axes,
+)
+from lab.records.counts import Placed
+from lab.records.units import format_bytes
 
 _MARKERS = "osD^vP"
 _MARGIN = 5  # a factor, around what must be shown
+
+
+def draw_rates(transfers: pd.DataFrame, managed: bool) -> Figure:
+    devices = list(transfers.groupby("device", sort=False))
+    panels = stacked_axes([1.8] * len(devices), managed)
+    for ax, (label, own) in zip(panels, devices, strict=True):
+        lines = own.groupby(["path", "direction"], sort=False)
+        for place, ((path, direction), line) in enumerate(lines):
+            style = "o-" if direction == "upload" else "o--"
+            name = f"{path} {'up' if direction == 'upload' else 'down'}"
+            ax.plot(
+                line.bytes, line["GB/s"], style, color=SERIES[place // 2], markersize=3, label=name
+            )
+        best = own.loc[own["GB/s"].idxmax()]
+        title = f"{label}'s best is a {best.path} {best.direction} of {format_bytes(best.bytes)}"
+        title_axes(ax, f"{title}: {best['GB/s']:.3g} GB/s", "from the call to its completion")
+        sizes = own.bytes.unique()
+        ax.set(xscale="log", ylim=(0, None))
+        ax.set_xticks(sizes, [format_bytes(size) for size in sizes])
+        ax.minorticks_off()
+        ax.set_xlabel("size", fontsize=FONT_POINTS, color=FAINT)
+        ax.set_ylabel("GB/s", fontsize=FONT_POINTS, color=FAINT)
+        add_legend(ax, [], ax.lines)
+    figure = panels[0].get_figure(root=True)
+    assert figure
+    return figure
 
 
 def draw_roofline(
@@ -24,7 +61,7 @@ def draw_roofline(
     """A kernel with no operations that are known stands at the left edge, by its bytes a second."""
     ax = ax or new_axes(3.4, managed, left=0.9)
     ridges = [each.roofs.flops / each.roofs.memory for each in placed]
-    intensities = [(each.census.flops or 0) / max(each.census.bytes, 1) for each in placed]
+    intensities = [(each.counts.flops or 0) / max(each.counts.bytes, 1) for each in placed]
     swept = [table["GFLOP/s"] / table["GB/s"] for table in sweeps]
     known = [x for x in np.concatenate([ridges, intensities, *swept]) if 0 < x < np.inf]
     left, right = min(*known, 1) / _MARGIN**2, max(known) * _MARGIN
@@ -44,7 +81,7 @@ def draw_roofline(
             drawn.add(each.device)
         x = intensity or left * 1.3 ** (1 + jobs.index(each.job))
         y, top = (
-            x * each.census.bytes / each.seconds / 1e9,
+            x * each.counts.bytes / each.seconds / 1e9,
             min(x * roofs.memory, roofs.flops) / 1e9,
         )
         marker = _MARKERS[jobs.index(each.job) % len(_MARKERS)]
