@@ -14,7 +14,7 @@ export MAMBA_ALWAYS_YES := true
 .PHONY: run lab test test-browser lint bench clean
 
 run: .conda/ready
-	$(PYTHON) -m lab run vector_add --check $(ARGS)
+	$(PYTHON) -m lab run vector_add --policy static --compare --check $(ARGS)
 
 lab: .conda/ready
 	$(PYTHON) -m lab open notebooks $(ARGS)

@@ -1,4 +1,6 @@
+import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +48,20 @@ def test_the_main_job(splitlab, tmp_path):
     assert "Verified" in result.stdout
     assert lab.load(trace).chunks["size"].tolist() == [2**18, 3 * 2**18]
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_what_make_run_shows_is_two_devices_at_work_and_what_the_second_gained(splitlab, tmp_path):
+    makefile = (Path(__file__).parents[1] / "Makefile").read_text()
+    words = re.search(r"-m lab (run .*) \$\(ARGS\)", makefile)[1].split()
+    result = splitlab(*words, "--n", "1Mi", "--devices", "cpu/2", "--trace", tmp_path / "t.json")
+    assert set(lab.load(tmp_path / "t.json").chunks.device) == {0, 1}
+    assert re.search(r"Together is .*cpu\.\d alone", result.stdout)
+    assert "on cpu.0 + cpu.1." in result.stdout.splitlines()[-1]
+
+
+def test_a_device_without_work_gets_no_lane(splitlab):
+    result = splitlab("run", "--n", "1k", "--devices", "cpu/2", "--share", 1)
+    assert "cpu.1 took no part" in result.stdout
 
 
 @pytest.mark.parametrize(

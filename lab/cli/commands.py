@@ -88,6 +88,9 @@ def run_job(
         bool, typer.Option("--cold", help="Show the first run, not a warm one.")
     ] = False,
     check: Annotated[bool, typer.Option("--check", help="Verify the result too.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Time each device alone too, and say what is gained.")
+    ] = False,
     advise: Annotated[
         bool, typer.Option("--advise", help="Try the fixes too, and time what they save.")
     ] = False,
@@ -114,6 +117,8 @@ def run_job(
     _report(result, trace, plot)
     if not cold:
         print("That was a warm run. --cold shows the first, with its set-up and build.")
+    if compare:
+        print("", lab.compare(job, cold, **plan), "", sep="\n")
     if advise:
         print("Trying the fixes on copies…", flush=True)
         print(lab.advise(job, **plan), end="\n\n")

@@ -26,7 +26,7 @@ _MARKS = {
 def timeline_text(trace: Trace) -> str:
     labels = [device.label for device in trace.devices]
     width = max(map(len, labels), default=0)
-    bars = [f"{label:<{width}} |{_bar(trace, device)}|" for device, label in enumerate(labels)]
+    bars = [f"{label:<{width}} {_bar(trace, device)}" for device, label in enumerate(labels)]
     table = breakdown(trace).set_axis(labels)
     shown = table.loc[:, (table > trace.wall / 1000).any()]
     lines = [run_headline(trace), *(each.text for each in doubts(trace)), provenance(trace)]
@@ -46,5 +46,7 @@ def seconds_table(table: pd.DataFrame) -> str:
 def _bar(trace: Trace, device: int) -> str:
     edges, causes = intervals(trace, device)
     middles = (np.arange(_COLUMNS) + 0.5) * trace.wall / _COLUMNS
+    if all(CAUSES[cause] == "unused" for cause in causes):
+        return "took no part"
     shown = causes[np.searchsorted(edges, middles, side="right") - 1]
-    return "".join(_MARKS.get(CAUSES[cause], ".") for cause in shown)
+    return "|" + "".join(_MARKS.get(CAUSES[cause], ".") for cause in shown) + "|"
