@@ -148,7 +148,8 @@ def _life(case: Case, queue: cl.CommandQueue, one: str, both: str, lives: int) -
 def lives(
     report: Report, cases: dict[str, Callable[[], Any]], one: str, both: str, count: int
 ) -> None:
-    queue, found = cl.CommandQueue(cl.Context([lab.devices(one)[0].handle])), {}
+    context = cl.Context([lab.devices(one)[0].handle])  # Intel's queues do not keep it alive
+    queue, found = cl.CommandQueue(context), {}
     for devices in (one, both):  # what a process pays once is the section `script`'s
         lab.run(lab.workload("fill", "1Mi"), devices=devices)
     finish_background()

@@ -12,6 +12,7 @@ from conftest import present
 from jobs import ADD, MIX, SPIN, add_job, job_of, unseen, unseen_spin_job
 
 import lab
+from lab.compiler import reading
 from lab.devices.threads import finish_background
 
 
@@ -119,6 +120,20 @@ def test_no_run_waits_for_a_second_device_to_be_built(slow_intel, in_chain):
     assert np.array_equal(a, expected)
     assert {run.devices[device].label for device in run.chunks.device} == {"pocl cpu"}
     assert any("getting ready" in note for note in run.notes)
+
+
+@pytest.mark.parametrize("start", ["", "#if __OPENCL_VERSION__ >= 110\n#define NEW\n#endif\n"])
+def test_a_kernel_is_read_once_and_before_its_build_ends(slow_intel, monkeypatch, start):
+    def compile_source(*args, real=reading.compile_source):
+        calls.append(slow_intel.is_set())
+        slow_intel.set()
+        return real(*args)
+
+    calls = []
+    monkeypatch.setattr(reading, "compile_source", compile_source)
+    job, _, _ = add_job()
+    lab.run(replace(job, kernel=unseen(lab.Kernel(start + ADD.source))), devices="intel")
+    assert calls == [False]
 
 
 def test_a_rehearsal_leaves_the_arrays_alone():

@@ -90,6 +90,29 @@ def test_any_size_without_a_local_size_covers_each_item_once(pair, size):
     assert np.array_equal(x, np.arange(x.size) + 1)
 
 
+@pytest.mark.parametrize(
+    ("beside", "size"),
+    [
+        ("", "0"),
+        ("kernel void other(global int *x) { *x = get_num_groups(0); }", "0"),
+        ("", "get_global_size(0) * get_global_size(1) * get_global_size(2) - n"),
+    ],
+    ids=["nothing asks for the size", "another kernel does", "it does"],
+)
+def test_ids_are_right_along_every_axis(pair, beside, size):
+    source = f"""{beside}
+    #define PLACE(f) (f(0) + 8 * f(1) + 64 * f(2))
+    kernel void k(global int *x, int n)
+    {{ x[PLACE(get_global_id)] = PLACE(get_group_id) + 1000 * get_work_dim() + {size}; }}"""
+    kernel = lab.Kernel(source, "k")
+    for dimensions, axis in (1, 0), (2, 0), (2, 1), (3, 0), (3, 1), (3, 2):
+        x, shape = np.zeros(8**dimensions, np.int32), (8,) * dimensions
+        job = lab.Job(kernel, shape, [x, x.size], (2,) * dimensions, axis)
+        lab.run(job, devices=pair, chunks=4)
+        groups = np.ravel_multi_index(tuple(np.indices(shape) // 2), shape).ravel()
+        assert np.array_equal(x, groups + 1000 * dimensions), (dimensions, axis)
+
+
 def test_a_dimension_that_is_not_a_constant(pair):
     source = """kernel void k(global int *x, uint d) {
         x[get_global_id(1) * 4 + get_global_id(0)] =

@@ -74,15 +74,16 @@ typedef enum memory_scope {
 #define __opencl_c_named_address_space_builtins 1
 #endif
 
-// The device has settled every #if by now. In an expression, a version could be any number.
-int lab_version(void);
+// In an expression, a version could be any number. An #if takes the variable for 0, and so gets the
+// usual version, which is a guess that the driver's own branches are later held against.
+extern constant int lab_unknown;
 #undef __OPENCL_C_VERSION__
 #undef __clang_major__
 #undef __clang_minor__
-#define __OPENCL_VERSION__ lab_version()
-#define __OPENCL_C_VERSION__ lab_version()
-#define FP_ILOGB0 lab_version()
-#define FP_ILOGBNAN lab_version()
-#define __clang_major__ lab_version()
-#define __clang_minor__ lab_version()
+#define __OPENCL_VERSION__ (300 + lab_unknown)
+#define __OPENCL_C_VERSION__ (120 + lab_unknown)
+#define FP_ILOGB0 lab_unknown
+#define FP_ILOGBNAN lab_unknown
+#define __clang_major__ (16 + lab_unknown)
+#define __clang_minor__ lab_unknown
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from lab.binding.arguments import ArrayArgument, can_change, kernel_value, match_arguments, view_of
-from lab.binding.geometry import Asks, Geometry, Limits, plan_geometries
+from lab.binding.geometry import Asks, Geometry, Limits, plan_geometries, style_of
 from lab.binding.usage import Usage, lay_out
 from lab.compiler import rewriting
 from lab.compiler.clang import Unreadable
@@ -132,8 +132,8 @@ def start_builds(
     job: Job, workers: Iterable[Worker], copied: tuple[str, Sequence[int]] | None = None
 ) -> dict[Worker, Future[BuiltProgram]]:
     """copied: the kernel's name and the pointers to shift, if it may need copies."""
-    source, is_cut = job.kernel.assembled, not job.kernel.runs_whole
-    long_size = job.global_size if is_cut and rewriting.is_long(job.global_size) else None
+    source, style = job.kernel.assembled, style_of(job)
+    long_size = job.global_size if style == "long" else None
     futures, siblings = {}, dict[str, list[Worker]]()
     for worker in workers:
         if source.enqueues:
@@ -144,7 +144,7 @@ def start_builds(
         count = copied and not source.binary and (worker.device.replicas or len(copied[1]) > 0)
         copies = (copied[0], int(count), tuple(copied[1])) if copied and count else None
         built = replace(source, options=source.options + apart) if apart else source
-        futures[worker] = start_build(worker.context, Recipe(built, is_cut, long_size, copies))
+        futures[worker] = start_build(worker.context, Recipe(built, style, long_size, copies))
     return futures
 
 

@@ -44,14 +44,12 @@ class Asks(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """launches_as: "plain", or "long" or "described" as the prelude has those.
-    tells_size: each launch must tell the kernel the size of the whole range.
-    """
+    """tells_size: each launch must tell the kernel the size of the whole range."""
 
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     axis: int
-    launches_as: str = "plain"
+    launches_as: rewriting.Style = "plain"
     tells_size: bool = False
 
     @property
@@ -81,7 +79,8 @@ class Geometry:
         if self.launches_as == "long":
             return [short for launch in plain for short in rewriting.shortened(launch)]
         if self.launches_as == "described":
-            axis = self.axis if self.tells_size and plain[0].size != self.global_size else None
+            # A whole launch is described too, or PoCL would compile once more for its zero offset.
+            axis = self.axis if self.tells_size else None
             return [rewriting.described(launch, axis, self.total) for launch in plain]
         return plain
 
@@ -109,6 +108,12 @@ class Geometry:
         return min(end + argument.halo, length)
 
 
+def style_of(job: Job) -> rewriting.Style | None:
+    """None if it gets no prelude."""
+    source = job.kernel.assembled
+    return None if job.kernel.runs_whole else rewriting.launch_style(source.text, job.global_size)
+
+
 def plan_geometries(
     job: Job, arguments: Sequence[ArrayArgument], limits: Limits, asks: Asks
 ) -> list[Geometry]:
@@ -117,8 +122,7 @@ def plan_geometries(
     groups = [size // (local[d] if local else 1) for d, size in enumerate(sizes)]
     # The last is the slowest-varying in most kernels, so its pieces are compact.
     axes = sorted(range(len(sizes)), key=lambda d: (-min(groups[d], 4 * _ENOUGH_GROUPS), -d))
-    way = "described" if rewriting.may_ask_about_range(job.kernel.assembled.text) else "plain"
-    way = "plain" if job.kernel.runs_whole else "long" if rewriting.is_long(sizes) else way
+    way = style_of(job) or "plain"
     if way == "described" and max(sizes[1:], default=0) << rewriting.CODE_BITS >= rewriting.LONG:
         axes = [0]  # the offset of another would not fit beside the code
     geometries = [

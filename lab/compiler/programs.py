@@ -15,7 +15,7 @@ import numpy as np
 import pyopencl as cl
 
 from lab.compiler import preprocessor
-from lab.compiler.rewriting import Sizes, with_copies, with_prelude
+from lab.compiler.rewriting import Sizes, Style, with_copies, with_prelude
 from lab.compiler.signature import SCALARS, Parameter, cannot_be_split, parameters_of
 from lab.compiler.source import Source
 from lab.devices import quirks
@@ -40,14 +40,14 @@ class Recipe(NamedTuple):
     """What a program is built from."""
 
     source: Source
-    is_cut: bool = False  # it gets the prelude, and shows which branches the driver takes
+    style: Style | None = None  # if it gets the prelude, and shows which branches the driver takes
     long_size: Sizes | None = None
     copies: tuple[str, int, tuple[int, ...]] | None = None  # as `with_copies` takes them
 
     def text(self, is_marked: bool) -> str:
         text = preprocessor.marked(self.source.text) if is_marked else self.source.text
         text = with_copies(text, *self.copies) if self.copies else text
-        return with_prelude(text, self.long_size) if self.is_cut else text
+        return with_prelude(text, self.style, self.long_size) if self.style else text
 
 
 class BuiltProgram:
@@ -59,7 +59,7 @@ class BuiltProgram:
         self._context, self._source = context, recipe.source
         self.handle: cl.Program = None
         with suppress(BuildError):  # whose message must be about the user's text alone
-            self.handle = recipe.is_cut and build(context, recipe.text(True), recipe.source)
+            self.handle = recipe.style and build(context, recipe.text(True), recipe.source)
         self.handle = self.handle or build(context, recipe.text(False), recipe.source)
         names = [name for name in self.handle.kernel_names.split(";") if name]
         self.kernel_names = [n for n in names if not n.startswith(preprocessor.MARK_PREFIX)]
@@ -121,7 +121,8 @@ def start_build(context: Context, recipe: Recipe) -> Future[BuiltProgram]:
         known = _programs.setdefault(context, {})
         future = known.pop(recipe, None)
         if future is None or (future.done() and future.exception()):
-            future = in_background(BuiltProgram, context.handle, recipe)
+            driver = context.handle.devices[0].platform.name
+            future = in_background(BuiltProgram, context.handle, recipe, driver=driver)
         known[recipe] = future  # last, as the most recently used
         for oldest, old in (
             list(known.items())[:-_MOST_PROGRAMS] if len(known) > _MOST_PROGRAMS else ()

@@ -8,7 +8,7 @@ local memory. A sub-buffer would serve for a view, but it must be aligned to 128
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lab.compiler.clang import syntax_trees
 from lab.compiler.preprocessor import code_of, on_any_driver, without_comments
@@ -16,6 +16,7 @@ from lab.records.errors import LabError
 from lab.records.files import internal_source
 
 Sizes = tuple[int, ...]
+Style = Literal["plain", "described", "long"]
 
 LONG = 2**31  # from which drivers get a launch's ids wrong, without a word
 CODE_BITS = 4  # the low bits of the third offset, in which a chunk describes its range
@@ -31,19 +32,22 @@ class NDRange(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def may_ask_about_range(text: str) -> bool:
-    return bool(_MAY_ASK.search(code_of(text)))
+def launch_style(text: str, global_size: Sizes) -> Style:
+    """How launches tell the prelude of their range. The build and the launches must agree on it."""
+    if _is_long(global_size):
+        return "long"
+    return "described" if _MAY_ASK.search(code_of(text)) else "plain"
 
 
-def is_long(global_size: Sizes) -> bool:
+def _is_long(global_size: Sizes) -> bool:
     """Whether it is long in the first dimension, and has no third, so that it can be shortened."""
     first, *others = global_size
     return first >= LONG and len(others) < 2 and all(size < LONG for size in others)
 
 
-def with_prelude(text: str, long_size: Sizes | None) -> str:
+def with_prelude(text: str, style: Style, long_size: Sizes | None) -> str:
     """The source behind the prelude that makes a chunk look like the whole launch."""
-    macros: dict[str, object] = {"CODE_BITS": CODE_BITS} if may_ask_about_range(text) else {}
+    macros: dict[str, object] = {"CODE_BITS": CODE_BITS} if style == "described" else {}
     if long_size:
         macros = {"LOW_BITS": _LOW_BITS, "DIMENSIONS": len(long_size)}
         macros |= {f"SIZE_{d}": f"{size}UL" for d, size in enumerate((*long_size, 1, 1)[:3])}

@@ -3,10 +3,10 @@
 import atexit
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from math import inf
 from queue import SimpleQueue
 from time import monotonic
@@ -34,6 +34,9 @@ class Helper:
             self._inbox.get()()
 
 
+_idle = defaultdict[str, list[Helper]](list)
+
+
 @cache
 def helper(device: object, role: str) -> Helper:
     return Helper(f"splitlab {role}")
@@ -44,19 +47,28 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(COPY_THREADS, thread_name_prefix="copy")
 
 
-def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
-    """Call it on a thread of its own, which the process does not wait for when it exits."""
-    future = Future[T]()
+def in_background(function: Callable[..., T], *args: Any, driver: str = "") -> Future[T]:
+    """Call it at once on another thread, which the process does not wait for when it exits.
+
+    Each `driver` gets its earlier threads again: Intel's compiler takes 0.2 s to meet a new one.
+    """
+    future, idle = Future[T](), _idle[driver]
+    try:
+        own = idle.pop()
+    except IndexError:
+        own = Helper("splitlab background")
 
     def call() -> None:
         try:
-            future.set_result(function(*args))
+            end = partial(future.set_result, function(*args))
         except BaseException as error:
-            future.set_exception(error)
+            end = partial(future.set_exception, error)
+        idle.append(own)
+        end()
         _unfinished.discard(future)
 
     _unfinished.add(future)
-    threading.Thread(target=call, name="splitlab background", daemon=True).start()
+    own.submit(call)
     return future
 
 

@@ -1,7 +1,7 @@
 """Getting devices ready in the background, so that no run of policy="auto" waits for one.
 
 A run starts on its *lead*: a GPU if there is one, and else the device that is built first. Each
-other device builds the kernel on a thread of its own. For a job it then *rehearses*: it runs two
+other device builds the kernel on a thread of its own. For a job it then *rehearses*: it runs a few
 small pieces of the range on copies of their data, and the results are thrown away. That makes the
 driver compile what it only compiles at a launch, and shows the device's speed, at no run's expense.
 """
@@ -114,7 +114,7 @@ def start_building(
 
 
 class _Sample(NamedTuple):
-    """Two pieces of a range: its start and its middle. The rest of each array is left untouched."""
+    """The start and the middle of a range, and its last group. The rest is left untouched."""
 
     size: int
     middle: int
@@ -146,12 +146,12 @@ def _sample_of(placement: Placement) -> _Sample | None:
         return None
     sliced = sum(each.whole.hull.size for each in task.accesses if each.is_sliced)
     affordable = total * _SAMPLE_BYTES // max(sliced, 1)
-    size = min(
-        max(min(affordable, total // 16), LARGE_GRID * (affordable >= LARGE_GRID // 4)), total // 2
-    )
-    size = max(-(-size // unit) * unit, unit)
-    middle = min(total // 2, total - size) // unit * unit
-    touched = [(a, a.touched(at, size)) for a in task.accesses for at in (0, middle)]
+    is_large = total >= LARGE_GRID and affordable >= LARGE_GRID // 4  # PoCL compiles those apart
+    size = max(min(affordable, total // 16), LARGE_GRID * is_large, 1)
+    size = min(-(-size // unit) * unit, total)
+    middle, last = min(total // 2, total - size) // unit * unit, (total - 1) // unit * unit
+    pieces = (0, size), (middle, size), (last, total - last)
+    touched = [(a, a.touched(*piece)) for a in task.accesses for piece in pieces]
     needed = {s: Ranges.of(t.hull for a, t in touched if a.store is s) for s in stores}
     boxes = [(s, box) for s, ranges in needed.items() for box in ranges.within(s.whole)]
     if sum(box.size for _, box in boxes) > _MOST_COPIED or any(
@@ -222,12 +222,18 @@ def _time_sample(binding: Binding, worker: Worker, sample: _Sample) -> DeviceCos
             cl.enqueue_copy(queue, memory, raw, dst_offset=start)
         return seconds
 
-    size = min(geometry.fill(worker.device), sample.size)
+    size = fill = min(geometry.fill(worker.device), sample.size)
     latency = seconds = timed(sample.middle, size)
     while size < sample.size and seconds < _LONGEST_SAMPLE_SECONDS / 8:
         seconds = timed(sample.middle, size := min(8 * size, sample.size))
     if seconds < _LONGEST_SAMPLE_SECONDS:
-        timed(0, size)
+        last = (geometry.total - 1) // geometry.group_size * geometry.group_size
+        for piece in (
+            (0, fill),
+            (0, size),
+            (last, geometry.total - last),
+        ):  # each may be compiled for
+            timed(*piece)
         seconds = min(seconds, timed(sample.middle, size), timed(sample.middle, size))
     once = sample.seconds_to_copy[not worker.in_host_memory]
     whole = seconds * geometry.total / size
