@@ -14,6 +14,7 @@ from lab.binding.geometry import Asks, Geometry, Limits, plan_geometries, style_
 from lab.binding.usage import Usage, lay_out
 from lab.compiler import rewriting
 from lab.compiler.clang import Unreadable
+from lab.compiler.preprocessor import written_kernel_names
 from lab.compiler.programs import BuiltProgram, Recipe, start_build
 from lab.compiler.reading import ParsedKernel, read_kernel, start_reading
 from lab.compiler.rewriting import Sizes
@@ -124,8 +125,10 @@ def refuse_without_device_enqueue(device: Device) -> None:
 
 def read_ahead(job: Job) -> None:
     """Have clang begin on the kernel, so that it works while the drivers do."""
-    if job.kernel.name and not job.kernel.runs_whole:
-        start_reading(job.kernel.assembled, job.kernel.name)
+    kernel = job.kernel
+    names = {kernel.name} if kernel.name else {*written_kernel_names(kernel.assembled.text)}
+    if len(names) == 1 and not kernel.runs_whole:
+        start_reading(kernel.assembled, *names)
 
 
 def start_builds(

@@ -52,10 +52,14 @@ def pipe_parameter(text: str) -> str | None:
     return pipe[1] if pipe else None
 
 
+def written_kernel_names(text: str) -> list[str]:
+    """The kernels that are written out in a source, in any of its branches."""
+    return _KERNEL.findall(_ATTRIBUTE.sub(" ", code_of(text)))
+
+
 def evident_kernel_names(text: str) -> list[str] | None:
     """The kernels in a source, or None if only the preprocessor can tell."""
-    code = code_of(text)
-    names = _KERNEL.findall(_ATTRIBUTE.sub(" ", code))
+    code, names = code_of(text), written_kernel_names(text)
     certain = (
         len(names) == len(re.findall(r"\b(?:__)?kernel\b", code)) > 0
         and not re.search(r"^[ \t]*#[ \t]*(if|include|define.*kernel\b)", code, re.MULTILINE)
