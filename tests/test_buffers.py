@@ -214,6 +214,7 @@ def test_any_sequence_of_runs_and_visits_matches_numpy(pair, steps):
     [
         "kernel void k(global void *m)",
         "kernel void k(global int *const restrict m __attribute__((unused)))",
+        "struct pack { union { int a; float b; }; };\nkernel void k(global int *m)",
         "#define ARGS global int *m\nkernel void k(ARGS)",
         "struct m { int m; };\nkernel void k(global struct m *m)",
         "typedef global int *P;\n#define KERNEL kernel void\nKERNEL k(P m)",

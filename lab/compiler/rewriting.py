@@ -166,7 +166,7 @@ def _definitions(text: str, name: str) -> list[_Definition]:
         code = re.sub(r"(?m)^[ \t]*#[ \t]*include.*", lambda line: " " * len(line[0]), code)
         trees, origin = syntax_trees(code, name)
         for tree in trees:
-            if tree["name"] == name and (each := _definition(tree, code, origin)):
+            if tree.get("name") == name and (each := _definition(tree, code, origin)):
                 found.setdefault(each.name, each)
         if len(found) >= len(re.findall(rf"\b{name}\s*\(", text)) and found:
             break
