@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
+from time import perf_counter
 from timeit import repeat
 from uuid import uuid4
 
@@ -12,6 +13,7 @@ import lab
 from benchmarks.contestants import first_run, warm
 from benchmarks.race import KnownAnswer, Track, race
 from benchmarks.report import Report
+from lab.compiler.reading import start_reading
 from lab.engine.run import prepare
 from lab.engine.task import Task
 from lab.jobs.job import data_of
@@ -51,7 +53,13 @@ def reading(report: Report) -> None:
     for name in [*WORKLOADS, *CHAINS]:
         work = _plain(lab.workload(name, "4Ki"), comment=uuid4().hex)
         kernels = len({job.kernel.name for job in jobs_of(work)})
-        first.append(_reading_seconds(lab.run(work, devices="pair", share=0.5)) / kernels)
+        began = perf_counter()
+        for job in jobs_of(work):  # a run would hide this behind the driver's build
+            start_reading(job.kernel.assembled, job.kernel.name).result()
+        parsing = perf_counter() - began
+        first.append(
+            (parsing + _reading_seconds(lab.run(work, devices="pair", share=0.5))) / kernels
+        )
         again.append(_reading_seconds(lab.run(work, devices="pair", share=0.5)))
     report.say(f"The slowest kernel to read took {lab.format_seconds(max(first))}.")
     report.target("reading a new kernel: median ms", 1000 * median(first), "≤", 100)

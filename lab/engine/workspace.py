@@ -14,6 +14,7 @@ driver has locked, which must be unlocked before it is freed.
 import sys
 import threading
 from collections.abc import Callable, Hashable
+from ctypes import c_void_p
 from itertools import combinations, product
 from threading import get_ident
 from time import monotonic, sleep
@@ -158,8 +159,13 @@ class Tenancy:
 
     def __init__(self, work: Work) -> None:
         data, jobs = data_in(work), jobs_of(work)
-        self._arrays = list({id(e): e for e in data if isinstance(e, np.ndarray)}.values())
-        self._places = [each.__array_interface__ for each in self._arrays]
+        arrays = {id(each): each for each in data if isinstance(each, np.ndarray)}
+        # The field that numpy's PyArray_DATA reads. Asking an array for it takes 4 µs.
+        self._watched = [
+            (each, c_void_p.from_address(id(each) + object.__basicsize__))
+            for each in arrays.values()
+        ]
+        self._first_places = self._places()
         until = work.until if isinstance(work, Chain) else None
         key = (
             type(work), jobs[0].is_private and id(jobs[0]), until and _key_of(until.x),
@@ -181,8 +187,12 @@ class Tenancy:
     @property
     def is_current(self) -> bool:
         """An array may have been resized, or reshaped in place."""
-        is_same = [each.__array_interface__ for each in self._arrays] == self._places
-        return is_same and self.workspace.runner != get_ident()
+        return self._places() == self._first_places and self.workspace.runner != get_ident()
+
+    def _places(self) -> list[object]:
+        return [
+            (at.value, x.shape, x.strides, x.dtype, x.flags.writeable) for x, at in self._watched
+        ]
 
     def setup(self, request: Request) -> Setup:
         plan, options, shared = request.plan, request.options, self.workspace.setups
