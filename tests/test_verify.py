@@ -109,7 +109,7 @@ def test_one_wrong_element_is_located():
     with pytest.raises(
         lab.WrongResult, match=r"1 of 384 .* out\[5, 60\]: 1, not 2.*chunk 5 .* device \d"
     ):
-        lab.verify(job, devices="cpu/2")
+        lab.verify(job, devices="cpu/2", chunks=6)
 
 
 def test_a_reference_that_returns_its_answer_gets_a_hint():
