@@ -17,7 +17,7 @@ from lab.compiler.operations import Atomic
 from lab.compiler.patterns import Interval, Pattern, reach_of
 from lab.compiler.reading import ParsedKernel
 from lab.compiler.signature import Parameter
-from lab.devices.guard import take_turn
+from lab.devices.guard import holding
 from lab.records.boxes import Box, Ranges, hull_of
 
 _PIECES = 16  # of the range, for comparing axes
@@ -89,8 +89,7 @@ def lay_out(
     options, deciding = [], set[int]()
     with ExitStack() as stack:
         for reading in sorted(readings, key=id):
-            take_turn(reading.lock)
-            stack.callback(reading.lock.release)
+            stack.enter_context(holding(reading.lock))
         stack.enter_context(budget.limited())
         for geometry in geometries:
             launch = Invocation(geometry.global_size, geometry.local_size, scalars)

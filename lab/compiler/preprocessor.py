@@ -52,6 +52,11 @@ def pipe_parameter(text: str) -> str | None:
     return pipe[1] if pipe else None
 
 
+def kernel_count(text: str) -> int:
+    """How often the keyword `kernel` is written, in any branch or macro."""
+    return len(re.findall(r"\b(?:__)?kernel\b", code_of(text)))
+
+
 def written_kernel_names(text: str) -> list[str]:
     """The kernels that are written out in a source, in any of its branches."""
     return _KERNEL.findall(_ATTRIBUTE.sub(" ", code_of(text)))
@@ -61,7 +66,7 @@ def evident_kernel_names(text: str) -> list[str] | None:
     """The kernels in a source, or None if only the preprocessor can tell."""
     code, names = code_of(text), written_kernel_names(text)
     certain = (
-        len(names) == len(re.findall(r"\b(?:__)?kernel\b", code)) > 0
+        len(names) == kernel_count(text) > 0
         and not re.search(r"^[ \t]*#[ \t]*(if|include|define.*kernel\b)", code, re.MULTILINE)
         and set(macro_names(text)).isdisjoint(names)
     )

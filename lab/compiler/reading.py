@@ -60,9 +60,7 @@ class ParsedKernel:
         )
         self.asks_about_range = bool(calls & _ABOUT_RANGE)
         self.prints = any("printf" in name for name in calls)
-        self.has_others = (
-            len(re.findall(r"\b(?:__)?kernel\b", preprocessor.code_of(source.text))) > 1
-        )
+        self.has_others = preprocessor.kernel_count(source.text) > 1
         self.program_variables = self._program_variables()
         self.lock, self._solutions = threading.RLock(), deque[Solution](maxlen=_MOST_SOLUTIONS)
 

@@ -112,6 +112,16 @@ def take_turn(lock: "threading.RLock") -> None:
         checkpoint()
 
 
+@contextmanager
+def holding(lock: "threading.RLock") -> Iterator[None]:
+    """`with lock:`, but the wait for it can be stopped."""
+    take_turn(lock)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Activity:
     """A stretch of work on one thread, as a context manager. Stretches may be nested.
 

@@ -15,9 +15,9 @@ from lab.jobs.job import Job
 from lab.scheduling.auto import SECOND_DEVICE_SECONDS, AutoJob
 from lab.scheduling.costs import Costs, DeviceCost
 from lab.scheduling.scheduler import State, cut_for
+from lab.scheduling.teams import UNTIMED_CPU
 
 _MERGED_A_SECOND = 2e9  # bytes
-_UNTIMED_CPU = 16  # times as slow as a GPU, until it has been timed
 
 
 def run_list(jobs: Sequence[Job], setup: Setup, request: Request) -> None:
@@ -142,7 +142,7 @@ class _AutoRun:
         return {
             d: cost.scaled(self._items)
             if cost
-            else DeviceCost(lead_seconds * (1 if devices[d].kind == kind else _UNTIMED_CPU))
+            else DeviceCost(lead_seconds * (1 if devices[d].kind == kind else UNTIMED_CPU))
             for d, cost in found.items()
         }
 

@@ -118,6 +118,7 @@ class _Sample(NamedTuple):
 
     size: int
     middle: int
+    last: int
     arrays: list[Bytes]  # for each access, as long as its store
     written: list[list[Box]]
     seconds_to_copy: tuple[float, float]  # for a device in the host's memory, and for any other
@@ -172,6 +173,7 @@ def _sample_of(placement: Placement) -> _Sample | None:
     return _Sample(
         size,
         middle,
+        last,
         [arrays[access.store] for access in task.accesses],
         [[t.hull for a, t in touched if a is access and t.written] for access in task.accesses],
         (copied[0] / _COPIED_A_SECOND, copied[1] / _COPIED_A_SECOND),
@@ -227,7 +229,7 @@ def _time_sample(binding: Binding, worker: Worker, sample: _Sample) -> DeviceCos
     while size < sample.size and seconds < _LONGEST_SAMPLE_SECONDS / 8:
         seconds = timed(sample.middle, size := min(8 * size, sample.size))
     if seconds < _LONGEST_SAMPLE_SECONDS:
-        last = (geometry.total - 1) // geometry.group_size * geometry.group_size
+        last = sample.last
         for piece in (
             (0, fill),
             (0, size),

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lab.devices.discovery import Device, Devices
 from lab.devices.events import Timed
-from lab.devices.guard import driver_calls, take_turn
+from lab.devices.guard import driver_calls, holding
 from lab.memory import transfer
 from lab.memory.elements import as_bytes
 from lab.memory.store import BufferView, Store
@@ -35,14 +35,6 @@ class _BufferStore(Store):
         self.host[...] = array
         self.seen, self.is_superseded = self.raw.copy(), False
         self._supersede_earlier_buffers()
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        take_turn(self.lock)
-        try:
-            yield
-        finally:
-            self.lock.release()
 
     def download(self, box: Box) -> None:
         try:
@@ -188,7 +180,7 @@ class Resident:
 
     def get(self) -> NDArray[Any]:
         """Bring the data back into the array, and return that."""
-        with (store := self.store).turn():
+        with holding((store := self.store).lock):
             store.check_open()
             # With a host view open, the array is the user's to write.
             if not store.open_views and (clash := store.bring_back(self._view.box)) is not None:
@@ -199,7 +191,7 @@ class Resident:
     @contextmanager
     def host(self) -> Iterator[NDArray[Any]]:
         """The array, current, to read or change. The devices get it anew afterwards."""
-        with (store := self.store).turn():
+        with holding((store := self.store).lock):
             array, box = self.get(), self._view.box
             store.open_views += 1
             try:
@@ -214,7 +206,7 @@ class Resident:
 
     def snapshot(self) -> NDArray[Any]:
         """A copy of the whole buffer's current data. The array stays as it is."""
-        with self.store.turn():
+        with holding(self.store.lock):
             self.store.download(self.store.whole)
             return self.store.host.copy()
 
@@ -232,7 +224,7 @@ class Resident:
 
     def close(self) -> None:
         """Bring the data back, and release the devices' memory. A view only does the first."""
-        with self.store.turn():
+        with holding(self.store.lock):
             if self.store.open_views and not self.whole:
                 raise LabError("A Buffer cannot be closed inside its own `with buf.host():`.")
             try:

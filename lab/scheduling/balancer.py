@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from lab.records.trace import Chunk, model_of
 from lab.scheduling.costs import Costs
-from lab.scheduling.teams import SAMPLES, Roster, Team, Teams, worth_using
+from lab.scheduling.teams import SAMPLES, UNTIMED_CPU, Roster, Team, Teams, worth_using
 
 Cuts = list[list[float]]  # by job: where each device's part starts, and then 1
 
 TIMED_PIECES = 4  # for each device
-_CPU_BESIDE_GPU = 1 / 16  # its speed, until that has been measured
 _WORTH_MOVING = 0.015  # of a repetition
 _MOST_TIMINGS = 10  # after which it has settled, whether or not they agree
 _RETIME_SECONDS = 0.5
@@ -46,7 +45,7 @@ class Balancer:
     def _restart(self, team: Team) -> None:
         """Begin from a guess at the devices' speeds."""
         kinds = [self._devices[device].kind for device in range(len(self._devices))]
-        slow = _CPU_BESIDE_GPU if any(kinds[device] == "gpu" for device in team) else 1
+        slow = 1 / UNTIMED_CPU if any(kinds[device] == "gpu" for device in team) else 1
         speeds = [(d in team) * (slow if kind == "cpu" else 1) for d, kind in enumerate(kinds)]
         edges = [sum(speeds[:d]) / sum(speeds) for d in range(len(kinds) + 1)]
         self._cuts = self._best = [edges] * len(self._totals)

@@ -18,6 +18,7 @@ from lab.scheduling.costs import Costs
 Team = tuple[int, ...]  # indices among the run's devices
 
 SAMPLES = 3  # runs that time a team, if the call is close
+UNTIMED_CPU = 16  # times as slow as a GPU, until it has been timed
 _LEAST_GAIN = 0.03
 _TOO_CLOSE_TO_CALL = 1.15
 # Beside others, a device may look this much slower than it is alone. More if memory is the limit.
