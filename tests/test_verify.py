@@ -107,7 +107,7 @@ def test_one_wrong_element_is_located():
 
     job = job_of(ONES, 384, [np.zeros((6, 64), np.int32)], local_size=64, reference=reference)
     with pytest.raises(
-        lab.WrongResult, match=r"1 of 384 .* out\[5, 60\]: 1, not 2.*chunk 5 .* device \d"
+        lab.WrongResult, match=r"1 of 384 .* out\[5, 60\]: 1, not 2.*items 320 to 384. on device \d"
     ):
         lab.verify(job, devices="cpu/2", chunks=6)
 

@@ -18,6 +18,7 @@ from lab.scheduling.scheduler import State, cut_for
 from lab.scheduling.teams import UNTIMED_CPU
 
 _MERGED_A_SECOND = 2e9  # bytes
+_STAGING_SLOWDOWN = 5  # of a run whose arrays are not yet pinned, at most
 
 
 def run_list(jobs: Sequence[Job], setup: Setup, request: Request) -> None:
@@ -92,7 +93,7 @@ class _AutoRun:
     def to_the_end(self) -> None:
         auto, request, recording, done = self._auto, self._request, self._request.recording, 0
         while not done or done < request.total:
-            self._admit(auto.seconds)
+            self._admit()
             placement = self._setup.placement("job", [self._job], auto.teams.chosen, request)
             recording.title = placement.tasks[0].binding.name
             with StepRunner(placement, request) as runner:
@@ -137,7 +138,9 @@ class _AutoRun:
 
     def _arrived(self, lead_seconds: float, seconds_left: float) -> dict[int, DeviceCost]:
         teams, devices = self._auto.teams, self._request.devices
-        found = self._newcomers.arrived(self._request, teams.lead, seconds_left, teams.reasons)
+        found = self._newcomers.arrived(
+            self._request, teams.lead, seconds_left, teams.reasons, self._items
+        )
         kind = devices[teams.lead[0]].kind
         return {
             d: cost.scaled(self._items)
@@ -146,8 +149,11 @@ class _AutoRun:
             for d, cost in found.items()
         }
 
-    def _admit(self, seconds: float) -> None:
-        if self._newcomers.pending and seconds and (arrived := self._arrived(seconds, seconds)):
+    def _admit(self) -> None:
+        if not (self._newcomers.pending and (seconds := self._auto.seconds)):
+            return
+        warm = seconds / _STAGING_SLOWDOWN if self._auto.is_pinning else seconds
+        if arrived := self._arrived(seconds, warm):
             self._newcomers.admit(arrived)
             self._auto.admit(arrived)
 

@@ -42,6 +42,8 @@ _COPY_BYTES = 2**21  # for one thread at a time
 _LONGEST_SAMPLE_SECONDS = 0.2
 _COPIED_A_SECOND = 5e9  # bytes, where a device cannot use an array in place
 _HIDES_A_TRIAL_SECONDS = 3.0  # a run so long can afford to time a CPU, compiles and all
+_JOINING_SECONDS = 5e-3  # that a run spends on taking in a device that has rehearsed
+_UNNOTICED = 0.1  # of a run
 
 Workers = Callable[[Team], Mapping[int, Worker]]
 
@@ -76,9 +78,14 @@ class Newcomers:
         self.pending: dict[int, Future[DeviceCost | None]] = {}
 
     def arrived(
-        self, request: Request, lead: Team, seconds_left: float, reasons: dict[int, str]
+        self,
+        request: Request,
+        lead: Team,
+        seconds_left: float,
+        reasons: dict[int, str],
+        items: int = 1,
     ) -> dict[int, DeviceCost | None]:
-        """Those that can join now. `reasons` is told why each other cannot."""
+        """Those that can join now without slowing the run. `reasons` is told why others cannot."""
         found, devices, is_warm_up = {}, request.devices, request.options.is_warm_up
         for index, future in self.pending.items():
             if is_warm_up:
@@ -88,7 +95,7 @@ class Newcomers:
                 reasons[index] = GETTING_READY
             elif error := future.exception():
                 reasons[index] = " ".join(message_of(error).splitlines()[:2])
-            elif future.result() or is_cheap or seconds_left > _HIDES_A_TRIAL_SECONDS:
+            elif is_cheap or _repays_joining(future.result(), items, seconds_left):
                 found[index] = future.result()
                 reasons.pop(index, None)
             else:
@@ -98,6 +105,13 @@ class Newcomers:
     def admit(self, indices: Iterable[int]) -> None:
         for index in indices:
             del self.pending[index]
+
+
+def _repays_joining(item_cost: DeviceCost | None, items: int, seconds_left: float) -> bool:
+    if item_cost is None:
+        return seconds_left > _HIDES_A_TRIAL_SECONDS
+    part = seconds_left / (seconds_left + item_cost.scaled(items).alone)
+    return (part + _UNNOTICED) * seconds_left > _JOINING_SECONDS
 
 
 def start_building(

@@ -70,6 +70,11 @@ class AutoJob:
         return is_same and self._experience[self._working].is_settled
 
     @property
+    def is_pinning(self) -> bool:
+        """Whether the last run's transfers were slower than they will be."""
+        return bool(self._unsettled)
+
+    @property
     def seconds(self) -> float:
         """What the lead takes alone, or 0 if that is not known."""
         lead = self.known.get(self.teams.lead[0])
