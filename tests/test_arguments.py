@@ -5,6 +5,7 @@ from jobs import ADD, job_of
 from pyopencl import cltypes
 
 import lab
+from lab.devices import quirks
 
 HALVES = {"devices": "cpu/2", "share": 0.5}
 STRUCT = "typedef struct { char tag; float weight; long count; } item;"
@@ -207,6 +208,13 @@ def test_a_pipe_is_named_even_where_it_does_not_compile(pair):
     for device in lab.devices(pair):
         with pytest.raises(lab.SplitError, match="'stream' is a pipe"):
             lab.run(lab.Job(pipe, 1, [INTS]), devices=[device])
+
+
+def test_a_pipe_is_named_although_the_driver_calls_it_a_pointer(able, monkeypatch):
+    monkeypatch.setattr(quirks, "PIPE_QUALIFIER", 0)
+    pipe = lab.Kernel("kernel void k(read_only pipe int flow) {}", options="-cl-std=CL2.0")
+    with pytest.raises(lab.SplitError, match="'flow' is a pipe"):
+        lab.run(lab.Job(pipe, 1, [INTS]), devices=[able])
 
 
 def test_what_cannot_be_split_is_named():

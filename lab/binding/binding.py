@@ -18,7 +18,7 @@ from lab.compiler.preprocessor import written_kernel_names
 from lab.compiler.programs import BuiltProgram, Recipe, start_build
 from lab.compiler.reading import ParsedKernel, read_kernel, start_reading
 from lab.compiler.rewriting import Sizes
-from lab.compiler.signature import Parameter
+from lab.compiler.signature import Parameter, cannot_be_split
 from lab.devices import quirks
 from lab.devices.discovery import Device, discover
 from lab.devices.events import Phases
@@ -303,6 +303,8 @@ def _described(
     program: BuiltProgram, name: str, readings: tuple[ParsedKernel, ...]
 ) -> list[Parameter]:
     """A kernel's parameters, with the facts that the driver does not give."""
+    for position in readings[0].function.pipes():
+        raise cannot_be_split(program.signature(name, False)[position].name, "a pipe")
     return [
         replace(
             each,

@@ -146,6 +146,11 @@ class Function:
         names = [re.sub(r"_Atomic\((.*)\)", r"\1", n).replace("unsigned ", "u") for n in names]
         return [re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", n) for n in names]
 
+    def pipes(self) -> list[int]:
+        """The positions of the parameters that are pipes."""
+        qualifiers = re.findall(r'!"(.*?)"', self._node("!kernel_arg_type_qual", self._head))
+        return [position for position, each in enumerate(qualifiers) if "pipe" in each]
+
     def layout(self, type_: str) -> tuple[int, int]:
         """A type's size and alignment in bytes."""
         type_ = self.structs.get(type_, type_)

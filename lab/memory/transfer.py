@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 
-from lab.devices import quirks
 from lab.devices.events import CommandLabel, EventLog, Phases
 from lab.devices.pool import BLOCK_BYTES, Staging, Worker
 from lab.devices.threads import COPY_THREADS, in_parallel
@@ -113,7 +112,8 @@ def copy_now(
     """Make the moves, and return when they are done. They are logged as command `number`."""
 
     def copy(move: Move) -> None:
-        quirks.see_through(log.enqueue(move.label, number, move.call(queue, is_blocking=True)))
+        # On NVIDIA's driver, blocking copies from several threads hold each other up.
+        log.enqueue(move.label, number, move.call(queue, is_blocking=False)).wait()
 
     def stage(staging: Staging, move: Move) -> None:
         """One copy and one memcpy: every further call would wait for the interpreter lock."""
@@ -152,9 +152,10 @@ def download_now(extent: Extent) -> None:
 
 
 def _in_blocks(staged: Sequence[Move]) -> list[Move]:
-    each = sum(move.host.size for move in staged) // COPY_THREADS
-    size = min(max(each, _SMALLEST_BLOCK), BLOCK_BYTES)
-    blocks = []
+    """Equal blocks, as many for each thread, so that none works on alone at the end."""
+    total = sum(move.host.size for move in staged)
+    turns = -(-total // (COPY_THREADS * BLOCK_BYTES))
+    size, blocks = max(-(-total // (COPY_THREADS * turns)), _SMALLEST_BLOCK), []
     for move in staged:
         rows = size * len(move.host) // move.host.size
         for first in range(0, len(move.host), rows):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 from threading import Thread
 from time import perf_counter, sleep
 from typing import Any
@@ -43,8 +44,7 @@ class Unsplit:
         quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
         try:
             with Activity():
-                context = cl.Context([device.handle])  # Intel's queue does not keep it alive
-                self._launch(cl.CommandQueue(context), timeout)
+                self._launch(cl.CommandQueue(_context_of(device.handle)), timeout)
         except cl.Error as error:
             raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
 
@@ -87,6 +87,12 @@ class Unsplit:
                     f"{event.command_queue.device.name}, far past the timeout of {timeout:g} s."
                 )
             sleep(min((perf_counter() - start) / 10, _POLL_SECONDS))
+
+
+@cache
+def _context_of(device: cl.Device) -> cl.Context:
+    """Making a context on a GPU, and dropping it, can take seconds if others use the GPU."""
+    return cl.Context([device])
 
 
 def _copy_of(raw: Bytes, context: cl.Context, has_margin: bool) -> cl.Buffer:
