@@ -9,6 +9,7 @@ import typer
 import lab
 from benchmarks import (
     advice,
+    answers,
     chains,
     dashboard,
     first_runs,
@@ -37,7 +38,7 @@ def main(
     workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
     device: Annotated[
         str | None,
-        typer.Option(help="For workloads, chains, findings, tuning, capture, layer, lives."),
+        typer.Option(help="The devices, for the sections that let you choose."),
     ] = None,
     cases: Annotated[
         Path | None, typer.Option(help="For lives: a Python file of other kernels to use.")
@@ -81,7 +82,9 @@ def main(
         "chains": lambda: chains.chains(report, device),
         "solvers": lambda: solvers.solvers(report),
         "redraw": lambda: dashboard.redraw(report),
-        "sweep": lambda: dashboard.false_differences(report),
+        "questions": lambda: answers.questions(report, device or "pair", workload),
+        "slider": lambda: answers.slider(report, device or "pair"),
+        "verdicts": lambda: answers.verdicts(report, device or one),
         "report": lambda: nightly.alarms(report),
         "roofline": lambda: workloads.under_their_roofs(report, names, device or "all"),
         "sweep-memory": lambda: tuning.sweep_memory(report),

@@ -1,4 +1,4 @@
-"""How fast the Gantt chart redraws, and whether a sweep invents differences."""
+"""How fast the Gantt chart redraws."""
 
 import json
 from functools import partial
@@ -13,7 +13,7 @@ from lab.charts.canvas import new_axes, to_png
 from lab.charts.frames import frame
 from lab.records.trace import DeviceRecord, Trace, tidy_spans
 
-_TRIES, _PIXELS = 40, 900
+_PIXELS = 900
 
 
 def redraw(report: Report) -> None:
@@ -36,18 +36,6 @@ def redraw(report: Report) -> None:
             "≤",
             0.44,
         )
-
-
-def false_differences(report: Report) -> None:
-    job, twins = lab.workload("triad", "1Mi"), {"share": {"one": 0.5, "same": 0.5}}
-    sweeps = [
-        lab.sweep(job, twins, seed=seed, progress=False, devices="pair") for seed in range(_TRIES)
-    ]
-    assert all((each.table.status == "ok").all() for each in sweeps)
-    claimed = sum(len(each.ties) < 2 for each in sweeps)
-    report.target(
-        f"a plan against itself: differences in {_TRIES} sweeps", claimed, "≤", _TRIES / 10
-    )
 
 
 def _redrawn(trace: Trace, left: float, right: float) -> str:

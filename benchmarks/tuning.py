@@ -3,7 +3,7 @@
 import random
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,8 +16,9 @@ import pyopencl as cl
 import lab
 from benchmarks import memory
 from benchmarks.report import Report
-from lab.experiments.sweeping.rounds import Effort
-from lab.experiments.sweeping.search import Search, searched
+from lab.experiments.measuring import Budget
+from lab.experiments.sweeping.search import Search, search_among
+from lab.experiments.sweeping.transports import Effort
 from lab.records.points import Point
 
 Values = tuple[int, ...]
@@ -136,14 +137,13 @@ def _replayed(seconds: dict[Values, float], trials: int, seed: int) -> float:
     times = list(seconds.values())
     points = [Point(dict(zip(_SPACE, values, strict=True))) for values in seconds]
 
-    def measure(indices: Sequence[int], effort: Effort, together: bool) -> Iterator[Point]:
+    def measure(indices: Sequence[int], effort: Effort, together: bool) -> None:
         for index in indices:
             points[index].samples = [times[index]]
-            yield points[index]
 
     search = Search([point.labels for point in points], seed)
-    tried = searched(search, measure, points, trials, Effort(1, 0, seed))
-    return min(point.samples[0] for point in tried)
+    search_among(search, measure, points, trials, Effort(Budget(0, repeats=1), seed))
+    return min(point.samples[0] for point in points if point.samples)
 
 
 def _jobs_of_32_mib(count: int) -> Callable[[], object]:

@@ -11,9 +11,11 @@ from lab.binding.arguments import LocalMemory
 from lab.compiler.kernel import Kernel
 from lab.devices import loader, quirks, selectors
 from lab.devices.discovery import discover
-from lab.devices.guard import driver_calls
+from lab.devices.guard import checkpoint, driver_calls
 from lab.jobs.job import In, InOut, Job, Out
 from lab.jobs.work import Chain, Step, Until
+from lab.memory.blocks import by_block
+from lab.records import progress
 from lab.records.errors import LabError, listed
 from lab.records.files import KERNELS
 from lab.records.units import parse_size
@@ -53,7 +55,9 @@ def workload(name: str, n: Size = None, devices: object = None) -> Job | Chain:
         raise LabError(f"There is no workload {name!r}. Choose {listed(known)}.")
     make, default = known[name]
     size = parse_size(default if n is None else n)
-    return make(size, _largest_group(devices)) if name in _WITH_FIXED_GROUPS else make(size)
+    with progress.shown("workload"):
+        progress.tell(f"making the data for {name}")
+        return make(size, _largest_group(devices)) if name in _WITH_FIXED_GROUPS else make(size)
 
 
 def _largest_group(devices: object) -> int:
@@ -74,13 +78,32 @@ def _uniform(shape: int | tuple[int, int], seed: int) -> Array:
     return np.random.default_rng(seed).random(shape, np.float32)
 
 
+def _by_rows(array: Array, function: Callable[[slice], object]) -> None:
+    """Fill an array with what the function gives for each block of its rows, on many threads."""
+    by_block(lambda rows: array.__setitem__(rows, function(rows)), len(array), array[:1].nbytes)
+
+
+def _padded(plate: Array, rows: slice, margin: int, mode: Literal["edge", "constant"]) -> Array:
+    """Some rows of `np.pad(plate, margin, mode)`, with their margins."""
+    first, end = max(rows.start - margin, 0), min(rows.stop + margin, len(plate))
+    lacking = first - (rows.start - margin), rows.stop + margin - end
+    return np.pad(plate[first:end], (lacking, (margin, margin)), mode)
+
+
+def _neighbours(padded: Array, centre: Array) -> Array:
+    total = centre + padded[:-2, 1:-1]
+    for side in padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]:
+        total += side
+    return total
+
+
 def _round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 
 
 def _vector_add(n: int) -> Job:
     def reference(a: Array, b: Array) -> None:
-        a += b
+        by_block(lambda rows: np.add(a[rows], b[rows], a[rows]) is None, len(a), a.itemsize)
 
     a = np.arange(n, dtype=np.int32)
     b = np.random.default_rng(0).integers(1, 1000, n, np.int32)
@@ -96,27 +119,58 @@ def _fill(n: int) -> Job:
 
 def _triad(n: int) -> Job:
     def reference(a: Array, b: Array, c: Array, scale: float) -> None:
-        np.multiply(c, scale, out=a)
-        a += b
+        _by_rows(a, lambda rows: b[rows] + c[rows] * scale)
 
     inputs = [In(_uniform(n, seed), rows=1) for seed in (0, 1)]
     args = [Out(np.full(n, 0, np.float32), rows=1), *inputs, 3.0]
     return Job(_kernel("triad"), n, args, reference=reference)
 
 
+def _escape_steps(c_re: Array, c_im: Array, limit: int) -> Array:
+    """The steps until each point escapes, or else `limit`, or -1 if it is known never to escape.
+
+    That is known if it lies well inside the set's heart or its largest disc, or once its orbit has
+    come back to exactly where it was.
+    """
+    steps, square = np.full(c_re.size, -1, np.int32), c_im * c_im
+    q = (c_re - 0.25) ** 2 + square
+    is_inside = (q * (q + c_re - 0.25) < square / 4 - 1e-5) | ((c_re + 1) ** 2 + square < 0.0624)
+    live = np.flatnonzero(~is_inside)
+    c_re, c_im, done = c_re[live], c_im[live], 0
+    re, im = np.zeros_like(c_re), np.zeros_like(c_im)
+    while done < limit and live.size:
+        length = min(max(done, 4) if done < 60 else 120, limit - done)  # 120 has many divisors
+        was, stays, stayed = (re, im), np.ones(live.size, bool), np.zeros(live.size, np.uint8)
+        checkpoint()
+        with np.errstate(all="ignore"):  # an orbit that has escaped overflows
+            for _ in range(length):
+                re2, im2 = re * re, im * im
+                stays &= re2 + im2 <= 4
+                stayed += stays.view(np.uint8)
+                re, im = re2 - im2 + c_re, 2 * re * im + c_im
+        steps[live[~stays]] = done + stayed[~stays].astype(np.int32)
+        goes_on, done = stays & ((re != was[0]) | (im != was[1])), done + length
+        live, re, im, c_re, c_im = (each[goes_on] for each in (live, re, im, c_re, c_im))
+    steps[live] = limit
+    return steps
+
+
 def _mandelbrot(n: int) -> Job:
     def reference(steps: Array, width: int, left: float, pixel: float, limit: int) -> None:
-        y, x = np.indices(steps.shape, np.float32).reshape(2, -1)
-        c_re, c_im = left + x * pixel, y * pixel * 0.5
-        re, im, inside = np.zeros_like(x), np.zeros_like(x), np.arange(x.size)
-        steps[:] = limit
-        for step in range(limit):
-            stays = re * re + im * im <= 4
-            if not stays.all():
-                steps.flat[inside[~stays]] = step
-                re, im, c_re, c_im = (values[stays] for values in (re, im, c_re, c_im))
-                inside = inside[stays]
-            re, im = re * re - im * im + c_re, 2 * re * im + c_im
+        c_re = left + np.arange(width, dtype=np.float32) * pixel
+        c_im = np.arange(len(steps), dtype=np.float32) * pixel * 0.5
+
+        first = min(limit, 32)  # most points need no more, and the rest are then taken together
+
+        def first_steps(rows: slice) -> Array:
+            re, im = np.meshgrid(c_re, c_im[rows])
+            return _escape_steps(re.ravel(), im.ravel(), first).reshape(-1, width)
+
+        _by_rows(steps, first_steps)
+        y, x = np.divmod(np.flatnonzero(steps == first), width)
+        rest = by_block(lambda own: _escape_steps(c_re[x[own]], c_im[y[own]], limit), len(x), 16)
+        steps[y, x] = np.concatenate([np.empty(0, np.int32), *rest])
+        _by_rows(steps, lambda rows: np.where(steps[rows] < 0, limit, steps[rows]))
 
     side = isqrt(n)
     args = [Out(np.full((side, side), 0, np.int32), rows=1), side, -2.0, 2.5 / side, 2000]
@@ -127,11 +181,13 @@ def _nbody(n: int) -> Job:
     def reference(bodies: Array, pull: Array, n: int, softening: float) -> None:
         place, mass = bodies[:, :3].astype(np.float64), bodies[:, 3]
         square = (place**2).sum(axis=1)
-        step = max(1, 2**20 // n)
-        for rows in (slice(start, start + step) for start in range(0, n, step)):
+
+        def fill(rows: slice) -> None:
             distance2 = square[rows, None] + square - 2 * place[rows] @ place.T + softening
             strength = mass / (distance2 * np.sqrt(distance2))
             pull[rows] = strength @ place - strength.sum(axis=1)[:, None] * place[rows]
+
+        by_block(fill, n, 2 * n)
 
     args = [In(_uniform((n, 4), 0)), Out(np.full((n, 3), 0, np.float32), rows=1), n, 0.01]
     return Job(_kernel("nbody"), n, args, reference=reference)
@@ -152,9 +208,12 @@ def _blur(n: int) -> Job:
     radius = 2
 
     def reference(image: Array, blurred: Array, width: int, height: int) -> None:
-        padded, reach = np.pad(image, radius, mode="edge"), range(2 * radius + 1)
-        columns = sum(padded[dy : dy + height] for dy in reach)
-        blurred[:] = sum(np.asarray(columns)[:, dx : dx + width] for dx in reach) / len(reach) ** 2
+        def mean(rows: slice) -> Any:
+            padded, reach = _padded(image, rows, radius, "edge"), range(2 * radius + 1)
+            columns: Any = sum(padded[dy : dy + rows.stop - rows.start] for dy in reach)
+            return sum(columns[:, dx : dx + width] for dx in reach) / len(reach) ** 2
+
+        _by_rows(blurred, mean)
 
     side = isqrt(n)
     image = _uniform((side, side), 0)
@@ -165,8 +224,8 @@ def _blur(n: int) -> Job:
 
 def _histogram(n: int, most: int) -> Job:
     def reference(values: Array, bins: Array, n: int) -> None:
-        for start in range(0, n, 2**22):  # bincount widens its input to 64 bits
-            bins += np.bincount(values[start : start + 2**22], minlength=256).astype(bins.dtype)
+        counts = by_block(lambda rows: np.bincount(values[rows], minlength=256), n, 4)
+        bins += np.sum(counts, axis=0, dtype=bins.dtype)
 
     batch, group = 32, min(128, most)
     values = np.random.default_rng(0).integers(0, 256, n, np.uint8)
@@ -230,10 +289,7 @@ def _fft(n: int) -> Chain:
 
 def _stencil(n: int) -> Chain:
     def reference(before: Array, after: Array, side: int) -> None:
-        edged = np.pad(before, 1, mode="edge")
-        after[:] = 0.2 * (
-            before + edged[:-2, 1:-1] + edged[2:, 1:-1] + edged[1:-1, :-2] + edged[1:-1, 2:]
-        )
+        _by_rows(after, lambda r: 0.2 * _neighbours(_padded(before, r, 1, "edge"), before[r]))
 
     side, kernel = isqrt(n), _kernel("stencil")
     plates = _uniform((side, side), 0), np.full((side, side), 0, np.float32)
@@ -248,12 +304,17 @@ def _jacobi(n: int, most: int) -> Chain:
     batch, group, diagonal = 16, min(128, most), np.float32(4.25)
 
     def relax(heat: Array, before: Array, after: Array, side: int, inverse: float) -> None:
-        u = np.pad(before, 1)
-        after[:] = (heat + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * inverse
+        _by_rows(after, lambda r: _neighbours(_padded(before, r, 1, "constant"), heat[r]) * inverse)
 
     def residual(before: Array, after: Array, largest: Array, cells: int, diagonal: float) -> None:
-        starts = np.arange(0, cells, batch * group)
-        largest[:] = np.maximum.reduceat(np.abs(after - before), starts) * diagonal
+        def fill(groups: slice) -> None:
+            own = slice(groups.start * batch * group, groups.stop * batch * group)
+            change = np.abs(after[own] - before[own])
+            largest[groups] = (
+                np.maximum.reduceat(change, range(0, change.size, batch * group)) * diagonal
+            )
+
+        by_block(fill, len(largest), 4 * batch * group)
 
     side, path, options = isqrt(n), KERNELS / "jacobi.cl", f"-DBATCH={batch}"
     heat, cells = _uniform((side, side), 0), side * side

@@ -9,7 +9,7 @@ from timelines import span, trace
 from lab.analysis.breakdown import breakdown, overlap
 from lab.analysis.clocks import align
 from lab.analysis.headlines import run_headline
-from lab.analysis.losses import ideal_seconds, losses
+from lab.analysis.losses import ideal_seconds, losses_of
 from lab.records.boxes import Box, Ranges
 from lab.records.trace import DEVICE_KINDS, HOST_KINDS, Chunk, DeviceRecord
 
@@ -78,6 +78,10 @@ def test_half_each_on_unequal_devices_loses_to_imbalance():
     solo = [alone(12), alone(4)]
     assert ideal_seconds(solo) == pytest.approx(3)
     assert nonzero(losses(solo, together(6, 2))) == {"imbalance": 3}
+
+
+def losses(alone, together):
+    return losses_of(alone, together).table
 
 
 def test_each_device_s_slowdown_is_a_loss_of_its_own():

@@ -273,11 +273,11 @@ def test_saving_never_replaces_another_file(folder, tmp_path):
     ("damage", "message"),
     [
         (lambda d: d.update(splitlab_capture=2), "Upgrade"),
-        (lambda d: d.pop("programs"), "'programs' is missing"),
+        (lambda d: d.pop("programs"), "missing required field `programs`"),
         (lambda d: d["steps"][0].update(program=5), "does not list"),
         (lambda d: d["steps"][0]["args"][0].update(end=8), "size of its view"),
         (lambda d: d["steps"][0]["args"][0].update(snapshot=99), "damaged"),
-        (lambda d: d["steps"][0].update(global_size=["many"]), "whole number"),
+        (lambda d: d["steps"][0].update(global_size=["many"]), r"Expected `int`.*global_size"),
     ],
 )
 def test_a_damaged_index_is_refused_with_its_cause(folder, damage, message):

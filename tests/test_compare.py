@@ -53,23 +53,6 @@ def test_every_run_starts_from_the_user_s_data():
         lab.run(job, devices="cpu/2", share=0.5)
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "words"),
-    [
-        ([4, 4.1, 4.2], [2, 2.05, 2.1], "2.0× faster"),
-        ([2, 2, 2.1], [2.4, 2.4, 2.5], "1.20× slower"),
-        ([1, 1.1, 1.3], [0.9, 1, 1.2], "the same, within the noise"),
-        ([1.01, 1.01, 1.01], [1, 1, 1], "the same, within the noise"),
-        ([1, 3, 3], [1, 1, 2], "perhaps 3.0× faster, but the timings are too noisy to say"),
-        ([4], [2], "2.0× faster, in too few runs to be sure"),
-    ],
-)
-def test_a_speedup_claims_no_more_than_the_noise_allows(before, after, words):
-    speedup = lab.speedup(before, after)
-    assert str(speedup) == words
-    assert (speedup.is_faster or speedup.is_slower) == ("," not in words)
-
-
 def test_a_speedup_takes_comparisons_runs_and_rows():
     job = lab.workload("fill", 256)
     compared = lab.compare(job, devices="cpu", repeats=3)

@@ -1,4 +1,5 @@
 import threading
+import time
 from dataclasses import replace
 from html import unescape
 
@@ -53,6 +54,7 @@ def test_a_control_runs_again_on_copies_and_redraws():
         made.append(add_job(n))
         return made[-1][0]
 
+    pyplot.close("all")
     explorer = lab.explore(job, {"n": {"small": 2**14, "large": 2**16}}, devices="cpu/2", share=0.5)
     names = {"n", "devices", "share", "policy", "chunks", "depth", "transfer", "drive"}
     assert set(explorer.controls) == names
@@ -198,7 +200,10 @@ def test_a_sweep_shows_that_it_verifies_and_stops_there():
     explorer.swept.value = "chunks"
     explorer.buttons["Sweep"].click()
     assert entered.wait(30)
-    assert explorer.status.value == "Sweeping chunks: checking point 1 of 12 (verifying)…"
+    deadline = time.monotonic() + 30
+    while "reference" not in explorer.status.value and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert explorer.status.value == "Sweeping chunks: point 1 of 12, running the reference…"
     explorer.buttons["Stop"].click()
     gate.set()
     moved(explorer)
@@ -261,8 +266,8 @@ def test_a_fix_shows_its_predicted_and_measured_savings_beside_a_pinned_run():
     assert after.plan.share != 0.95
     assert "share=0.95" in settings(explorer)[1]
     told = explorer._outcome.value
-    assert f"{predicted}. It " in told
-    assert f" {lab.format_seconds(abs(before.wall - after.wall))}, from" in told
+    times = map(lab.format_seconds, (before.wall, after.wall))
+    assert "{}. From {} to {}: ".format(predicted, *times) in told
     moved(explorer, transfer="copy")
     assert "predicted" not in explorer._outcome.value
 

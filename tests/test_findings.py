@@ -195,7 +195,8 @@ def test_real_traces_of_known_programs(name, steady):
 )
 def test_what_the_runs_alone_add(alone, together, expected):
     solo = [trace(t, [span(0, "kernel", 0, t)], 1, [Chunk(0, 0, 0, 1000, t)]) for t in alone]
-    findings = explain_comparison(solo, split(*together, devices=[CPU, GPU]))
+    speedup = lab.speedup([min(alone)] * 3, [max(together)] * 3)
+    findings = explain_comparison(solo, split(*together, devices=[CPU, GPU]), speedup)
     assert [(each.cause, round(each.seconds, 9), bool(each.fix)) for each in findings] == expected
 
 
@@ -203,7 +204,12 @@ def test_a_diff_gives_the_change_by_cause_on_one_axis():
     before, after = lab.Timeline(split(9, 1)), lab.Timeline(split(5, 5))
     change = lab.diff(before, after)
     assert change.table.change.to_dict() == {"imbalance": -4, "kernel": 0}
-    assert "1.80× faster" in repr(change)
+    assert change.speedup.is_unknown
+    assert (
+        change.headline == "From 9 s to 5 s, which rests on one run each and so may be only noise"
+    )
+    several = lab.diff([before] * 3, [after] * 3).headline
+    assert several.endswith("1.8× faster; most came off waiting for another device")
     top, middle, _ = change.figure().axes
     assert top.get_xlim() == middle.get_xlim() == (0, 9)
     with pytest.raises(lab.LabError, match="not a int"):

@@ -120,7 +120,7 @@ def test_advise_drops_a_fix_that_does_not_help_or_cannot_run(monkeypatch):
     advice = lab.advise(add_job()[0], repeats=3, devices="cpu")
     assert advice == []
     assert [each.fix for each in advice.dropped] == [{"share": 7}, {"on_read": sleeping}]
-    assert "quicker in 0 of 3 rounds" in repr(advice)
+    assert "× slower" in advice.dropped[1].text
     assert "No fix made it faster" in repr(advice)
 
 

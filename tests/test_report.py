@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,13 @@ import pandas as pd
 import pytest
 
 import lab
-from lab.analysis.intervals import seems_slower
 from lab.cli import commands as cli
 from lab.records.points import LazyTrace, Point, append_points
 
 nbformat = pytest.importorskip("nbformat")
 
 from lab.reports.notebooks import Notebook, hidden_errors  # noqa: E402
+from lab.reports.rows import row_of  # noqa: E402
 
 BODY = """
 import lab, warnings
@@ -106,14 +107,14 @@ def test_a_wrong_result_does_not_hide_a_slowdown(report):
     labels = {"fault": "wrong", "result": "fill"}
     append_points(Path("fast.jsonl"), [Point(labels, samples=[1e-9] * 6, done=True)])
     told = report("-p", "fault", "wrong", "--baseline", "fast.jsonl")
-    assert told == "Slower than the baseline: 1 of 2 result(s). 1 result(s) failed."
+    assert told == "Slower than the baseline: 1 of 2 results. 1 result failed."
     assert results()[["status", "runs"]].values.tolist() == [["slower", 18], ["wrong", 0]]
 
 
 def test_errors_that_papermill_passes_are_found_and_a_kernel_can_be_chosen(report):
     write(HIDDEN, kernel="conda-env-gone")
     assert "'conda-env-gone' is not installed. Give --kernel one of 'python3'" in report()
-    assert report("-p", "fault", "=1", "--kernel", "python3") == "1 result(s) failed."
+    assert report("-p", "fault", "=1", "--kernel", "python3") == "1 result failed."
     assert results()[["fault", "status"]].values.tolist() == [["'=1", "error"]]
     (executed,) = Path("report").glob("*.ipynb")
     errors = hidden_errors(nbformat.read(executed, as_version=4))
@@ -130,24 +131,26 @@ def test_a_slowdown_is_confirmed_and_then_shows_everywhere(report, measurements)
     assert "Slower than the baseline: 1 of 4" in report("--baseline", "report")
     assert not measurements
     assert results().status.tolist() == ["slower", "ok", "ok", "wrong"]
-    assert results().loc[name, ["ratio", "ratio_low", "ratio_high"]].tolist() == [44, 40, 45]
+    assert results().loc[name, ["ratio", "ratio_low", "ratio_high"]].tolist() == pytest.approx(
+        [44, 37.7, 47.7], abs=0.1
+    )
     assert {each.status for each in lab.load("report/results.jsonl").points} == {"ok", "wrong"}
 
     assert page().index("Slower than the baseline") < page().index("44.00×")
     assert page().count("data:image/png") == 3  # two changes, and the trend
-    assert "lacks: gone." in page()
+    assert "lacks 1 result of the baseline: gone." in page()
     assert not any(markup in page() for markup in ("<b>", "<i>", "http:", "https:"))
 
     suite = ElementTree.parse("report/junit.xml").find("testsuite")
-    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["4", "2", "0"]
-    assert "44× the baseline's time" in suite.find(f"*[@name='{name}']/failure").text
+    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["5", "2", "1"]
+    assert "44.0× slower" in suite.find(f"*[@name='{name}']/failure").text
 
 
 def test_one_slow_measurement_is_no_slowdown(report, measurements):
     measurements += [{"run": [1.0]}, {"run": [1.6]}, {"run": [1.02]}]
     assert report() is report("--baseline", "report") is None
     assert not measurements
-    assert "not confirmed (1.6×, 1.02×)" in results().message["run"]
+    assert "took 1.6×, 1.02×" in results().message["run"]
 
 
 def test_the_history_follows_the_baselines_and_starts_from_a_released_store(report, measurements):
@@ -162,7 +165,7 @@ def test_the_history_follows_the_baselines_and_starts_from_a_released_store(repo
 def test_a_baseline_that_matches_nothing_fails(report, measurements):
     measurements += [{"x": [1.0]}, {"y": [1.0]}]
     report()
-    assert "no result to compare" in report("--baseline", "report")
+    assert "Nothing was compared" in report("--baseline", "report")
     assert ElementTree.parse("report/junit.xml").find("testsuite").get("errors") == "1"
 
 
@@ -170,14 +173,16 @@ def test_a_baseline_that_matches_nothing_fails(report, measurements):
     ("later", "is_slower"),
     [
         ([[1.25] * 3] * 3, True),
-        ([[1.08] * 3] * 3, False),  # within the tolerance and a machine's drift
+        ([[1.08] * 3] * 3, True),  # as lab.speedup and Sweep.against say
+        ([[1.04] * 3] * 3, False),
         ([[0.9, 1.5, 1.5]] * 3, False),  # its fastest run is as fast as ever
         ([[1.15] * 3, [1.4] * 3, [1.6] * 3], False),  # the measurements disagree by more
         ([[3] * 3, [9] * 3, [20] * 3], True),
     ],
 )
 def test_what_counts_as_a_slowdown(later, is_slower):
-    assert seems_slower([1, 1, 1], later, 0.05) == is_slower
+    old, measured = Point({}, samples=[1, 1, 1]), [Point({}, samples=each) for each in later]
+    assert row_of(measured, old, 0.05, "").is_slower == is_slower
 
 
 @pytest.mark.parametrize(
@@ -229,3 +234,50 @@ def test_open_copies_the_notebooks_and_never_over_an_edited_one(tmp_path, monkey
     assert len(list(tmp_path.glob("*.ipynb"))) == len(list(cli.NOTEBOOKS.glob("*.ipynb")))
     first = f"--LabApp.default_url=/lab/tree/{edited.name}"
     assert started[0][-4:] == ["jupyterlab", str(tmp_path), first, "--no-browser"]
+
+
+def test_a_notebook_that_keeps_nothing_cannot_pass_a_comparison(report):
+    write("pass")
+    assert report() is None
+    assert "timed nothing" in page()
+    assert "Nothing was compared" in report("--baseline", "report")
+
+
+def test_a_result_that_is_gone_or_timed_otherwise_fails_every_night(report, measurements):
+    measurements += [{"x": [1.0], "y": [1.0]}, {"x": [1.0]}, {"x": [1.0]}, {"x": [1.0]}]
+    report()
+    for _ in range(2):
+        assert "lacks 1 result of the baseline: y" in report("--baseline", "report")
+    append_points(Path("old.jsonl"), [Point({"result": "x"}, samples=[1], objective="kernel")])
+    assert report("--baseline", "old.jsonl") == "1 result failed."
+
+
+def test_two_results_with_one_name_both_count(report):
+    wrong = "lab.Job(job.kernel, 1, job.args, reference=lambda x, _: x.fill(1))"
+    keep = 'lab.keep("x", lab.sweep({}, {{"depth": [1]}}, 1, devices="cpu"))\n'
+    write(f'import lab\njob = lab.workload("fill", 1)\n{keep.format(wrong)}{keep.format("job")}')
+    assert report() == "1 result failed."
+    assert results().status.to_dict() == {"x (depth=1)": "wrong", "x #2 (depth=1)": "ok"}
+
+
+def test_a_slow_night_does_not_become_its_own_baseline(report, measurements):
+    quick, slow = {"x": [1.0] * 3}, {"x": [2.0] * 3}
+    measurements += [quick, *[slow] * 6, quick, slow, slow]
+    report()
+    for _ in range(2):
+        assert "Slower than the baseline" in report("--baseline", "report")
+    assert report("--baseline", "report") is None
+    assert "Compared with the baseline: 1 of 1 result (1 the same)" in page()
+    assert report() is report("--baseline", "report") is None  # which accepts the slowdown
+
+
+def test_ctrl_c_leaves_the_baseline_and_no_page_that_says_passed(report, measurements, monkeypatch):
+    measurements += [{"x": [1.0] * 3}] + [{"x": [2.0] * 3}] * 3
+    report()
+    with monkeypatch.context() as patch:
+        patch.setattr(Notebook, "run", lambda *_: signal.raise_signal(signal.SIGINT))
+        report("--baseline", "report")
+    assert "Unfinished" in page()
+    assert "Passed" not in page()
+    assert ElementTree.parse("report/junit.xml").find("testsuite").get("errors") == "1"
+    assert "Slower than the baseline" in report("--baseline", "report")

@@ -13,12 +13,12 @@ import pytest
 from jobs import add_job, job_of, spin_job
 
 import lab
-from lab.analysis.intervals import median_interval
+from lab.analysis.verdict import Timing
 from lab.experiments.sweeping import isolated
-from lab.experiments.sweeping.bench import Bench
+from lab.experiments.sweeping.evaluator import Evaluator
 from lab.experiments.sweeping.fingerprint import fingerprint
-from lab.experiments.sweeping.rounds import Effort
-from lab.records.points import Point, read_points
+from lab.experiments.sweeping.shipping import shipped, unpacked
+from lab.records.points import Point, append_points, read_points
 
 SHARES = {"share": [0.25, 0.5]}
 BODIES = {
@@ -39,9 +39,9 @@ def made_of(body):
 @pytest.fixture
 def timed(monkeypatch):
     """The index of each point as it is timed."""
-    order, real = [], Bench.sample
+    order, real = [], Evaluator.sample
     monkeypatch.setattr(
-        Bench, "sample", lambda self, index: order.append(index) or real(self, index)
+        Evaluator, "sample", lambda self, index: order.append(index) or real(self, index)
     )
     return order
 
@@ -52,22 +52,15 @@ def of_samples(**samples):
 
 def test_the_interval_holds_the_median_95_times_in_100():
     draws = np.random.default_rng(0).lognormal(size=(4000, 17))
-    held = np.mean([low <= 1 <= high for _, low, high in map(median_interval, draws.tolist())])
+    held = np.mean([low <= 1 <= high for _, low, high, _ in map(Timing.of, draws.tolist())])
     assert 0.94 < held < 0.97
-
-
-def test_sampling_ends_when_tight_or_out_of_budget():
-    effort = Effort(None, budget=100, seed=0)
-    assert [
-        effort.is_enough(each) for each in ([1] * 9, [1] * 10, [1, 2] * 10, [50] * 5, [10, 30] * 3)
-    ] == [False, True, False, False, True]
 
 
 def test_best_ties_and_slowdowns():
     noise = np.linspace(0, 1, 20)
     old = of_samples(a=10 + noise, b=10.2 + noise, c=20 + noise, d=30 + 0 * noise)
     assert (old.best.way, old.ties.way.tolist()) == ("a", ["a", "b"])
-    assert "way=b cannot be told" in repr(old)
+    assert "way=b is not known to be slower" in repr(old)
     new = of_samples(a=12 + noise, b=5 + 14 * noise, c=10 + noise, d=31 + 0 * noise, e=noise)
     assert new.against(old).way.tolist() == ["a"]
     assert new.against(old, tolerance=0.01).way.tolist() == ["a", "d"]
@@ -169,9 +162,9 @@ def test_a_function_s_fingerprint_is_of_its_code_and_what_it_sees():
 def test_a_killed_sweep_resumes(tmp_path, timed):
     script = """
 import os, sys, lab
-from lab.experiments.sweeping.bench import Bench
-finish, ended = Bench.finish, []
-Bench.finish = lambda *args: os._exit(9) if len(ended) == 2 else ended.append(0) or finish(*args)
+from lab.experiments.sweeping.evaluator import Evaluator
+finish, ended = Evaluator.finish, []
+Evaluator.finish = lambda *a: os._exit(9) if len(ended) == 2 else ended.append(0) or finish(*a)
 lab.sweep(lab.workload("fill", 999), {"chunks": [1, 2, 3]}, 2, store=sys.argv[1], devices="cpu")
 """
     store = tmp_path / "store.jsonl"
@@ -213,7 +206,7 @@ def test_a_store_saved_again_reads_the_same_and_one_torn_anywhere_reads_its_star
         (lambda line: line + "}", "line 3: Extra data"),
         (lambda line: line + " # slow", "line 3: Extra data"),
         (lambda line: line[:-1] + "]", "line 3: Expecting"),
-        (lambda line: "{}", "line 3: 'status' is missing"),
+        (lambda line: "{}", "line 3: .*missing required field `status`"),
     ],
 )
 def test_a_whole_line_that_is_damaged_is_not_taken_for_a_torn_one(damage, cause, tmp_path):
@@ -297,3 +290,62 @@ def test_a_dead_childs_pipe_may_fail_as_it_does_on_windows(monkeypatch):
     row = lab.sweep(add_job()[0], {"chunks": [1]}, timeout=5, progress=False).table.iloc[0]
     assert (row.status, "with status 3" in row.message) == ("crashed", True)
     assert max(waits) < 1
+
+
+def test_points_of_equal_devices_or_equal_plans_each_get_their_own_timings_back(tmp_path):
+    halves = dict(zip(("cpu.0", "cpu.1"), lab.devices("cpu/2"), strict=True))
+    grid = {"devices": halves, "depth": {"one": 1, "same": 1}}
+    first, second = (lab.sweep(spin_job(256, 5), grid, 2, store=tmp_path) for _ in range(2))
+    assert len({point.key for point in first.points}) == 2
+    assert second.samples.equals(first.samples)
+    assert lab.load(tmp_path).samples.equals(first.samples)
+
+
+def test_a_finished_sweep_is_not_measured_again(tmp_path, timed):
+    for _ in range(2):
+        timed.clear()
+        lab.sweep(spin_job(256, 5), SHARES, store=tmp_path, budget=0.01, devices="cpu/2")
+    assert not timed
+
+
+def test_a_baseline_may_be_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    append_points(tmp_path / "s.jsonl", of_samples(a=[1] * 3).points)
+    assert of_samples(a=[1.08] * 3).against("~/s.jsonl").way.tolist() == ["a"]
+    assert of_samples(a=[9]).against("~/s.jsonl").empty
+
+
+def test_slices_of_one_array_stay_together_in_the_child():
+    source = "kernel void k(global int *y, global int *x) { y[get_global_id(0)] = x[0] + 1; }"
+    x = np.zeros(12, np.int32)
+
+    first = job_of(source, 4, [x[4:8], x[:4]], reference=lambda y, _: y.fill(1))
+    second = job_of(source, 4, [x[8:], x[4:6]], reference=lambda y, _: y.fill(2))
+    result = lab.sweep(lab.Chain([first, second]), {"depth": [1]}, 1, timeout=30, devices="cpu")
+    assert result.table.message.tolist() == [""]
+
+
+def test_shipped_arrays_keep_their_overlaps_strides_and_flags():
+    x = np.arange(24, dtype=np.int32)
+    frozen = np.frombuffer(x.data, np.uint8)[8:]
+    frozen.flags.writeable = False
+    whole, backward, raw, again = unpacked(shipped([x, x[::-2], frozen, x]))
+    whole[2] = whole[23] = 99
+    assert (backward[0], raw[0], raw.flags.writeable, again is whole) == (99, 99, False, True)
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("order", "Infinity"), ("order", "1000000000000000"), ("samples", "[NaN]"),
+        ("samples", "[Infinity]"), ("samples", "[-1]"), ("flops", "NaN"), ("labels", '{"a": []}'),
+        ("message", "[" * 100_000 + "]" * 100_000), ("trace", "{}"), ("objective", '"joy"'),
+    ],
+    ids=lambda value: value[:20],
+)  # fmt: skip
+def test_a_store_with_an_impossible_value_is_refused_at_its_line(key, text, tmp_path):
+    *lines, last = (Path(__file__).parent / "fixtures" / "sweep-v1.jsonl").read_text().split("\n")
+    edited = json.dumps(json.loads(last) | {key: "@"}).replace('"@"', text)
+    (path := tmp_path / "s").write_text("\n".join([*lines, edited]))
+    with pytest.raises(lab.LabError, match="damaged sweep store, at line 3"):
+        lab.load(path)

@@ -116,8 +116,8 @@ def test_a_timeline_saved_again_by_an_editor_reads_the_same(run, tmp_path, encod
         (lambda text: text[:-50], "not complete JSON"),
         (lambda text: "[1, 2]", "not a timeline"),
         (lambda text: text.replace('"version": 4', '"version": 5'), "Upgrade"),
-        (lambda text: text.replace('"queue"]', '"luck"]'), "unknown kind"),
-        (lambda text: text.replace('"wall"', '"floor"'), "'wall' is missing"),
+        (lambda text: text.replace('"queue"]', '"luck"]'), "'luck' - at .*waits"),
+        (lambda text: text.replace('"wall"', '"floor"'), "missing required field `wall`"),
         (lambda text: text.replace('"device": 1', '"device": 7'), "device that it does not list"),
     ],
 )

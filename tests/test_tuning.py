@@ -13,10 +13,11 @@ import pytest
 from jobs import add_job, job_of, spin_job
 
 import lab
-from lab.experiments.sweeping import subjects
-from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.rounds import Effort
-from lab.experiments.sweeping.search import Search, searched
+from lab.experiments.measuring import Budget
+from lab.experiments.sweeping import evaluator
+from lab.experiments.sweeping.evaluator import Evaluator
+from lab.experiments.sweeping.search import Search, search_among
+from lab.experiments.sweeping.transports import Effort
 from lab.records.points import Point, append_points
 
 FIXTURE = Path(__file__).parent / "fixtures" / "sweep-v1.jsonl"
@@ -197,7 +198,7 @@ def test_a_stored_point_is_checked_again_when_its_reference_changes(tmp_path):
 
 
 def test_a_sweep_holds_only_so_many_jobs(monkeypatch):
-    monkeypatch.setattr(subjects, "MOST_BYTES", 2 * 2**20)
+    monkeypatch.setattr(evaluator, "MOST_BYTES", 2 * 2**20)
     arrays, most = [], 0
 
     def make(number):
@@ -218,8 +219,8 @@ def test_sizes_are_not_ranked_against_each_other():
     assert result.headline.startswith("Best for n=1Ki: chunks=")
     assert "; for n=1Mi: chunks=" in result.headline
     assert result.ties.n.nunique() == 1
-    with pytest.warns(UserWarning, match="2 jobs or sizes"):
-        assert result.best.status == "ok"
+    with pytest.raises(lab.LabError, match=r"2 jobs or sizes.*\.bests"):
+        _ = result.best
     with pytest.raises(lab.LabError, match="Say which"):
         result.job()
     assert result.job(n="1Mi").global_size == (2**20,)
@@ -284,13 +285,15 @@ def test_a_search_finds_the_bottom_of_a_bowl_and_spends_little_on_slow_points(se
 
     def measure(indices, effort, together):
         for point, seconds in ((points[index], times[index]) for index in indices):
-            while point.labels["a"] != 4 and not effort.is_enough(point.samples):  # those fail
-                point.samples.append(seconds)
-            point.done = True
-            yield point
+            is_slow = seconds > (effort.screening or {}).get("", np.inf)
+            runs = effort.budget.repeats if effort.screening is None else 1 if is_slow else 3
+            point.samples, point.done = (
+                [seconds] * runs * (point.labels["a"] != 4),
+                True,
+            )  # it fails
 
     search = Search([point.labels for point in points], seed)
-    list(searched(search, measure, points, 60, Effort(20, 1, seed)))
+    search_among(search, measure, points, 60, Effort(Budget(1, 20), seed))
     table = lab.Sweep([point for point in points if point.done]).table
     assert (len(table), table["median"].min()) == (60, 1)
     assert table.nsmallest(5, "median").runs.tolist() == [20] * 5
@@ -301,8 +304,8 @@ def test_a_search_finds_the_bottom_of_a_bowl_and_spends_little_on_slow_points(se
 def test_a_search_resumes_from_its_store_and_measures_nothing_again(
     tmp_path, monkeypatch, elsewhere
 ):
-    timed, real = [], Bench.sample
-    monkeypatch.setattr(Bench, "sample", lambda self, i: timed.append(i) or real(self, i))
+    timed, real = [], Evaluator.sample
+    monkeypatch.setattr(Evaluator, "sample", lambda self, i: timed.append(i) or real(self, i))
     grid = {"chunks": range(1, 120), "local_size": [1, 2], "depth": range(1, 60)}
     with ThreadPoolExecutor(1) as pool:
         keywords = {"trials": 9, "store": tmp_path, "executor": pool if elsewhere else None}

@@ -14,7 +14,7 @@ import lab
 from lab.analysis.clocks import on_host_clock
 from lab.analysis.kernels import compile_pauses, first_of_their_shape
 from lab.devices import timestamps
-from lab.experiments import noise
+from lab.experiments import measuring
 from lab.experiments.compare import Comparison
 
 INFO = cl.profiling_info
@@ -133,7 +133,9 @@ def test_an_efficiency_over_one_and_noisy_samples_are_remarked_on():
 
 @pytest.mark.alone
 def test_a_busy_machine_is_remarked_on(monkeypatch):
-    monkeypatch.setattr(noise.psutil, "cpu_count", lambda: 1)  # so that one other program is enough
-    watch = noise.LoadWatch()
+    monkeypatch.setattr(
+        measuring.psutil, "cpu_count", lambda: 1
+    )  # so that one other program is enough
+    watch = measuring.LoadWatch()
     subprocess.run([sys.executable, "-c", "sum(range(3 * 10**7))"], check=True)
     assert "The machine was busy" in next(watch.caveats())

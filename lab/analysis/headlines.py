@@ -3,8 +3,9 @@
 import pandas as pd
 
 from lab.analysis.breakdown import breakdown, concurrency, doubts, overlap
-from lab.analysis.intervals import Speedup
+from lab.analysis.losses import Losses
 from lab.analysis.periods import Periods
+from lab.analysis.verdict import Speedup
 from lab.records.trace import Trace
 from lab.records.units import format_bytes, format_seconds
 
@@ -34,8 +35,6 @@ _MEANINGS = {
 
 def meaning(cause: str) -> str:
     """A cause in words that fit after "goes to"."""
-    if cause.startswith("contention ("):
-        return f"{cause.removeprefix('contention (')[:-1]} running slower beside the others"
     return _MEANINGS[cause]
 
 
@@ -67,20 +66,25 @@ def run_headline(trace: Trace) -> str:
     return sentence
 
 
-def comparison_headline(speedup: Speedup, best_label: str, losses: pd.Series) -> str:
+def comparison_headline(speedup: Speedup, best_label: str, losses: Losses | None) -> str:
     sentence = f"Together is {speedup.than(f'{best_label} alone')}"
-    if losses.sum() <= 0:
+    if speedup.is_unknown or losses is None or losses.table.sum() <= 0:
         return sentence
-    return f"{sentence}; the largest loss is {meaning(losses.idxmax())}"
+    cause = meaning(losses.causes.idxmax())
+    if losses.contention.max() > losses.causes.max():
+        cause = f"{losses.contention.idxmax()} running slower beside the others"
+    return f"{sentence}; the largest loss is {cause}"
 
 
-def diff_headline(before: float, after: float, change: pd.Series) -> str:
+def diff_headline(before: float, after: float, speedup: Speedup, change: pd.Series) -> str:
     times = f"From {format_seconds(before)} to {format_seconds(after)}"
-    if abs(after / before - 1) < 0.03:
-        return f"{times}: no change to speak of"
-    if after < before:
-        return f"{times}: {before / after:.2f}× faster; most came off {meaning(change.idxmin())}"
-    return f"{times}: {after / before:.2f}× slower; the most went to {meaning(change.idxmax())}"
+    if speedup.is_unknown and speedup.runs == 1:
+        return f"{times}, which rests on one run each and so may be only noise"
+    if speedup.is_faster:
+        return f"{times}: {speedup}; most came off {meaning(change.idxmin())}"
+    if speedup.is_slower:
+        return f"{times}: {speedup}; the most went to {meaning(change.idxmax())}"
+    return f"{times}: {speedup}"
 
 
 def provenance(trace: Trace) -> str:

@@ -10,6 +10,7 @@ A second lost on a fast device weighs more than one lost on a slow device.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -40,11 +41,26 @@ def work_fractions(alone: Sequence[Trace], together: Trace) -> NDArray[np.float6
     return work / float(work.sum())
 
 
-def losses(alone: Sequence[Trace], together: Trace) -> pd.Series:
-    """Seconds by cause, largest first, summing to together − ideal. A gain is negative."""
+class Losses(NamedTuple):
+    """Seconds that sum to together − ideal. A gain is negative.
+
+    contention: by the label of the device that was slowed. It is not among the `causes`.
+    """
+
+    causes: pd.Series
+    contention: pd.Series
+
+    @property
+    def table(self) -> pd.Series:
+        """All of them, largest first."""
+        total = pd.concat([self.causes, self.contention.rename("contention ({})".format)])
+        return total[total != 0].sort_values(ascending=False).rename("seconds").rename_axis("cause")
+
+
+def losses_of(alone: Sequence[Trace], together: Trace) -> Losses:
     ideal = ideal_seconds(alone)
     fractions = work_fractions(alone, together)
-    rows = []
+    rows, contention = [], {}
     for (device, beside), solo in zip(breakdown(together).iterrows(), alone, strict=True):
         excess = beside - fractions[device] * breakdown(solo).iloc[0]
         # Transfers cost more for two reasons: each byte is slower, or more of them are exposed.
@@ -52,16 +68,9 @@ def losses(alone: Sequence[Trace], together: Trace) -> pd.Series:
         slower = beside[_TRANSFERS].sum() * (1 - solo_pace / pace) if pace and solo_pace else 0.0
         row = excess.drop([*_TRANSFERS, "kernel"])
         row["transfer"] = excess[_TRANSFERS].sum() - slower
-        row[f"contention ({together.devices[device].label})"] = excess["kernel"] + slower
+        contention[together.devices[device].label] = (excess["kernel"] + slower) * ideal / solo.wall
         rows.append(row * ideal / solo.wall)
-    total = pd.DataFrame(rows).sum()
-    return total[total != 0].sort_values(ascending=False).rename("seconds").rename_axis("cause")
-
-
-def contenders(lost: pd.Series) -> pd.Series:
-    """The losses to contention, by the label of the device that was slowed."""
-    own = lost[lost.index.str.startswith("contention (")]
-    return own.rename(lambda cause: cause.removeprefix("contention (").removesuffix(")"))
+    return Losses(pd.DataFrame(rows).sum(), pd.Series(contention))
 
 
 def _seconds_per_byte(trace: Trace, device: int) -> float:

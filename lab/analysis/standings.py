@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from lab.analysis.verdict import CLEARLY_SLOW, FEWEST_RUNS, Timing, is_beaten, leaders
 from lab.records.errors import LabError
 from lab.records.points import Point
 from lab.records.units import parse_size
@@ -45,6 +46,21 @@ def problem_of(point: Point) -> str:
     if point.problem or not point.trace:
         return point.problem
     return f"{point.trace().title} {sum(chunk.size for chunk in point.trace().chunks)}"
+
+
+def contenders(samples: Mapping[int, Sequence[float]]) -> list[int]:
+    """Those of some comparable points that none is clearly faster than.
+
+    A point that was given up after a slow run or two is left out too, although it has no verdict.
+    """
+    timings = {row: Timing.of(own) for row, own in samples.items()}
+    front = leaders(timings.values())
+    limit = CLEARLY_SLOW * front[0].median if front[0].runs >= FEWEST_RUNS else np.inf
+    return [
+        row
+        for row, own in timings.items()
+        if not is_beaten(own, front) and (own.runs >= FEWEST_RUNS or own.low <= limit)
+    ]
 
 
 def dissenters(points: Sequence[Point]) -> dict[int, int]:

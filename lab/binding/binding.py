@@ -64,6 +64,14 @@ class Binding:
     def arguments(self) -> list[ArrayArgument]:
         return [usage.argument for usage in self.usages]
 
+    @property
+    def takes_any_data(self) -> bool:
+        """Whether no contents of its arrays could make it crash, or loop for ever."""
+        footprints = [usage.footprint for usage in (*self.usages, *self.null_usages)]
+        if not self.reading or self.reading.is_steered_by_data or self.has_children:
+            return False
+        return all(each and each.stays_inside for each in footprints)
+
     def take_values(self, job: Job) -> bool:
         """Give the kernels the job's scalars as they are now. Returns False if it cannot serve."""
         args, given = job.args, self.given

@@ -52,10 +52,16 @@ def trace_of(log: CaptureLog) -> Trace:
         limits = new_buffer_limit(devices[0], int(repeated.bytes.mean()))
         records[0] = replace(records[0], limits=records[0].limits | limits)
     notes = list(dict.fromkeys(log.notes))
-    if log.journal and log.journal.steps.steps:
+    is_disturbed = bool(log.journal and log.journal.steps.steps)
+    if log.journal and is_disturbed:
         notes += [DISTURBED, *(f"Some launches have no snapshot: {x}." for x in log.journal.lacks)]
     trace = Trace(wall, spans, tuple(records), (), log.title, machine(), {}, tuple(notes))
-    return replace(trace, elementwise=_elementwise(log, spans), sources=log.programs.sources)
+    return replace(
+        trace,
+        elementwise=_elementwise(log, spans),
+        is_disturbed=is_disturbed,
+        sources=log.programs.sources,
+    )
 
 
 def _elementwise(log: CaptureLog, spans: pd.DataFrame) -> tuple[str, ...]:

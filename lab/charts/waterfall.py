@@ -23,7 +23,7 @@ def draw_waterfall(
     small = losses.abs() < _WORTH_A_BAR * together
     steps = dict(losses[~small]) | ({"the rest": losses[small].sum()} if small.any() else {})
 
-    bars = [(f"{label} alone", 0.0, seconds, "#D9D9D9") for label, seconds in alone.items()]
+    bars = [(label, 0.0, seconds, "#D9D9D9") for label, seconds in alone.items()]
     bars.append(("ideal", 0.0, ideal, "#555555"))
     for cause, seconds in steps.items():
         colour = COLOURS.get(cause.split(" (")[0], COLOURS["other"])

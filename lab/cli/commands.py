@@ -20,8 +20,9 @@ from lab.cli import health
 from lab.cli.programs import capture_program
 from lab.devices.discovery import NO_DEVICE
 from lab.engine.run import plan_for
-from lab.experiments.scratch import Scratch, warm_run
+from lab.experiments.scratch import Bench
 from lab.jobs.work import Work
+from lab.records import progress
 from lab.records.capturefolder import is_capture, make_folder
 from lab.records.errors import trying_to
 from lab.records.files import NOTEBOOKS, replacing
@@ -111,16 +112,15 @@ def run_job(
     if cold:
         result = lab.run(job, **plan)
     else:
-        scratch = Scratch(job)
-        result = warm_run(scratch.work, plan_for(job, plan), scratch.restore)
-        del scratch
+        with progress.shown("run"):
+            progress.tell("building and warming up")
+            result = Bench(job).run(plan_for(job, plan))
     _report(result, trace, plot)
     if not cold:
         print("That was a warm run. --cold shows the first, with its set-up and build.")
     if compare:
         print("", lab.compare(job, cold, **plan), "", sep="\n")
     if advise:
-        print("Trying the fixes on copies…", flush=True)
         print(lab.advise(job, **plan), end="\n\n")
     if check:
         print(lab.verify(job, **plan))
@@ -207,6 +207,7 @@ def report(
         raise lab.LabError(f"Cannot read {' '.join(words)!r}. Write, for instance, -p n 1Mi,16Mi.")
     for name, values in zip(words[1::3], words[2::3], strict=True):
         grid[name] = list(dict.fromkeys(_typed(value.strip()) for value in values.split(",")))
+    notebook, out = notebook.expanduser(), out.expanduser()
     if not notebook.exists():
         notebook = next(NOTEBOOKS.glob(f"{glob.escape(notebook.name)}*"), notebook)
     try:
@@ -218,7 +219,11 @@ def report(
         ) from error
 
     verdict = make_report(
-        Notebook(notebook.resolve(), kernel), grid, out.resolve(), baseline, tolerance
+        Notebook(notebook.resolve(), kernel),
+        grid,
+        out.resolve(),
+        baseline and baseline.expanduser(),
+        tolerance,
     )
     for row in verdict.rows:
         print(row.line)

@@ -96,6 +96,15 @@ class Footprint:
         return [span for found, (span, is_dense) in sure if is_dense and found.touch.writes]
 
     @cached_property
+    def stays_inside(self) -> bool:
+        """Whether no data can take an access outside the array."""
+        touches = [each.touch for each in self._found]
+        reaches = ((touch, *touch.region.bounds(touch.address)) for touch in touches)
+        return not self._escapes and all(
+            low >= 0 and high + touch.size <= self._cut.size for touch, low, high in reaches
+        )
+
+    @cached_property
     def has_only_atomics(self) -> bool:
         return not self._escapes and all(each.touch.operation.atomic for each in self._found)
 

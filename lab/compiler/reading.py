@@ -22,6 +22,7 @@ _ABOUT_GROUP = re.compile(r"get_(local|group|enqueued|num)_|barrier|(work|sub)_g
 _ABOUT_RANGE = {"get_global_size", "get_num_groups", "get_global_linear_id", ""}
 _SURPRISES = LookupError, ValueError  # another clang may write IR in other ways
 _MOST_SOLUTIONS = 16  # that are kept for one kernel
+_DIVISIONS = ("sdiv", "udiv", "srem", "urem")
 
 
 class ParsedKernel:
@@ -63,6 +64,28 @@ class ParsedKernel:
         self.has_others = preprocessor.kernel_count(source.text) > 1
         self.program_variables = self._program_variables()
         self.lock, self._solutions = threading.RLock(), deque[Solution](maxlen=_MOST_SOLUTIONS)
+
+    @cached_property
+    def is_steered_by_data(self) -> bool:
+        """Whether what it loads may decide when a loop ends, a divisor, or an index into memory
+        that is not an argument's.
+        """
+        function, flow = self.function, self.flow
+        pending = [each.instruction for each in self.memory.operations if each.reads]
+        merges = [e for e in function.instructions if e.opcode == "phi"]
+        joins = [each for each in merges if len(flow.entries.get(each.block, ())) > 1]
+        steered: set[Instruction] = set()
+        while pending:
+            if (each := pending.pop()) not in steered:
+                steered.add(each)
+                pending += function.users.get(each.name, [])
+                pending += joins if each.opcode in ("br", "switch") else []
+        exits = {block for loop in flow.bodies for block in flow.exits(loop)}
+        names = {each.name for each in steered}
+        divisors = (e.operands[1].value for e in steered if e.opcode in _DIVISIONS)
+        pointers = (e.pointer for e in self.memory.operations if not self.positions(e.pointer))
+        ends_a_loop = any(e.opcode in ("br", "switch") and e.block in exits for e in steered)
+        return ends_a_loop or not names.isdisjoint([*divisors, *pointers])
 
     def quote(self, instruction: Instruction) -> str:
         return self._source.quote(*self.function.place(instruction))

@@ -169,6 +169,7 @@ class Recording:
         self.has_overlapped = False  # with another thread's work
         self.is_streamed = False
         self.repetitions = 1
+        self.total = 0  # a job's items, or a list's jobs, once that is known
         self.notes: list[str] = []
         self.routes: dict[int, dict[str, str]] = {}  # transfer modes, by device and argument
         self.phases, self.logs = Phases(), list[EventLog]()

@@ -64,6 +64,7 @@ def trace_of(recording: Recording, plan: Plan | None) -> Trace:
         machine=machine(),
         plan={name: _plain(value) for name, value in vars(plan).items()} if plan else {},
         notes=tuple(filter(None, notes)),
+        has_overlapped=recording.has_overlapped,
         sources=recording.sources,
     )
 

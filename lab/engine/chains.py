@@ -17,6 +17,7 @@ from lab.devices.guard import Activity, call_user
 from lab.engine.device_launcher import Launcher, refuse_unfit_devices
 from lab.engine.executor import Executor, Submission
 from lab.engine.newcomers import GETTING_READY, lead_of, start_building
+from lab.engine.placement import Placement
 from lab.engine.request import Request
 from lab.engine.setup import Setup
 from lab.engine.steps import StepRunner
@@ -34,8 +35,6 @@ _MOST_AHEAD = 4096  # commands in one submission
 def run_chain(chain: Chain, setup: Setup, request: Request) -> None:
     plan, devices, recording = request.plan, request.devices, request.recording
     recording.title, balancer = chain.name, None
-    if plan.how == "device":
-        refuse_unfit_devices([devices[index] for index in request.team])
     if plan.policy == "auto" and len(devices) > 1:
         balancer = setup.auto if isinstance(setup.auto, Balancer) else _begin(chain, setup, request)
     done, is_over = 0, False
@@ -48,6 +47,7 @@ def run_chain(chain: Chain, setup: Setup, request: Request) -> None:
                     balancer.admit(arrived)
                 team = balancer.begin(done, request.elapsed())
             placement = setup.placement("chain", chain.jobs, team, request)
+            refuse_chain(chain, placement, request)
             runner = StepRunner(placement, request, chain.until.view if chain.until else None)
             is_over = _ChainRun(chain, runner, setup, request).run_from(done)
             done = recording.repetitions
@@ -58,6 +58,13 @@ def run_chain(chain: Chain, setup: Setup, request: Request) -> None:
     if balancer:
         is_warm = not (request.is_tuning or recording.has_set_up)
         request.is_tuning |= balancer.end_run(request.elapsed() / done if is_warm else None)
+
+
+def refuse_chain(chain: Chain, placement: Placement, request: Request) -> None:
+    if request.plan.how == "device":
+        refuse_unfit_devices([request.devices[index] for index in request.team])
+    if chain.until and chain.until.view.store not in placement.written:
+        raise LabError("lab.Until tests an array that no job of the chain writes.")
 
 
 def _begin(chain: Chain, setup: Setup, request: Request) -> Balancer:
@@ -88,8 +95,6 @@ class _ChainRun:
         self._steps = 0  # whose commands have all been submitted
         self._ahead: deque[tuple[Submission, float]] = deque()  # with the time of submission
         self._width = 1  # repetitions in one submission
-        if chain.until and chain.until.view.store not in self._placement.written:
-            raise LabError("lab.Until tests an array that no job of the chain writes.")
 
     def run_from(self, done: int) -> bool:
         """Returns whether the chain is over. If not, it has paused for a device to join."""

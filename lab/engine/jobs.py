@@ -14,7 +14,7 @@ from lab.engine.steps import StepRunner
 from lab.jobs.job import Job
 from lab.scheduling.auto import SECOND_DEVICE_SECONDS, AutoJob
 from lab.scheduling.costs import Costs, DeviceCost
-from lab.scheduling.scheduler import State, cut_for
+from lab.scheduling.scheduler import State, cut_for, spread
 from lab.scheduling.teams import UNTIMED_CPU
 
 _MERGED_A_SECOND = 2e9  # bytes
@@ -42,6 +42,9 @@ def _run_as_planned(placement: Placement, request: Request) -> None:
     plan = request.plan
     with StepRunner(placement, request) as runner:
         cut = cut_for(plan.policy, request.shares, plan.chunks, placement.ranges[0])
+        if part := request.options.part:
+            ((device, fill),) = placement.fills[0].items()
+            cut = spread(part, device, fill, placement.ranges[0])
         runner.run_job(cut, placement.workers)
     request.is_tuning = bool(placement.unsettled)
 
@@ -92,7 +95,7 @@ class _AutoRun:
 
     def to_the_end(self) -> None:
         auto, request, recording, done = self._auto, self._request, self._request.recording, 0
-        while not done or done < request.total:
+        while not done or done < request.recording.total:
             self._admit()
             placement = self._setup.placement("job", [self._job], auto.teams.chosen, request)
             recording.title = placement.tasks[0].binding.name
@@ -108,7 +111,7 @@ class _AutoRun:
                 chunks = runner.run_job(cut, team, done, self._would_regroup if is_sliced else None)
             is_warm = not (done or placement.unsettled or recording.has_set_up)
             wall = request.elapsed() if is_warm else None
-            done = done + sum(each.size for each in chunks) if chunks else request.total
+            done = done + sum(each.size for each in chunks) if chunks else request.recording.total
             if not (wall and auto.repeated(wall)):
                 with recording.phases.timing("setup", "plan the next run"):
                     auto.learn(chunks or recording.timed_chunks(), wall)

@@ -13,7 +13,8 @@ from lab.engine.merge import Participant, merge_outputs
 from lab.engine.placement import BoundKernel
 from lab.engine.task import Access, Task
 from lab.memory.store import DeviceCopy, Extent
-from lab.records.boxes import hull_of
+from lab.memory.transfer import upload_now
+from lab.records.boxes import Box, hull_of
 from lab.records.units import Bytes
 
 Canaries = Mapping[str, Bytes]  # by argument: wrong data to leave around each chunk's slice
@@ -51,6 +52,7 @@ class TaskLowering:
         self._early = {access for access in staying if access.reads_across}
         self._held_back = [access for access in staying if access in task.held_back]
         self._unfetched = dict(parts) if self._early else {}
+        self._spoiled: dict[DeviceCopy, Box] = {}
         self._participants: dict[object, Participant] = {}  # the memories that have worked
 
     def compute(self, index: int, offset: int, size: int) -> None:
@@ -115,11 +117,27 @@ class TaskLowering:
                 values |= dict.fromkeys(filter(None, shifts), np.int64(argument.offset - start))
                 setters.append(partial(_set_arguments, bound.kernel, values))
             elif self._canaries and argument.name in self._canaries and not access.is_merged:
-                # The device is idle.
-                cl.enqueue_copy(owner.uploads, copy.memory, self._canaries[argument.name])
-                store.lost(copy, store.whole)
+                self._poison(access, copy, self._canaries[argument.name], offset, size)
             copies.append((access, copy))
         return copies, setters
+
+    def _poison(
+        self, access: Access, copy: DeviceCopy, wrong: Bytes, offset: int, size: int
+    ) -> None:
+        """Fill an idle device's copy. After the first chunk, only what the last one spoiled."""
+        store, footprint = access.store, access.usage.footprint
+        start, end, *_ = self._spoiled.get(copy, store.whole)
+        upload_now(copy, wrong[start:end], start)
+        store.lost(copy, store.whole)
+        # The kernel may write outside a slice that was only declared.
+        unit = self._task.binding.geometry.group_size
+        groups = offset // unit, -(-(offset + size) // unit)
+        strays = (
+            [box for each in footprint.writes for box in each.boxes(*groups)]
+            if footprint
+            else [store.whole]
+        )
+        self._spoiled[copy] = hull_of([*strays, access.touched(offset, size).hull])
 
     def _inputs(self, copies: Copies, offset: int, size: int) -> list[Extent]:
         inputs = []

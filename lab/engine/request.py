@@ -22,6 +22,7 @@ class RunOptions:
     pool: WorkerPool = field(default=PROCESS_POOL)
     canaries: Canaries | None = None
     is_warm_up: bool = False  # nobody times it, so it pays at once what others would spread out
+    part: float | None = None  # of a job's range to run, in pieces spread along it
 
 
 @dataclass(slots=True)
@@ -39,7 +40,6 @@ class Request:
     devices: Devices
     recording: Recording
     progress: Progress
-    total: int = 0  # the job's items, or a list's jobs, once that is known
     is_tuning: bool = False  # a later run will be planned better
 
     def elapsed(self) -> float:
@@ -63,14 +63,14 @@ class Request:
 
     def timeout_message(self) -> str:
         passed = f"passed its timeout of {self.plan.timeout:g} s"
-        if not self.total:
+        if not self.recording.total:
             return f"The run {passed} before its kernel was built and read. Raise timeout=."
         if self.progress.steps:
             return f"The chain {passed}. Raise timeout=, or repeat less."
         done = sum(chunk.size for chunk in self.recording.chunks)
         return (
-            f"The run {passed} with {done} of {self.total} items done. Raise timeout=, or use a "
-            "smaller size."
+            f"The run {passed} with {done} of {self.recording.total} items done. Raise timeout=, "
+            "or use a smaller size."
         )
 
 

@@ -1,6 +1,6 @@
 """The one way in: any work, under any plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import inf
 from time import perf_counter
@@ -14,16 +14,21 @@ from lab.devices.discovery import Devices, discover
 from lab.devices.events import Phases, Recording
 from lab.devices.guard import Activity, checkpoint, driver_calls
 from lab.devices.pool import PROCESS_POOL
-from lab.engine.chains import run_chain
+from lab.engine.chains import refuse_chain, run_chain
 from lab.engine.jobs import run_job, run_list
 from lab.engine.request import Progress, Request, RunOptions, workers_for
+from lab.engine.setup import refuse_dependence
 from lab.engine.workspace import Tenancy, in_workspace
 from lab.jobs.job import Job
-from lab.jobs.work import Chain, Work, jobs_of
+from lab.jobs.work import Chain, Work, afresh, jobs_of
+from lab.records import progress
 from lab.records.errors import LabError, RunError, RunTimeout, SplitError
 from lab.records.plan import Plan
 
+Action = Callable[[Tenancy, Request], None]
+
 _USUAL = RunOptions()
+_TRUSTING = RunOptions(canaries={})  # a false declaration is for `verify` to find
 
 
 def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
@@ -64,16 +69,26 @@ class Outcome(NamedTuple):
 
 def run_work(work: Work, plan: Plan, options: RunOptions = _USUAL) -> Outcome:
     """A run that ends early raises an error with `recording`, `written` and `partly_written`."""
+    return _guarded(work, plan, options, _run_in)
+
+
+def refuse_beforehand(work: Work, plan: Plan) -> None:
+    """Raise what a run would raise before its first command, without running anything."""
+    progress.tell("building the kernels")
+    _guarded(afresh(work), replace(plan, timeout=None), _TRUSTING, _place_in)
+
+
+def _guarded(work: Work, plan: Plan, options: RunOptions, act: Action) -> Outcome:
     recording, jobs = Recording(), jobs_of(work)
-    progress = Progress(steps=(0, 0) if isinstance(work, Chain) else None)
-    request = Request(plan, options, recording.devices, recording, progress)
+    so_far = Progress(steps=(0, 0) if isinstance(work, Chain) else None)
+    request = Request(plan, options, recording.devices, recording, so_far)
     recording.sources = [job.kernel.assembled.files for job in jobs]
     activity = Activity(recording.origin + (plan.timeout or inf))
     try:
         try:
             with driver_calls(), activity:
                 checkpoint()
-                _run(work, request)
+                _run(work, request, act)
         except (cl.MemoryError, MemoryError) as error:
             raise RunError(
                 f"Memory ran out ({error}). Use a smaller size, or drop jobs and buffers that you "
@@ -92,7 +107,7 @@ def run_work(work: Work, plan: Plan, options: RunOptions = _USUAL) -> Outcome:
     return Outcome(recording, not (request.is_tuning or recording.has_set_up))
 
 
-def _run(work: Work, request: Request) -> None:
+def _run(work: Work, request: Request, act: Action) -> None:
     plan, recording, jobs = request.plan, request.recording, jobs_of(work)
     if not discover.cache_info().currsize:  # the first search for devices outlasts a reading
         read_ahead(jobs[0])
@@ -112,7 +127,7 @@ def _run(work: Work, request: Request) -> None:
         and not any(j.kernel.assembled.enqueues for j in jobs)
     ):
         recording.notes.append("queue_size= had no use, as no kernel here enqueues others")
-    in_workspace(work, request, _run_in)
+    in_workspace(work, request, act)
 
 
 def _run_in(tenancy: Tenancy, request: Request) -> None:
@@ -121,6 +136,15 @@ def _run_in(tenancy: Tenancy, request: Request) -> None:
         run_list(tenancy.jobs, setup, request)
     else:
         (run_chain if kind == "chain" else run_job)(tenancy.work, setup, request)
+
+
+def _place_in(tenancy: Tenancy, request: Request) -> None:
+    kind = request.recording.kind_of_work
+    placement = tenancy.setup(request).placement(kind, tenancy.jobs, request.team, request)
+    if kind == "list":
+        refuse_dependence(placement.tasks, tenancy.jobs)
+    elif kind == "chain":
+        refuse_chain(tenancy.work, placement, request)
 
 
 @driver_calls()

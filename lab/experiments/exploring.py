@@ -1,35 +1,34 @@
 """What a dashboard computes: a job's runs and sweeps, for any values of its controls."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lab.analysis.intervals import Speedup
+from lab.analysis.verdict import Speedup
 from lab.devices import selectors
 from lab.engine.run import plan_for
-from lab.experiments.noise import LoadWatch, noisy
+from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure, noisy
 from lab.experiments.roofline import Roofline, roofline
-from lab.experiments.scratch import Scratch, warm_run
-from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.checking import Rules
+from lab.experiments.scratch import Bench
+from lab.experiments.sweeping.evaluator import Rules
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Maker, Setting, destination, setting_of
-from lab.experiments.sweeping.rounds import Effort, measure
-from lab.experiments.sweeping.variants import edited, refuse_idle_macros
+from lab.experiments.sweeping.transports import Effort, Here, Task
+from lab.experiments.variants import edited, refuse_idle_macros
 from lab.jobs.job import Job
 from lab.jobs.work import Work, at_step, jobs_of
 from lab.records.finding import Finding
 from lab.records.points import Point
 from lab.records.trace import distinct_labels
 from lab.records.units import format_seconds
+from lab.results.diff import Diff
 from lab.results.run import Run
 from lab.results.sweep import OWN_COLUMNS, Sweep
 
-_MOST_RUNS, _RUNS_SECONDS = 5, 0.25
-_QUICK_SWEEP = Effort(repeats=None, budget=0.2, seed=0)
+_ONE_MOVE, _FOR_A_VERDICT = Budget(0.06, fewest=1, most=6), Budget(0.2, fewest=3, most=20)
+_QUICK_SWEEP = Effort(Budget(0.2))
 _MOST_JOBS = 6  # of a chain or a list, for its arrays and its roofline
-_STAGES = {"make": "making the job", "verify": "verifying", "run": "timing"}
 
 
 class Choice(NamedTuple):
@@ -51,6 +50,7 @@ class Measured(NamedTuple):
     run: Run  # the median one
     walls: list[float]  # of all the runs, fastest first
     caveats: list[str]
+    rivals: Mapping[Run, list[float]]  # the seconds of other choices, timed in turn with this one
 
     @property
     def settings(self) -> str:
@@ -69,26 +69,17 @@ def spelled(labels: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={label}" for name, label in labels.items()) or "the defaults"
 
 
-def outcome_of(finding: Finding, before: Measured, after: Measured) -> str:
-    """A fix's predicted saving beside the measured one."""
-    saved, bound = before.run.wall - after.run.wall, finding.basis == "at most"
-    predicted = f"{'at most' if bound else 'about'} {format_seconds(finding.seconds)}"
-    change = f"{'saved' if saved >= 0 else 'cost'} {format_seconds(abs(saved))}"
-    return (
-        f"The fix {finding.fix_text} was predicted to save {predicted}. It {change}, from "
-        f"{format_seconds(before.run.wall)} to {format_seconds(after.run.wall)}."
-        + doubt_of(before, after)
+def change_from(before: Measured, after: Measured) -> Diff:
+    return Diff(
+        before.run, after.run, Speedup.of(after.rivals.get(before.run, before.walls), after.walls)
     )
 
 
-def doubt_of(one: Measured, other: Measured) -> str:
-    """A sentence to follow a difference that may be only noise."""
-    speedup = Speedup.of(one.walls, other.walls)
-    if speedup.is_faster or speedup.is_slower:
-        return ""
-    if not speedup.low:
-        return " That rests on too few runs to show their noise."
-    return " That is within the noise of the runs."
+def outcome_of(finding: Finding, before: Measured, after: Measured) -> str:
+    """A fix's predicted saving beside what was measured."""
+    bound = "at most" if finding.basis == "at most" else "about"
+    predicted = f"The fix {finding.fix_text} was predicted to save {bound}"
+    return f"{predicted} {format_seconds(finding.seconds)}. {change_from(before, after).headline}."
 
 
 class Exploration:
@@ -97,7 +88,7 @@ class Exploration:
     def __init__(self, job: Maker, names: Iterable[str]) -> None:
         self.job = job
         self._goes_to = {name: destination(job, name) for name in names}
-        self._made: tuple[dict[str, str], Scratch] | None = None
+        self._made: tuple[dict[str, str], Bench] | None = None
 
     def setting(self, choice: Choice) -> Setting:
         goes_to = dict.fromkeys(choice.values, "plan") | self._goes_to
@@ -111,22 +102,35 @@ class Exploration:
         return edited(work, setting.edits)
 
     def work(self, choice: Choice) -> Work:
-        return self._scratch(choice).work  # type: ignore[no-any-return]
+        return self._bench(choice).given
 
     def forget(self) -> None:
         self._made = None
 
-    def measure(self, choice: Choice) -> Measured:
-        scratch, runs = self._scratch(choice), list[Run]()
-        plan = plan_for(scratch.work, self.setting(choice).plan)
-        runs.append(warm_run(scratch.work, plan, scratch.restore))
-        watch = LoadWatch()  # only now, since a driver may build in a process of its own
-        while len(runs) < _MOST_RUNS and sum(run.wall for run in runs) < _RUNS_SECONDS:
-            runs.append(warm_run(scratch.work, plan, scratch.restore))
+    def measure(self, choice: Choice, rivals: Sequence[Measured] = ()) -> Measured:
+        """Rivals of the same job are timed again, in turn with it, so that there is a verdict."""
+        bench, runs, watches = self._bench(choice), list[Run](), list[LoadWatch]()
+        plan = plan_for(bench.given, self.setting(choice).plan)
+
+        def timed() -> float:
+            runs.append(bench.run(plan))
+            watches.append(LoadWatch())  # not sooner: a driver may build in a process of its own
+            return runs[-1].wall
+
+        def again(rival: Measured) -> Candidate:
+            return Candidate(rival.settings, lambda: bench.run(rival.run.plan).wall)
+
+        others = {e.run: again(e) for e in rivals if e.choice.job_labels == choice.job_labels}
+        own = Candidate("these settings", timed)
+        measure(
+            [own, *others.values()],
+            _FOR_A_VERDICT if rivals else _ONE_MOVE,
+            baseline=own if others else None,
+        )
         runs.sort(key=lambda run: run.wall)
         run, walls = runs[(len(runs) - 1) // 2], [each.wall for each in runs]
-        caveats = [*watch.caveats(), *noisy({"they": walls})]
-        return Measured(choice, run, walls, [each for each in caveats if each not in run.notes])
+        caveats = [*watches[0].caveats(run.trace.has_overlapped), *noisy({"they": walls})]
+        return Measured(choice, run, walls, caveats, {k: v.samples for k, v in others.items()})
 
     def accesses(self, choice: Choice) -> dict[str, pd.DataFrame]:
         return {name: job.accesses for name, job in self._jobs(choice).items()}
@@ -135,40 +139,29 @@ class Exploration:
         plan = plan_for(self.work(choice), self.setting(choice).plan)
         return roofline(self._jobs(choice), selectors.devices(plan.devices).physical)
 
-    def sweep(
-        self, name: str, choices: list[Choice], tell: Callable[[str], object]
-    ) -> Iterator[Sweep]:
-        """Yields the sweep whenever a point has changed. `tell` gets its progress in words."""
+    def sweep(self, name: str, choices: list[Choice], changed: Callable[[Sweep], object]) -> None:
+        """`changed` gets the sweep at its start, and whenever a point has changed."""
         column = f"job.{name}" if name in OWN_COLUMNS else name
-        points = [Point({column: each.labels[name]}) for each in choices]
-        settings, sweep, changes = list(map(self.setting, choices)), Sweep(points), 0
-        rules = Rules(first_edits=tuple(each.edits for each in settings))
+        points = {i: Point({column: each.labels[name]}) for i, each in enumerate(choices)}
+        settings = dict(enumerate(map(self.setting, choices)))
+        rules = Rules(first_edits=tuple(each.edits for each in settings.values()))
+        changed(sweep := Sweep(list(points.values())))
+        task = Task(self.job, settings, points, rules, None, {}, lambda _: changed(sweep))
+        with closing(Here(task)) as here:
+            here.measure(list(points), _QUICK_SWEEP)
 
-        def begins(stage: str) -> None:
-            if changes < len(points):
-                doing = _STAGES.get(stage, stage)
-                tell(f"checking point {changes + 1} of {len(points)} ({doing})")
-            else:
-                tell(f"timing, with {sum(each.done for each in points)} of {len(points)} done")
-
-        yield sweep
-        with closing(Bench(self.job, settings, rules)) as bench:
-            bench.begins = begins
-            for _ in measure(bench, dict(enumerate(points)), {}, _QUICK_SWEEP):
-                changes += 1
-                yield sweep
-
-    def _scratch(self, choice: Choice) -> Scratch:
+    def _bench(self, choice: Choice) -> Bench:
         made, labels = self._made, choice.job_labels
         if not made or made[0] != labels:
             made = self._made = None  # or two sizes would be in memory at once
             work = self.make(**{name: choice.values[name] for name in labels})
-            made = self._made = labels, Scratch(work)
+            made = self._made = labels, Bench(work)
         return made[1]
 
     def _jobs(self, choice: Choice) -> dict[str, Job]:
         """One for each of its first kernels, with the data that it starts from."""
-        (scratch := self._scratch(choice)).restore()
-        jobs = [*{id(job.kernel): job for job in reversed(jobs_of(scratch.work))}.values()][::-1]
+        jobs = [*{id(job.kernel): job for job in reversed(jobs_of(self.work(choice)))}.values()][
+            ::-1
+        ]
         names = distinct_labels([job.kernel.name or "kernel" for job in jobs])
         return {name: at_step(job, 0) for name, job in zip(names[:_MOST_JOBS], jobs, strict=False)}

@@ -1,24 +1,23 @@
 """Marking a notebook's results for `splitlab report`."""
 
 import socket
-import sys
 from dataclasses import replace
 
 from lab.experiments.compare import Comparison
 from lab.records.errors import LabError
 from lab.records.points import LazyTrace, Point, record_of
+from lab.records.progress import notebook_shell
 from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline
 
-SCRAP_PREFIX = "splitlab: "
+SCRAP_PREFIX, SCRAP_TYPE = "splitlab: ", "application/scrapbook.scrap.json+json"
 _MOST_SPANS = 5000  # of the timelines that one call leaves in the notebook
 
 
 def keep(name: str, result: Comparison | Sweep | Timeline) -> None:
     """Leave a result's timings and timeline in the notebook, for a report. It shows nothing."""
     points = _points_of(result)
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if not hasattr(shell, "kernel"):  # then no report can be running
+    if not notebook_shell():  # then no report can be running
         return
     from IPython.display import display
 
@@ -30,7 +29,7 @@ def keep(name: str, result: Comparison | Sweep | Timeline) -> None:
     name = SCRAP_PREFIX + name
     scrap = {"name": name, "data": list(map(record_of, small)), "encoder": "json", "version": 1}
     metadata = {"scrapbook": {"name": name, "data": True, "display": False}}
-    display({"application/scrapbook.scrap.json+json": scrap}, metadata=metadata, raw=True)
+    display({SCRAP_TYPE: scrap}, metadata=metadata, raw=True)
 
 
 def _points_of(result: Comparison | Sweep | Timeline) -> list[Point]:

@@ -15,10 +15,12 @@ from lab.devices.discovery import Device
 from lab.devices.events import CommandLabel, EventLog, Phases
 from lab.devices.guard import checkpoint, driver_calls
 from lab.devices.pool import PROCESS_POOL
+from lab.devices.threads import first_done
 from lab.devices.timestamps import device_seconds
 from lab.memory import transfer
 from lab.memory.elements import page_aligned
 from lab.memory.store import Extent, Store
+from lab.records import progress
 from lab.records.boxes import Box
 from lab.records.counts import OperationCounts, Roofs
 from lab.records.errors import RunError
@@ -44,7 +46,9 @@ def measure(device: Device) -> list[Rate]:
     """Fill in `device.limits`, and return the rates of its transfers."""
     try:
         bench = _Bench(device, "probe")
+        progress.tell(f"timing copies to and from {device.name}")
         rates = bench.transfers()
+        progress.tell(f"timing the launches, memory and arithmetic of {device.name}")
         device.limits.update(
             bench.launches(),
             link=max(bench.link(rates[-1].bytes), *(each.rate for each in rates)),
@@ -88,7 +92,7 @@ class _Bench:
         self._stream_group = min(group, device.max_group_size)
         text = "".join(map(internal_source, files))
         source = Source.assemble(text, f"-DELEMENT={element}", None)
-        self._program = start_build(self._worker.context, Recipe(source)).result()
+        self._program = first_done([start_build(self._worker.context, Recipe(source))]).result()
         self._queue, self._room = self._worker.kernels, device.max_allocation // 2
 
     def launches(self) -> dict[str, float]:
@@ -143,6 +147,7 @@ class _Bench:
 
     def stream(self, name: str, moved: int, arrays: int, passes: int) -> float:
         """The best bytes a second of a kernel that moves about so many."""
+        checkpoint()
         group_bytes = self._stream_group * self._element_bytes
         groups = max(min(moved // passes, _STREAM_BYTES, self._room) // group_bytes, 1)
         size, items = groups * group_bytes, groups * self._stream_group

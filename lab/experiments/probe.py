@@ -8,7 +8,8 @@ from lab.devices import selectors
 from lab.devices.discovery import Devices
 from lab.devices.guard import Activity
 from lab.experiments import limits
-from lab.experiments.noise import LoadWatch
+from lab.experiments.measuring import LoadWatch
+from lab.records import progress
 from lab.results.display import Shown
 
 _COLUMNS = {
@@ -63,6 +64,7 @@ class Probe(Shown):
         return "\n".join([self.table.round(1).to_string(), *self.caveats])
 
 
+@progress.shown("probe")
 def probe(devices: object = "all") -> Probe:
     """Measure launch latency, transfer rates, memory bandwidth and peak FLOP/s, in a few seconds.
 

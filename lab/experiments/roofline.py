@@ -1,7 +1,6 @@
 """Placing a kernel under each device's roofs."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 import pandas as pd
@@ -13,13 +12,12 @@ from lab.devices.discovery import Device
 from lab.devices.guard import Activity
 from lab.engine.run import plan_for, prepare
 from lab.experiments import limits
-from lab.experiments.noise import LoadWatch
-from lab.experiments.scratch import Scratch
-from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.checking import Rules
-from lab.experiments.sweeping.grid import Setting
+from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure
+from lab.experiments.scratch import Bench, Scratch
+from lab.experiments.sweeping.evaluator import plan_under
 from lab.jobs.job import Job
 from lab.jobs.work import at_step
+from lab.records import progress
 from lab.records.counts import Placed
 from lab.records.errors import LabError
 from lab.records.finding import Findings
@@ -28,7 +26,7 @@ from lab.records.units import format_seconds, is_number
 from lab.results.display import Shown
 from lab.results.sweep import Sweep
 
-_FEWEST_RUNS, _MOST_RUNS, _BUDGET_SECONDS = 3, 15, 0.3
+_BUDGET = Budget(0.3, fewest=3, most=15)
 
 
 class Roofline(Shown):
@@ -109,6 +107,7 @@ class Roofline(Shown):
         return "\n".join([self.headline, *self.caveats, "", text])
 
 
+@progress.shown("roofline")
 def roofline(
     job: Job | Sequence[Job] | Mapping[str, Job],
     devices: object = "all",
@@ -145,19 +144,18 @@ def _by_name(given: Any) -> dict[str, Job]:
 
 
 def _placed(name: str, job: Job, label: str, device: Device, flops: float | None) -> Placed:
+    progress.tell(f"counting what {name} does")
     job = Scratch(at_step(job, 0), as_arrays=True).work
     binding = prepare(job, plan_for(job, {"devices": device}))
     counts = count_operations(binding)
     if flops is not None:
         doubles = flops * counts.doubles / counts.flops if counts.flops else 0
         counts = counts._replace(flops=float(flops), doubles=doubles, is_sampled=False, doubt="")
-    times, setting = list[float](), Setting({}, {"devices": device}, {})
-    with closing(Bench(job, [setting], rules=Rules(objective="kernel"))) as bench:
-        while len(times) < _FEWEST_RUNS or (
-            len(times) < _MOST_RUNS and sum(times) < _BUDGET_SECONDS
-        ):
-            times.append(bench.sample(0))
+    bench, plan = Bench(job), plan_under(job, {"devices": device}, "kernel")
+    kernel = Candidate(f"{name} on {label}", lambda: bench.run(plan).kernel_seconds)
+    measure([kernel], _BUDGET)
+    progress.tell(f"measuring the roofs of {label}")
     with Activity():
-        roofs, seconds = limits.roofs(device, counts), max(min(times), 1e-9)
+        roofs, seconds = limits.roofs(device, counts), max(min(kernel.samples), 1e-9)
     units = device.compute_units
     return Placed(name, label, device.kind, units, seconds, counts, roofs, binding.resources())

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lab.records.units import Bytes
 
 PAGE = 4096
+_WIDEST_ALIGNMENT = 128
 
 
 class Field(NamedTuple):
@@ -31,6 +32,29 @@ class Cluster(NamedTuple):
     low: int  # addresses
     high: int
     arrays: list[NDArray[Any]]  # the lowest first
+
+
+class Layout(NamedTuple):
+    """How a cluster's arrays lie in their memory, and that memory against an alignment."""
+
+    size: int
+    misalignment: int
+    views: list[tuple[tuple[int, ...], np.dtype[Any], int, tuple[int, ...]]]
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "Layout":
+        low = cluster.low
+        views = [(a.shape, a.dtype, a.ctypes.data - low, a.strides) for a in cluster.arrays]
+        return cls(cluster.high - low, low % _WIDEST_ALIGNMENT, views)
+
+    def allocate(self) -> list[NDArray[Any]]:
+        """Empty arrays that lie so, in new memory."""
+        memory = np.empty(self.size + _WIDEST_ALIGNMENT, np.uint8)
+        origin = (self.misalignment - memory.ctypes.data) % _WIDEST_ALIGNMENT
+        return [
+            np.ndarray(shape, dtype, memory, origin + offset, strides)
+            for shape, dtype, offset, strides in self.views
+        ]
 
 
 def clusters(arrays: Iterable[NDArray[Any]]) -> list[Cluster]:

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from lab.devices.events import CommandLabel, EventLog, Phases
 from lab.devices.pool import BLOCK_BYTES, Staging, Worker
 from lab.devices.threads import COPY_THREADS, in_parallel
+from lab.memory.blocks import copy_into
 from lab.memory.store import DeviceCopy, Extent, Store
 from lab.records.boxes import Box
 from lab.records.units import Bytes
@@ -149,6 +150,22 @@ def download_now(extent: Extent) -> None:
         copy_now([move for _, move in found], copy.worker, copy.worker.kernels, log)
         store.received(None, gap)
     log.resolve()
+
+
+def upload_now(copy: DeviceCopy, host: Bytes, offset: int) -> None:
+    """Put any bytes in a device's memory, on many threads and outside any run's timeline."""
+    worker, queue, is_large = copy.worker, copy.worker.uploads, host.size > BLOCK_BYTES
+    if is_large and worker.in_host_memory:
+        flags = cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(queue, copy.memory, flags, offset, host.shape, host.dtype)
+        try:
+            copy_into(mapped, host)
+        finally:
+            mapped.base.release(queue).wait()
+    elif host.size:
+        mode = "staged" if is_large else "copy"
+        move = Move(CommandLabel(0, "upload", ""), host, copy.memory, offset, mode)
+        copy_now([move], worker, queue, EventLog(Phases()))
 
 
 def _in_blocks(staged: Sequence[Move]) -> list[Move]:

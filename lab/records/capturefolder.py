@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from lab.records.errors import LabError, trying_to
-from lab.records.jsonfile import read_text, refuse_if_newer
-from lab.records.launches import Argument, Copy, Fill, Launch, ProgramText, Step, Steps, View
-from lab.records.trace import Sizes, Trace
+from lab.records.jsonfile import read_text, reading, refuse_if_newer
+from lab.records.launches import Copy, Fill, Launch, ProgramText, Steps, View
+from lab.records.trace import Trace
 from lab.records.tracefile import read_trace, write_trace
-from lab.records.units import whole_number
+from lab.records.units import Bytes
 
 FORMAT_VERSION = 1
 _MARK = "splitlab_capture"
@@ -51,21 +52,11 @@ def write_capture(trace: Trace, steps: Steps | None, folder: Path) -> None:
 
 
 def read_capture(folder: Path) -> tuple[Trace, Steps | None]:
-    try:
+    with reading(f"{folder} is a damaged capture"):
         document = json.loads(read_text(folder / _INDEX))
-        refuse_if_newer(folder, _count(document[_MARK]), FORMAT_VERSION)
-        steps = None if document["steps"] is None else _steps(document, folder / _SNAPSHOTS)
-    except KeyError as error:
-        raise LabError(f"{folder} is a damaged capture: {error} is missing.") from error
-    except (
-        AttributeError,
-        EOFError,
-        IndexError,
-        TypeError,
-        ValueError,
-        zipfile.BadZipFile,
-    ) as error:
-        raise LabError(f"{folder} is a damaged capture: {error}.") from error
+        index = document if isinstance(document, dict) else {}
+        refuse_if_newer(folder, index.get(_MARK), FORMAT_VERSION)
+        steps = None if index.get("steps", ()) is None else _steps(index, folder / _SNAPSHOTS)
     return read_trace(folder / _TIMELINE), steps
 
 
@@ -78,78 +69,46 @@ def _written(value: Any) -> Any:
     return value.hex() if isinstance(value, bytes) else value
 
 
-def _steps(document: dict[str, Any], snapshots: Path) -> Steps:
-    steps = Steps(gap=_text(document["gap"]))
-    with trying_to("read", snapshots), zipfile.ZipFile(snapshots) as archive:
-        for number in range(len(archive.namelist())):
-            with archive.open(f"arr_{number}.npy") as file:
-                steps.snapshots.append(np.lib.format.read_array(file, allow_pickle=False))
-    for each in document["programs"]:
-        files = tuple((_text(name), _text(text)) for name, text in each["files"])
-        steps.programs.append(
-            ProgramText(_text(each["text"]), tuple(map(_text, each["options"])), files)
-        )
-    steps.steps = [_step(each, steps) for each in document["steps"]]
+def _steps(document: object, snapshots: Path) -> Steps:
+    from lab.records import schemas  # which only a reader needs
+
+    stored = schemas.checked(document, schemas.CaptureSteps)
+    programs = [ProgramText(**schemas.fields(each)) for each in stored.programs]
+    steps = Steps([], programs, _snapshots(snapshots), stored.gap)
+    shapes = {number: each.shape for number, each in enumerate(steps.snapshots)}
+
+    def read(value: Any) -> Any:
+        if isinstance(value, schemas.View):
+            if value.snapshot is not None and shapes.get(value.snapshot) != (
+                value.end - value.start,
+            ):
+                raise ValueError(f"snapshot {value.snapshot} does not have the size of its view")
+            return View(**schemas.fields(value))
+        return bytes.fromhex(value) if isinstance(value, str) else value
+
+    for each in stored.steps:
+        if not isinstance(each, schemas.Launch):
+            kind = Fill if isinstance(each, schemas.Fill) else Copy
+            steps.steps.append(kind(*map(read, schemas.fields(each).values())))
+        elif each.refusal or each.program in range(len(programs)):
+            args, sizes = tuple(map(read, each.args)), each.global_size or ()
+            steps.steps.append(
+                Launch(**schemas.fields(each))._replace(args=args, global_size=sizes)
+            )
+        else:
+            raise ValueError("a launch is of a program that it does not list")
     return steps
 
 
-def _step(record: dict[str, Any], steps: Steps) -> Step:
-    if record["kind"] == "fill":
-        if not (pattern := bytes.fromhex(record["pattern"])):
-            raise ValueError("a fill has no pattern")
-        return Fill(_view(record["target"], steps), pattern)
-    if record["kind"] == "copy":
-        return Copy(_view(record["source"], steps), _view(record["target"], steps))
-    if record["kind"] != "launch":
-        raise ValueError(f"a step is of the unknown kind {record['kind']!r}")
-    if not record["refusal"] and record["program"] not in range(len(steps.programs)):
-        raise ValueError("a launch is of a program that it does not list")
-    return Launch(
-        name=_text(record["name"]),
-        device=_text(record["device"]),
-        program=None if record["program"] is None else int(record["program"]),
-        global_size=_sizes(record["global_size"]) or (),
-        local_size=_sizes(record["local_size"]),
-        offset=_sizes(record["offset"]),
-        args=tuple(_argument(each, steps) for each in record["args"]),
-        refusal=_text(record["refusal"]),
-        lack=_text(record["lack"]),
-    )
-
-
-def _sizes(sizes: Any) -> Sizes:
-    return None if sizes is None else tuple(map(_count, sizes))
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{value!r} is not text")
-    return value
-
-
-def _count(value: Any) -> int:
+def _snapshots(path: Path) -> list[Bytes]:
+    found = []
     try:
-        return whole_number(value, "a size or a number", least=0)
-    except LabError as error:
-        raise ValueError(str(error).rstrip(".")) from None
-
-
-def _argument(record: Any, steps: Steps) -> Argument:
-    if isinstance(record, dict):
-        return _view(record, steps)
-    if isinstance(record, str):
-        return bytes.fromhex(record)
-    return None if record is None else _count(record)
-
-
-def _view(record: dict[str, Any], steps: Steps) -> View:
-    buffer, start, end = (_count(record[key]) for key in ("buffer", "start", "end"))
-    uploads = tuple((_count(first), _count(last)) for first, last in record["uploads"])
-    snapshot = None if record["snapshot"] is None else _count(record["snapshot"])
-    if start > end or not all(start <= first < last <= end for first, last in uploads):
-        raise ValueError("a view or one of its uploads is out of range")
-    if snapshot is not None:
-        data = steps.snapshots[snapshot]
-        if data.dtype != np.uint8 or data.shape != (end - start,):
-            raise ValueError(f"snapshot {snapshot} does not have the size of its view")
-    return View(buffer, start, end, snapshot, uploads)
+        with trying_to("read", path), zipfile.ZipFile(path) as archive:
+            for number in range(len(archive.namelist())):
+                with archive.open(f"arr_{number}.npy") as file:
+                    found.append(np.lib.format.read_array(file, allow_pickle=False))
+    except (EOFError, KeyError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"its snapshots cannot be read ({error})") from error
+    if any(each.dtype != np.uint8 for each in found):
+        raise ValueError("a snapshot does not hold bytes")
+    return found

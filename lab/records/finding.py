@@ -1,7 +1,7 @@
 """What `explain` and `advise` return."""
 
 import html
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,14 @@ NOTHING_TO_NAME = "No finding: nothing that the lab can name would save a tenth 
 _PAID_ONCE = "Paid once"
 
 
+class Marks(NamedTuple):
+    """What a finding is about: rows of the spans, and periods of host work or of idleness."""
+
+    commands: NDArray[np.intp]
+    starts: NDArray[np.float64]
+    ends: NDArray[np.float64]
+
+
 @dataclass(frozen=True)
 class Finding:
     cause: str
@@ -26,6 +34,7 @@ class Finding:
     low: float | None = None  # the interval of a measured saving
     high: float | None = None
     is_paid_once: bool = False  # it is start-up, which a later run or iteration does not pay
+    marks: Marks | None = field(default=None, compare=False, repr=False)
 
     @property
     def fix_text(self) -> str:
@@ -56,20 +65,11 @@ class Finding:
         return _plain_html(f"{head} {text}{fix}")
 
 
-class Marks(NamedTuple):
-    """What a finding is about: rows of the spans, and periods of host work or of idleness."""
-
-    commands: NDArray[np.intp]
-    starts: NDArray[np.float64]
-    ends: NDArray[np.float64]
-
-
 class Findings(list[Finding]):
     """Largest saving first, and then start-up. Each is for one fix, so they do not add up.
 
     caveats: what could not be known or measured well. They are shown before the findings.
     nothing: what is shown if no finding is about every run.
-    marks: what each finding is about, by its text.
     """
 
     def __init__(
@@ -77,11 +77,9 @@ class Findings(list[Finding]):
         findings: Iterable[Finding] = (),
         caveats: Iterable[str] = (),
         nothing: str = NOTHING_TO_NAME,
-        marks: Mapping[str, Marks] | None = None,
     ) -> None:
         super().__init__(sorted(findings, key=lambda each: (each.is_paid_once, -each.seconds)))
         self.caveats, self.nothing = tuple(dict.fromkeys(caveats)), nothing
-        self.marks = dict(marks or {})
 
     @property
     def preface(self) -> list[str]:

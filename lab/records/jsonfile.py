@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,20 @@ def read_text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace").lstrip()
 
 
-def refuse_if_newer(path: Path, version: int, newest: int) -> None:
+@contextmanager
+def reading(damage: str) -> Iterator[None]:
+    """Around the parsing and checking of a file. `damage` begins the message if either fails."""
+    try:
+        yield
+    except RecursionError:
+        raise LabError(f"{damage}: its values are nested too deeply.") from None
+    except ValueError as error:
+        raise LabError(f"{damage}: {error}.") from error
+
+
+def refuse_if_newer(path: Path, version: object, newest: int) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise ValueError("its format's version is not a whole number above 0")
     if version > newest:
         raise LabError(
             f"{path} has format version {version}, and this Splitlab reads up to {newest}. "

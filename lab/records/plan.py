@@ -168,7 +168,9 @@ def takes_a_plan(function: Function) -> Function:
 
     @wraps(function)
     def wrapper(*args: Any, plan: object = None, **keywords: Any) -> Any:
-        if len(args) == place + 1:
+        if len(args) == place + 1 or (len(args) > 1 and isinstance(args[-1], Plan)):
+            if plan is not None:
+                raise LabError(f"{function.__name__} was given two plans. Give one.")
             args, plan = args[:-1], args[-1]
         if not isinstance(plan, Plan | None):
             raise LabError(f"{plan!r} is not a lab.Plan. Give one, or keywords such as devices=.")

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from lab.records.errors import LabError, trying_to
-from lab.records.jsonfile import GZIP_MAGIC, read_text, refuse_if_newer
+from lab.records.jsonfile import GZIP_MAGIC, read_text, reading, refuse_if_newer
 from lab.records.trace import Trace
 from lab.records.tracefile import document_of, trace_of
 
 STORE_VERSION = 1
 _HEAD_BYTES = 4096
 _MARK = "splitlab_sweep"
-STATUSES = ("ok", "wrong", "error", "timeout", "crashed")
 OBJECTIVES = ("wall", "kernel")
 _START_OF_A_VALUE = re.compile(r"[\w.+\-\\]*\s*")  # such as tru, 1e- or u00
 
@@ -55,6 +54,11 @@ class Point:
     answer: list[list[float]] = field(default_factory=list)  # a sketch of those that it wrote
     flops: float | None = None  # of its job, where its kernel was timed and they are known
     bytes: float | None = None
+    spent: float = 0.0  # the seconds of its budget that it has used
+
+    @property
+    def name(self) -> str:
+        return ", ".join(f"{name}={label}" for name, label in self.labels.items())
 
     @property
     def place(self) -> str:
@@ -87,19 +91,17 @@ def read_points(path: Path) -> list[Point]:
     if not is_store(path):
         raise LabError(f"{path} is not a sweep store. Choose another path; this one is untouched.")
     header, *lines = re.split(r"\r\n?|\n", read_text(path))
-    points, number = [], 1
-    try:
-        refuse_if_newer(path, json.loads(header)[_MARK], STORE_VERSION)
-        for line in lines:
-            number += 1
+    with reading(f"{path} is a damaged sweep store, at line 1"):
+        first = json.loads(header)
+        refuse_if_newer(path, first.get(_MARK) if isinstance(first, dict) else None, STORE_VERSION)
+    points = []
+    for number, line in enumerate(lines, 2):
+        with reading(f"{path} is a damaged sweep store, at line {number}"):
             try:
                 points.append(point_of(json.loads(line), path))
             except json.JSONDecodeError as error:
                 if line.strip() and not _was_torn(error):
                     raise ValueError(f"{error.msg}, at column {error.colno}") from error
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        why = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise LabError(f"{path} is a damaged sweep store, at line {number}: {why}.") from error
     return points
 
 
@@ -132,24 +134,10 @@ def record_of(point: Point) -> dict[str, Any]:
     return {**vars(point), "trace": point.trace and document_of(point.trace())}
 
 
-def point_of(record: dict[str, Any], path: Path) -> Point:
-    if record["status"] not in STATUSES:
-        raise ValueError(f"{record['status']!r} is no status")
-    names = "key", "status", "message", "host", "device"
-    words: dict[str, Any] = {name: str(record[name]) for name in names}
-    counts: dict[str, Any] = {
-        name: float(record[name]) for name in ("flops", "bytes") if record.get(name) is not None
-    }
-    return Point(
-        labels=dict(record["labels"]),
-        samples=[float(seconds) for seconds in record["samples"]],
-        done=bool(record["done"]),
-        trace=record["trace"] and LazyTrace(trace_of(record["trace"], path)),
-        order=None if record.get("order") is None else int(record["order"]),
-        objective=str(record.get("objective", "wall")),
-        problem=str(record.get("problem", "")),
-        inputs=str(record.get("inputs", "")),
-        answer=[[float(total), float(slack)] for total, slack in record.get("answer", ())],
-        **words,
-        **counts,
-    )
+def point_of(record: object, path: Path) -> Point:
+    """Raises a `ValueError` if it is damaged."""
+    from lab.records import schemas  # which only a reader needs
+
+    fields = schemas.fields(stored := schemas.checked(record, schemas.Point))
+    fields["trace"] = None if stored.trace is None else LazyTrace(trace_of(stored.trace, path))
+    return Point(**fields)

@@ -150,6 +150,8 @@ class Trace:
     work: WorkRecord = WorkRecord()
     elementwise: tuple[str, ...] = ()  # kernels whose work-items each keep to one index
     is_window: bool = False  # cut from a longer timeline
+    is_disturbed: bool = False  # by the snapshots of a capture with jobs
+    has_overlapped: bool = False  # with other work of the lab's
     sources: Sources = ()  # of its kernels. They are not saved, since a trace is made to be shared
 
 

@@ -1,15 +1,14 @@
 """Timelines on disk: Chrome trace JSON, which Perfetto opens. See docs/trace-format.md."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import lru_cache
+from functools import cache
 from heapq import heappop, heappush
 from itertools import count
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import pandas as pd
 
@@ -18,11 +17,9 @@ from lab.records.files import replacing
 from lab.records.intercept import NeverWaited, read_intercept
 from lab.records.jsonfile import OpenArray, read_text, refuse_if_newer
 from lab.records.trace import (
-    DEVICE_KINDS,
+    DISTURBED,
     HOST,
-    HOST_KINDS,
-    REMARK_KINDS,
-    WAIT_KINDS,
+    OVERLAPPED,
     Chunk,
     DeviceRecord,
     Span,
@@ -35,11 +32,9 @@ from lab.records.trace import (
 
 FORMAT_VERSION = 4
 _MICROSECONDS = 1e6
-_LONGEST_SECONDS = 1e10
 _SIZES = ("global_size", "local_size")
 _OPTIONAL = (*_SIZES, "content", "place")  # a span's fields that are written only if it has them
 _ALWAYS = [key for key in Span._fields if key not in ("kind", "name", *_OPTIONAL)]
-_CHUNK_TYPES = get_type_hints(Chunk)
 
 
 def document_of(trace: Trace) -> dict[str, Any]:
@@ -58,6 +53,8 @@ def document_of(trace: Trace) -> dict[str, Any]:
             "work": asdict(trace.work),
             "elementwise": trace.elementwise,
             "is_window": trace.is_window,
+            "is_disturbed": trace.is_disturbed,
+            "has_overlapped": trace.has_overlapped,
         },
         "traceEvents": list(_events(trace)),
     }
@@ -127,85 +124,51 @@ def _events(trace: Trace) -> Iterator[dict[str, Any]]:
         }
 
 
-def trace_of(document: dict[str, Any], path: Path) -> Trace:
-    header = document["splitlab"]
-    refuse_if_newer(path, header["version"], FORMAT_VERSION)
-    devices = tuple(map(_device, header["devices"]))
-    events = [event for event in document["traceEvents"] if event["ph"] == "X"]
-    rows = [Span(kind=event["cat"], name=event["name"], **event["args"]) for event in events]
+def trace_of(document: object, path: Path) -> Trace:
+    """Raises a `ValueError` if it is damaged."""
+    from lab.records import schemas  # which only a reader needs
+
+    file = schemas.checked(document, schemas.TraceFile)
+    refuse_if_newer(path, file.splitlab.get("version"), FORMAT_VERSION)
+    header = schemas.checked(file.splitlab, schemas.Header)
+    schemas.checked(header.plan, schemas.PlanCounts)
+    drawn = [event for event in file.traceEvents if event.get("ph", "X") == "X"]
+    rows = [
+        Span(kind=event.cat, name=event.name, **schemas.fields(event.args))
+        for event in schemas.checked(drawn, list[schemas.SpanEvent])
+    ]
     table = pd.DataFrame(rows, columns=Span._fields)
-    for key in _SIZES:
-        least = int(key == "local_size")
-        sizes = [None if each is None else _sizes(least, *each) for each in table[key]]
-        table[key] = pd.Series(sizes, dtype=object)
+    for key in _SIZES:  # equal launches share one tuple
+        table[key] = pd.Series(map(cache(lambda sizes: sizes), table[key]), dtype=object)
     row_of = dict(zip(span_order(table).tolist(), range(len(table)), strict=True))
-    spans = tidy_spans(table)
-    waits = header["waits"] if header["version"] > 1 else []
-    if not all(
-        span in row_of and after in row_of and via in WAIT_KINDS for span, after, via in waits
+    spans, chunks = tidy_spans(table), tuple(Chunk(**schemas.fields(c)) for c in header.chunks)
+    if not all(span in row_of and after in row_of for span, after, _ in header.waits):
+        raise ValueError("a wait is for a span that it does not have")
+    if any(
+        each >= len(header.devices) for each in (spans.device.max(), *(c.device for c in chunks))
     ):
-        raise ValueError("a wait is for a span that it does not have, or of an unknown kind")
-    wall = float(header["wall"])
-    if not 0 < wall < math.inf:
-        raise ValueError(f"its wall time is {wall}")
-    if not spans.device.between(HOST, len(devices) - 1).all():
-        raise ValueError("a span is on a device that it does not list")
-    if not (spans.end.between(spans.start, _LONGEST_SECONDS) & spans.queued.notna()).all():
-        raise ValueError("a span ends before it starts, or has no time")
-    if spans[["lane", "kind", "name", "place"]].isna().any(axis=None):
-        raise ValueError("a span has no lane, kind or name")
-    if unknown := set(spans.kind.unique()) - {*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS}:
-        raise ValueError(f"a span is of the unknown kind {min(unknown)!r}")
-    counts = [dict(header["plan"]).get(name) for name in ("depth", "chunks")]
-    if not all(each is None or (isinstance(each, int) and each > 0) for each in counts):
-        raise ValueError("its plan's depth or chunks is not a positive whole number")
-    added = {"job": 0, "repetition": 0} if header["version"] == 1 else {}
-    chunks = tuple(
-        Chunk(**{key: kind((added | chunk)[key]) for key, kind in _CHUNK_TYPES.items()})
-        for chunk in header["chunks"]
-    )
-    if not all(0 <= chunk.device < len(devices) and 0 < chunk.size < 2**63 for chunk in chunks):
-        raise ValueError("a chunk is empty, or on a device that it does not list")
+        raise ValueError("a span or a chunk is on a device that it does not list")
+    # A file from before these fields existed has only a note, or a title, in their place.
+    is_list = "job(s) of" in header.title
+    kind = "chain" if header.plan.get("how") else "list" if is_list else "job" * bool(header.plan)
     return Trace(
-        wall=wall,
+        wall=header.wall,
         spans=spans,
-        devices=devices,
+        devices=tuple(DeviceRecord(**schemas.fields(each)) for each in header.devices),
         chunks=chunks,
-        title=str(header["title"]),
-        machine=dict(header["machine"]),
-        plan=dict(header["plan"]),
-        notes=tuple(map(str, header["notes"])),
+        title=header.title,
+        machine=header.machine,
+        plan=header.plan,
+        notes=header.notes,
         recorded=True,
-        waits=wait_table((row_of[span], row_of[after], via) for span, after, via in waits),
-        work=_work(header),
-        elementwise=tuple(map(str, header.get("elementwise", ()))),
-        is_window=bool(header.get("is_window")),
+        waits=wait_table((row_of[span], row_of[after], via) for span, after, via in header.waits),
+        work=WorkRecord(**schemas.fields(header.work)) if header.work else WorkRecord(kind),
+        elementwise=header.elementwise,
+        is_window=header.is_window,
+        is_disturbed=_flag(header.is_disturbed, DISTURBED in header.notes),
+        has_overlapped=_flag(header.has_overlapped, OVERLAPPED in header.notes),
     )
 
 
-def _work(header: dict[str, Any]) -> WorkRecord:
-    if work := header.get("work"):
-        arrays = tuple(map(str, work["whole_arrays"]))
-        return WorkRecord(str(work["kind"]), arrays, bool(work["is_streamed"]))
-    if not header["plan"]:
-        return WorkRecord()
-    is_list = "job(s) of" in str(header["title"])
-    return WorkRecord("chain" if header["plan"].get("how") else "list" if is_list else "job")
-
-
-@lru_cache(maxsize=1024)  # so that equal launches share one tuple
-def _sizes(least: int, *sizes: int) -> tuple[int, ...]:
-    if not (0 < len(sizes) <= 3 and all(isinstance(n, int) and least <= n < 2**64 for n in sizes)):
-        raise ValueError(f"a kernel has the impossible size {list(sizes)}")
-    return sizes
-
-
-def _device(record: dict[str, Any]) -> DeviceRecord:
-    label, name, kind, driver = (str(record[key]) for key in ("label", "name", "kind", "driver"))
-    error = None if record["clock_error"] is None else float(record["clock_error"])
-    routes = {array: str(route) for array, route in record["routes"].items()}
-    limits = {key: float(value) for key, value in record.get("limits", {}).items()}
-    if not all(0 <= value < math.inf for value in limits.values()):
-        raise ValueError("a device has a limit that is negative or not a number")
-    units = int(record.get("compute_units", 0))
-    return DeviceRecord(label, name, kind, driver, error, routes, limits, units)
+def _flag(stored: bool | None, by_its_note: bool) -> bool:
+    return by_its_note if stored is None else stored

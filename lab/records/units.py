@@ -53,6 +53,10 @@ def time_unit(seconds: float) -> tuple[str, float]:
     return ("ms", 1e3) if abs(seconds) >= 0.9995e-3 else ("µs", 1e6)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def format_seconds(seconds: float) -> str:
     unit, scale = time_unit(seconds)
     value = seconds * scale

@@ -1,25 +1,25 @@
 """Running one notebook with papermill, and reading what it kept."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
-from html import unescape
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import nbformat
 import papermill
-import scrapbook
 from jupyter_client.kernelspec import KernelSpecManager
 from nbconvert import HTMLExporter
 from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from papermill.exceptions import PapermillExecutionError
 
-from lab.experiments.keeping import SCRAP_PREFIX
+from lab.experiments.keeping import SCRAP_PREFIX, SCRAP_TYPE
 from lab.records.errors import LabError, listed
 from lab.records.files import replacing
-from lab.records.jsonfile import read_text
+from lab.records.jsonfile import read_text, reading
 from lab.records.points import Point, point_of
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -118,11 +118,10 @@ def hidden_errors(notebook: Any) -> list[str]:
     outputs = [owner.get("outputs", []) for owner in (*notebook.cells, *widgets)]
     logs = ["".join(o["text"] for o in own if o.get("name") == "stderr") for own in outputs]
     raised = [output for own in outputs for output in own if output["output_type"] == "error"]
-    boxes = (re.search(r'"lab-error">(.*?)</', str(each.get("value")), re.S) for each in widgets)
     return [
         *(f"{each['ename']}: {each['evalue']}" for each in raised),
         *(log[found.start() :] for log in logs if (found := _UNCAUGHT.search(log))),
-        *(unescape(box[1]) for box in boxes if box),
+        *filter(None, (each.get("lab_failure") for each in widgets)),
     ]
 
 
@@ -146,10 +145,15 @@ def _exporter() -> Any:
 
 
 def _kept(notebook: Any, parameters: Mapping[str, Any], path: Path) -> Iterator[Point]:
-    for name, records in scrapbook.models.Notebook(notebook).scraps.data_dict.items():
-        for record in records if name.startswith(SCRAP_PREFIX) else ():
-            place = ", ".join(f"{key}={label}" for key, label in record["labels"].items())
-            result = name.removeprefix(SCRAP_PREFIX) + f" ({place})" * bool(place)
-            yield point_of(
-                record | {"labels": {**parameters, "result": result}, "done": True}, path
-            )
+    """A name that is kept again gets a number, so that the later result does not hide the other."""
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    scraps = (output.get("data", {}).get(SCRAP_TYPE, {}) for output in outputs)
+    times = Counter[str]()
+    for scrap in (each for each in scraps if each.get("name", "").startswith(SCRAP_PREFIX)):
+        times[name := scrap["name"].removeprefix(SCRAP_PREFIX)] += 1
+        name += f" #{times[name]}" * (times[name] > 1)
+        for record in scrap["data"]:
+            with reading(f"What {path} kept as {name!r} is damaged"):
+                point = point_of(record, path)
+            labels = {**parameters, "result": name + f" ({point.name})" * bool(point.labels)}
+            yield replace(point, labels=labels, done=True)

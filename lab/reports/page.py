@@ -1,10 +1,10 @@
 """A report for people: one HTML file that needs no other, with the verdict first."""
 
-import math
 import socket
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
@@ -20,7 +20,7 @@ from lab.records.files import replacing
 from lab.records.points import Point
 from lab.records.units import format_seconds
 from lab.reports.rows import Row, Verdict, name_of
-from lab.results.diff import diff
+from lab.results.diff import Diff
 from lab.results.timeline import Timeline
 
 TIME, COMMIT = "@time", "@commit"  # the labels that a point gains in the history
@@ -42,9 +42,8 @@ def write_page(
         changes=[(row, _before_and_after(row)) for row in changed[:_MOST_PICTURES]],
         undrawn=max(len(changed) - _MOST_PICTURES, 0),
         trend=_trend(history, rows, changed),
-        facts=_facts(verdict, history, commit),
+        facts=_facts(verdict, commit),
         time=lambda point: format_seconds(median(point.samples)) if point and point.samples else "",
-        is_bounded=math.isfinite,
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
@@ -52,14 +51,15 @@ def write_page(
 
 def _urgency(row: Row) -> tuple[bool, bool, float]:
     """Slowdowns come first, the largest at the top, and then failures and gains."""
-    ratio = row.ratio.ratio if row.ratio and row.is_slower else 0
+    ratio = row.ratios[0] if row.ratios and row.is_slower else 0
     return row.status == "ok", not (row.is_slower or row.is_faster), -ratio
 
 
 def _before_and_after(row: Row) -> str | None:
-    if not (row.baseline and row.baseline.trace and row.point.trace):
+    if not (row.speedup and row.baseline and row.baseline.trace and row.point.trace):
         return None
-    return _as_url(diff(Timeline(row.baseline.trace()), Timeline(row.point.trace())).figure())
+    before, after = Timeline(row.baseline.trace()), Timeline(row.point.trace())
+    return _as_url(Diff(before, after, row.speedup).figure())
 
 
 def _trend(history: Sequence[Point], rows: Sequence[Row], changed: Sequence[Row]) -> str | None:
@@ -78,7 +78,7 @@ def _trend(history: Sequence[Point], rows: Sequence[Row], changed: Sequence[Row]
     return _as_url(draw_trend(seconds, [row.name for row in changed]))
 
 
-def _facts(verdict: Verdict, history: Sequence[Point], commit: str) -> dict[str, str]:
+def _facts(verdict: Verdict, commit: str) -> dict[str, str]:
     here = machine()
     drivers, before = (
         _drivers(r.point for r in verdict.rows),
@@ -90,9 +90,7 @@ def _facts(verdict: Verdict, history: Sequence[Point], commit: str) -> dict[str,
     except PackageNotFoundError:
         software = ""
     facts = {
-        "Made": history[-1].labels[TIME][:16].replace("T", " ") + " UTC"
-        if history
-        else here["date"],
+        "Made": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "Commit": commit or "not in a git repository",
         "Machine": f"{socket.gethostname()}: {here['system']}, {here['cores']} cores",
         "The baseline's machine": ", ".join(sorted(hosts)),

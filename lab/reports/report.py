@@ -11,22 +11,22 @@ from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from lab.analysis.intervals import MEASUREMENTS
+from lab.records import progress
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.files import replacing
 from lab.records.points import Point, append_points, read_points
 from lab.records.units import is_number
 from lab.reports.notebooks import Notebook
 from lab.reports.page import COMMIT, TIME, write_page
-from lab.reports.rows import Row, Verdict, name_of, row_of
+from lab.reports.rows import MEASUREMENTS, Row, Verdict, name_of, row_of
 from lab.reports.tables import write_csv, write_junit
 
 _RESULTS, _HISTORY = "results.jsonl", "history.jsonl"
+_STANDARD, _UNFINISHED = "baseline.jsonl", "results.unfinished.jsonl"
 _MOST_REPORTS = 100  # in the history
 
 
+@progress.shown("report")
 def report(
     notebook: Notebook,
     grid: Mapping[str, Sequence[Any]],
@@ -41,36 +41,53 @@ def report(
     if not (is_number(tolerance) and tolerance >= 0):
         raise LabError(f"--tolerance {tolerance} must be a fraction, such as 0.05 for 5%.")
     # These are read first, since the baseline may be this very folder.
+    is_own = bool(
+        baseline and baseline.resolve() in (folder.resolve(), (folder / _RESULTS).resolve())
+    )
     baseline = baseline / _RESULTS if baseline and baseline.is_dir() else baseline
     if baseline and not baseline.is_file():
         raise LabError(f"There is no baseline {baseline}. Give the folder of an earlier report.")
-    old = {point.place: point for point in read_points(baseline)} if baseline else {}
-    history = _history(folder, baseline)
+    history, commit = _history(folder, baseline), _commit(notebook.path.parent)
+    source = folder / _STANDARD if is_own and (folder / _STANDARD).exists() else baseline
+    old = {point.place: point for point in read_points(source)} if source else {}
+
+    def publish(verdict: Verdict) -> None:
+        write_csv(verdict.rows, folder / "results.csv")
+        write_junit(verdict, notebook.path.stem, folder / "junit.xml")
+        write_page(verdict, history, notebook.path.name, commit, folder / "index.html")
+
     with trying_to("write", folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if (folder / _RESULTS).exists():
-            shutil.move(folder / _RESULTS, folder / "results.previous.jsonl")
-
-    rows: list[Row] = []
-    for number, values in enumerate(tqdm(list(product(*grid.values())), leave=False), 1):
+        (folder / _UNFINISHED).unlink(missing_ok=True)
+    rows, settings = list[Row](), list(product(*grid.values()))
+    publish(Verdict(rows, [], bool(baseline), is_finished=False))  # an old "Passed" must not stand
+    for number, values in enumerate(settings, 1):
         words = "-".join(map(str, [notebook.path.stem, number, *values]))
         output = folder / (re.sub(r"[^\w.+-]+", "_", words)[:120] + ".ipynb")
-        found = _measure(notebook, dict(zip(grid, values, strict=True)), output, old, tolerance)
-        append_points(folder / _RESULTS, [row.point for row in found])
+        with progress.within(f"notebook {number} of {len(settings)}"):
+            found = _measure(notebook, dict(zip(grid, values, strict=True)), output, old, tolerance)
+        append_points(folder / _UNFINISHED, [row.point for row in found])
         rows += found
 
     places = {row.point.place for row in rows}
-    missing = [
-        name_of(point) for place, point in old.items() if point.samples and place not in places
-    ]
-    verdict, commit = Verdict(rows, missing, bool(baseline)), _commit(notebook.path.parent)
+    missing = [name_of(each) for at, each in old.items() if each.samples and at not in places]
     history += _entries([row.point for row in rows], datetime.now(UTC), commit)
     with replacing(folder / _HISTORY) as draft:
         append_points(draft, history)
-    write_csv(rows, folder / "results.csv")
-    write_junit(verdict, notebook.path.stem, folder / "junit.xml")
-    write_page(verdict, history, notebook.path.name, commit, folder / "index.html")
+    _keep_results(rows, old, folder)
+    publish(verdict := Verdict(rows, missing, bool(baseline)))
     return verdict
+
+
+def _keep_results(rows: Sequence[Row], old: Mapping[str, Point], folder: Path) -> None:
+    """A result that failed, seems slower or is missing is not the next night's standard."""
+    good = {r.point.place: r.point for r in rows if r.status == "ok" and not r.seems_slower}
+    with replacing(folder / _STANDARD) as draft:
+        append_points(draft, {**old, **good}.values())
+    with trying_to("write", folder):
+        if (folder / _RESULTS).exists():
+            shutil.copyfile(folder / _RESULTS, folder / "results.previous.jsonl")
+        (folder / _UNFINISHED).replace(folder / _RESULTS)
 
 
 def _measure(
@@ -84,6 +101,7 @@ def _measure(
     measured: dict[str, list[Point]] = {}
     page = output.with_suffix(".html").name
     for attempt in range(MEASUREMENTS):
+        progress.tell("running it again, since a result seems slower" if attempt else "running it")
         for point in notebook.run(parameters, None if attempt else output):
             measured.setdefault(point.place, []).append(point)
         rows = [row_of(own, old.get(place), tolerance, page) for place, own in measured.items()]
@@ -91,10 +109,10 @@ def _measure(
             first = rows
         # A result that was not in doubt keeps its first measurement.
         rows = [
-            now if then is None or then.is_slower or now.status not in ("ok", "slower") else then
+            now if then is None or then.seems_slower or now.status not in ("ok", "slower") else then
             for now, then in zip_longest(rows, first)
         ]
-        if not any(row.is_slower for row in rows):
+        if not any(row.seems_slower for row in rows):
             break
     return rows
 

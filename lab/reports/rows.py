@@ -1,4 +1,9 @@
-"""A report's results, each beside its baseline."""
+"""A report's results, each beside its baseline.
+
+The runs of one measurement share a process and a minute, so they agree better than two measurements
+of the same code do. One slow measurement is therefore only a suspicion. The notebook is then run
+again, and the verdict is on all its measurements, with room for how much those differ.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,45 +11,66 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
-from lab.analysis.intervals import Speedup, seems_slower
+from lab.analysis.verdict import FEWEST_RUNS, Speedup, Timing
 from lab.records.points import Point
-from lab.records.units import format_seconds
+from lab.records.units import counted, format_seconds
+
+MEASUREMENTS = 3  # of a result that seems slower
+_NOISE_OF_ONE_RUN = 1.07  # either way
+_MOST_DRIFT = 1.25  # so that noise cannot excuse any slowdown at all
 
 
 class Row(NamedTuple):
+    """baseline: the result of that name in the baseline, if it was timed.
+    speedup: the verdict against that, if both were timed in the same way.
+    """
+
     point: Point
-    baseline: Point | None = None  # only if both were timed, and in the same way
-    is_slower: bool = False
-    is_faster: bool = False
+    baseline: Point | None = None
+    speedup: Speedup | None = None
     remark: str = ""
     page: str = ""  # the file name of its notebook's HTML
+    seems_slower: bool = False  # every measurement is beyond the tolerance, clearly or not
 
     @property
     def name(self) -> str:
         return name_of(self.point)
 
     @property
+    def is_slower(self) -> bool:
+        return bool(self.speedup and self.speedup.is_slower)
+
+    @property
+    def is_faster(self) -> bool:
+        return bool(self.speedup and self.speedup.is_faster)
+
+    @property
     def status(self) -> str:
+        if self.point.status == "ok" and self.baseline and not self.speedup:
+            return "error"
         return "slower" if self.is_slower else self.point.status
 
     @property
-    def ratio(self) -> Speedup | None:
-        """Its time over the baseline's."""
-        return Speedup.of(self.point.samples, self.baseline.samples) if self.baseline else None
+    def ratios(self) -> tuple[float, float, float] | None:
+        """Its time over the baseline's, and the ends of that ratio's interval."""
+        if not self.speedup:
+            return None
+        ratio, low, high, *_ = self.speedup
+        return 1 / ratio, 1 / high, 1 / low
 
     @property
     def message(self) -> str:
         change = ""
-        if self.is_slower and self.baseline and (ratio := self.ratio):
+        if self.baseline and self.seems_slower:
             then, now = (format_seconds(median(p.samples)) for p in (self.baseline, self.point))
-            change = f"It takes {ratio.ratio:.3g}× the baseline's time: {now}, and was {then}."
+            change = f"It takes {now} and took {then}, which is {self.speedup}."
         return " ".join(filter(None, [self.point.message, change, self.remark]))
 
     @property
     def line(self) -> str:
         """The row as one line for a terminal."""
         time = format_seconds(median(self.point.samples)) if self.point.samples else ""
-        ratio = f"{self.ratio.ratio:.2f}×" if self.ratio else ""
+        ratio = f"{self.ratios[0]:.2f}×" if self.ratios else ""
         return f"{self.status:8}{time:>9}{ratio:>8}  {self.name}  {self.message}".rstrip()
 
 
@@ -56,38 +82,75 @@ def name_of(point: Point) -> str:
 
 def row_of(measured: Sequence[Point], old: Point | None, tolerance: float, page: str) -> Row:
     """`measured` are one result's measurements, which are pooled. Later ones confirm the first."""
+    old = old if old and old.samples else None
     if failed := next((each for each in measured if each.status != "ok"), None):
-        return Row(failed, page=page)
+        return Row(failed, old, page=page)
     typical = sorted(measured, key=lambda each: median(each.samples or [0]))[len(measured) // 2]
     point = replace(typical, samples=[seconds for each in measured for seconds in each.samples])
-    if not (old and old.samples and point.samples):
+    if not old:
         return Row(point, page=page)
-    if old.objective != point.objective:
-        remark = f"The baseline timed the {old.objective}, so the two cannot be compared."
-        return Row(point, remark=remark, page=page)
-    is_slower = seems_slower(old.samples, [each.samples for each in measured], tolerance)
-    is_faster = seems_slower(point.samples, [old.samples], tolerance)
-    ratios = ", ".join(f"{median(each.samples) / median(old.samples):.3g}×" for each in measured)
-    remark = f"{'It was slow in every measurement' if is_slower else 'That was not confirmed'}"
-    remark = f"{remark} ({ratios})." if len(measured) > 1 else ""
-    remark = "It seemed slower at first. " * bool(remark and not is_slower) + remark
-    return Row(point, old, is_slower, is_faster, remark, page)
+    if old.objective != point.objective or not all(each.samples for each in measured):
+        remark = (
+            f"The baseline timed the {old.objective} and this did not, so they cannot be compared."
+        )
+        return Row(point, old, None, remark, page)
+    ratios = [median(each.samples) / max(median(old.samples), 1e-9) for each in measured]
+    spelled = ", ".join(f"{each:.3g}×" for each in ratios)
+    remark = f"Its measurements took {spelled} the baseline's time." * (len(measured) > 1)
+    now = _across(sorted(_timing(each.samples) for each in measured))
+    speedup = Speedup.between(_timing(old.samples), now, tolerance)
+    return Row(point, old, speedup, remark, page, speedup.is_slower or min(ratios) > 1 + tolerance)
+
+
+def _timing(samples: Sequence[float]) -> Timing:
+    """A result that is a single run must still be guarded, so it is given a usual noise."""
+    own = Timing.of(samples)
+    if own.runs < FEWEST_RUNS:
+        return Timing(own.median, own.low / _NOISE_OF_ONE_RUN, own.high * _NOISE_OF_ONE_RUN, 6)
+    return own
+
+
+def _across(timings: Sequence[Timing]) -> Timing:
+    """The baseline may have been as lucky as the fastest of these is, against the next."""
+    if len(timings) == 1:
+        return timings[0]
+    drift = min(timings[1].median / max(timings[0].median, 1e-9), _MOST_DRIFT)
+    lows, highs = zip(*(each.bounds for each in timings), strict=True)
+    middle, runs = median(each.median for each in timings), sum(each.runs for each in timings)
+    return Timing(middle, min(lows) / drift, max(highs) * drift, runs)
 
 
 class Verdict(NamedTuple):
+    """It counts what was compared, and fails if something that should have been was not."""
+
     rows: list[Row]
     missing: list[str]  # the baseline's results that this report lacks
     has_baseline: bool
+    is_finished: bool = True
 
     @property
-    def is_unmatched(self) -> bool:
-        """A baseline that has nothing in common with the report guards against nothing."""
-        has_times = any(row.point.samples for row in self.rows)
-        return self.has_baseline and has_times and not any(row.baseline for row in self.rows)
+    def word(self) -> str:
+        return "Passed" if self.passes else "Failed" if self.is_finished else "Unfinished"
 
     @property
     def passes(self) -> bool:
-        return not self.is_unmatched and all(row.status == "ok" for row in self.rows)
+        return not self.gaps and all(row.status == "ok" for row in self.rows)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence for each way in which it did not check what it should have."""
+        if not self.is_finished:
+            return ["This report is still being made, or was stopped before its end."]
+        found = []
+        if self.missing:
+            lacking = f"{counted(len(self.missing), 'result')} of the baseline"
+            found.append(f"This report lacks {lacking}: {'; '.join(self.missing)}.")
+        if self.has_baseline and not any(row.baseline for row in self.rows):
+            found.append(
+                "Nothing was compared with the baseline. The notebook must call lab.keep, with "
+                "the same names and parameters as for the baseline."
+            )
+        return found
 
     @property
     def sentences(self) -> list[str]:
@@ -95,10 +158,23 @@ class Verdict(NamedTuple):
         counts, total = Counter(row.status for row in self.rows), len(self.rows)
         slower, failed = counts["slower"], total - counts["ok"] - counts["slower"]
         faults = [
-            f"Slower than the baseline: {slower} of {total} result(s)." * bool(slower),
-            f"{failed} result(s) failed." * bool(failed),
-            "The baseline has no result to compare with these. Use one of the same notebook, with "
-            "the same parameters." * self.is_unmatched,
+            f"Slower than the baseline: {slower} of {counted(total, 'result')}." * bool(slower),
+            f"{counted(failed, 'result')} failed." * bool(failed),
+            *self.gaps,
         ]
-        compared = ", and none is slower than the baseline" * self.has_baseline
-        return list(filter(None, faults)) or [f"All {total} result(s) are right{compared}."]
+        if any(faults):
+            return list(filter(None, faults))
+        timed = [row for row in self.rows if row.point.samples]
+        if not timed:
+            return ["The notebook ran without an error, but timed nothing with lab.keep."]
+        if not self.has_baseline:
+            return [f"{counted(len(timed), 'result')} ran without an error. There is no baseline."]
+        compared = [row.speedup for row in timed if row.speedup]
+        outcomes = {
+            "faster": sum(each.is_faster for each in compared),
+            "the same": sum(each.is_same for each in compared),
+            "too noisy to say": sum(each.is_unknown for each in compared),
+        }
+        part = f"{len(compared)} of {counted(len(timed), 'result')}"
+        told = ", ".join(f"{count} {words}" for words, count in outcomes.items() if count)
+        return [f"Compared with the baseline: {part} ({told})."]

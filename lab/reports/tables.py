@@ -1,6 +1,5 @@
 """A report for other programs: CSV for spreadsheets, and JUnit XML for CI systems."""
 
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,10 +21,11 @@ def table_of(rows: Sequence[Row]) -> pd.DataFrame:
     table = Sweep([row.point for row in rows]).table
     table["status"], table["message"] = [r.status for r in rows], [r.message for r in rows]
     table["baseline"] = [median(row.baseline.samples) if row.baseline else None for row in rows]
-    ratios = [row.ratio or (None,) * 3 for row in rows]
-    table[["ratio", "ratio_low", "ratio_high"]] = pd.DataFrame(ratios, dtype=float)
-    table.loc[table.ratio_high == math.inf, ["ratio_low", "ratio_high"]] = None
-    return table
+    ratios, columns = (
+        [row.ratios or (None,) * 3 for row in rows],
+        ["ratio", "ratio_low", "ratio_high"],
+    )
+    return table.join(pd.DataFrame(ratios, columns=columns, dtype=float))
 
 
 def write_csv(rows: Sequence[Row], path: Path) -> None:
@@ -38,7 +38,9 @@ def write_junit(verdict: Verdict, suite_name: str, path: Path) -> None:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=_plain(suite_name))
     cases = [(r.name, r.status, r.message, median(r.point.samples or [0])) for r in verdict.rows]
-    cases += [("baseline", "error", verdict.sentences[-1], 0)] * verdict.is_unmatched
+    cases += [
+        ("baseline" if verdict.is_finished else "report", "error", " ".join(verdict.gaps), 0)
+    ] * bool(verdict.gaps)
     for name, status, message, seconds in cases:
         words = {"classname": _plain(suite_name), "name": _plain(name), "time": f"{seconds:.6f}"}
         case = ElementTree.SubElement(suite, "testcase", words)

@@ -71,7 +71,10 @@ class Capture:
             raise LabError(f"{refused.name} cannot be in a chain, because {refused.refusal}.")
         if self._steps.gap:
             raise LabError(f"Some of the chain's data is missing, because {self._steps.gap}.")
-        return self._replay.chain()
+        try:
+            return self._replay.chain()
+        except MemoryError as error:
+            raise LabError(f"The chain's buffers do not fit in memory: {error}.") from error
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the timeline, sources and snapshots, for `lab.load`."""

@@ -1,5 +1,6 @@
 """Two timelines side by side."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.headlines import diff_headline
+from lab.analysis.verdict import Speedup
 from lab.records.errors import LabError
 from lab.results.capture import Capture
 from lab.results.display import Shown
+from lab.results.speedup import speedup
 from lab.results.text import seconds_table
 from lab.results.timeline import Timeline, load_timeline
 
 
 class Diff(Shown):
-    def __init__(self, before: Timeline, after: Timeline) -> None:
-        self.before, self.after = before, after
+    """Two typical runs. `speedup` is the verdict on all the runs that they stand for."""
+
+    def __init__(self, before: Timeline, after: Timeline, speedup: Speedup) -> None:
+        self.before, self.after, self.speedup = before, after, speedup
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -28,7 +33,7 @@ class Diff(Shown):
 
     @property
     def headline(self) -> str:
-        return diff_headline(self.before.wall, self.after.wall, self.table.change)
+        return diff_headline(self.before.wall, self.after.wall, self.speedup, self.table.change)
 
     def plot(self) -> Any:
         """Both Gantt charts on one time axis, over the change per cause. Returns the figure."""
@@ -48,9 +53,19 @@ class Diff(Shown):
         return f"{self.headline}\n\n{seconds_table(self.table)}"
 
 
-def diff(before: Timeline | str | PathLike[str], after: Timeline | str | PathLike[str]) -> Diff:
-    """What changed between two runs, timelines or trace files."""
-    return Diff(_timeline(before), _timeline(after))
+def diff(before: Any, after: Any) -> Diff:
+    """What changed between two runs, timelines or trace files.
+
+    One run says nothing of its noise. For a verdict, give comparisons, or lists of runs.
+    """
+    sides = [sorted(map(_timeline, _runs(each)), key=lambda t: t.wall) for each in (before, after)]
+    first, second = (runs[(len(runs) - 1) // 2] for runs in sides)
+    return Diff(first, second, speedup(*sides))
+
+
+def _runs(given: Any) -> Sequence[object]:
+    runs = given.samples[-1] if hasattr(given, "together") else given
+    return runs if isinstance(runs, list | tuple) and runs else [runs]
 
 
 def _timeline(source: object) -> Timeline:

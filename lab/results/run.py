@@ -1,10 +1,12 @@
 """Running a job."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Unpack
 
 from lab.devices.events import Recording
+from lab.devices.timestamps import NANOSECOND
 from lab.engine.run import plan_for, run_work
 from lab.jobs.work import Chain, Work
 from lab.records.errors import RunError
@@ -33,6 +35,19 @@ class Run(Timeline):
     def wall(self) -> float:
         """Seconds that the whole call took."""
         return self._recording.ended - self._recording.origin
+
+    @property
+    def kernel_seconds(self) -> float:
+        """The time in kernels of the device that spent the most in them."""
+        busy = Counter[int]()
+        for command in self._recording.resolve():
+            if command.label.kind in ("kernel", "parent"):
+                if not command.end:
+                    raise RunError(
+                        "The driver gave no valid time for a kernel. Time the whole run."
+                    )
+                busy[command.label.device] += command.end - command.start
+        return max(busy.values(), default=0) * NANOSECOND
 
     @property
     def plan(self) -> Plan:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.intervals import Speedup, median_interval
+from lab.analysis.verdict import Speedup, Timing
 from lab.records.errors import LabError
 from lab.records.units import is_number
 
@@ -16,14 +16,14 @@ def speedup(before: Any, after: Any) -> Speedup:
     Each is a comparison, whose runs together count; a row of a sweep's table; or a list of
     seconds or of runs.
     """
-    return Speedup.between(*(_interval(each) for each in (before, after)))
+    return Speedup.between(timing_of(before), timing_of(after))
 
 
-def _interval(timed: Any) -> tuple[float, float, float, int]:
+def timing_of(timed: Any) -> Timing:
     if isinstance(timed, pd.Series) and "median" in timed:
         if not timed["runs"]:
             raise LabError(f"That point of the sweep was not timed. {timed['message']}".rstrip())
-        return timed["median"], timed["low"], timed["high"], timed["runs"]
+        return Timing(timed["median"], timed["low"], timed["high"], int(timed["runs"]))
     runs = timed.samples[-1] if hasattr(timed, "together") else timed
     listed = runs if isinstance(runs, Iterable) else []
     seconds: list[Any] = [getattr(each, "wall", each) for each in listed]
@@ -32,4 +32,4 @@ def _interval(timed: Any) -> tuple[float, float, float, int]:
             "lab.speedup takes comparisons, rows of a sweep's table, or lists of seconds or of "
             f"runs, and not this {type(timed).__name__}."
         )
-    return *median_interval(seconds), len(seconds)
+    return Timing.of(seconds)

@@ -1,6 +1,5 @@
 """What a sweep found."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from os import PathLike
@@ -9,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.intervals import median_interval
-from lab.analysis.standings import dissenters, effects, in_order, problem_of
+from lab.analysis.standings import contenders, dissenters, effects, in_order, problem_of
+from lab.analysis.verdict import MARGIN, Speedup, Timing
 from lab.jobs.work import Work
 from lab.records.errors import LabError, listed
 from lab.records.plan import Plan
 from lab.records.points import Point, read_points
-from lab.records.units import format_seconds
+from lab.records.units import format_seconds, is_number
 from lab.results.display import Shown
 from lab.results.timeline import Timeline
 
@@ -58,7 +57,7 @@ class Sweep(Shown):
                     f"Its answer differs from that of {other} on equal inputs. It is not ranked."
                 )
             outcome = point.status, message, len(point.samples), point.host, point.device
-            rows.append([*self._labels(point), *median_interval(point.samples), *outcome])
+            rows.append([*self._labels(point), *Timing.of(point.samples)[:3], *outcome])
         table = pd.DataFrame(rows, columns=[*self.names, *COLUMNS])
         for column, field in RATES.items():
             counts = pd.Series([getattr(point, field) for point in self.points], dtype=float)
@@ -84,18 +83,17 @@ class Sweep(Shown):
 
     @property
     def best(self) -> pd.Series:
-        """The row with the lowest median. If the sweep has several jobs or sizes, see `bests`."""
+        """The row with the lowest median. A sweep of several jobs or sizes has only `bests`."""
         if (count := len(self.bests)) > 1:
-            warnings.warn(
-                f"This sweep has {count} jobs or sizes, and this is the best point only "
-                "for the quickest of them. `bests` has a row for each.",
-                stacklevel=2,
+            raise LabError(
+                f"This sweep has {count} jobs or sizes, so no one point is the best. "
+                ".bests has a row for each."
             )
         return self._quickest()
 
     @property
     def ties(self) -> pd.DataFrame:
-        """The best point, and those that cannot be told from it because their intervals meet."""
+        """The best point, and those that no other point is clearly faster than."""
         return self._tied_with(self._quickest())
 
     @property
@@ -145,10 +143,16 @@ class Sweep(Shown):
         return Timeline(found[0].trace())
 
     def against(
-        self, baseline: "Sweep | str | PathLike[str]", tolerance: float = 0.05
+        self, baseline: "Sweep | str | PathLike[str]", tolerance: float = MARGIN
     ) -> pd.DataFrame:
-        """The points that became slower: by more than `tolerance`, and with intervals apart."""
-        old = baseline if isinstance(baseline, Sweep) else Sweep.from_store(Path(baseline))
+        """The points that became slower: clearly, and by more than `tolerance`."""
+        if not (is_number(tolerance) and tolerance >= 0):
+            raise LabError(f"tolerance={tolerance!r} must be a fraction, such as 0.05 for 5%.")
+        old = (
+            baseline
+            if isinstance(baseline, Sweep)
+            else Sweep.from_store(Path(baseline).expanduser())
+        )
         before = {point.place: point for point in old.points}
         matched = [before.get(point.place) for point in self.points]
         if len({p.objective for p in [*self.points, *matched] if p and p.samples}) > 1:
@@ -157,13 +161,14 @@ class Sweep(Shown):
             )
         if not any(matched):
             raise LabError("The baseline has no point of this sweep. Use one with the same grid.")
-        then = pd.DataFrame(
-            [median_interval(p.samples if p else []) for p in matched], columns=COLUMNS[:3]
-        )
-        table = self.table
-        table = table.assign(baseline=then["median"], ratio=table["median"] / then["median"])
-        slower = table[(table.low > then.high) & (table.ratio > 1 + tolerance)]
-        return slower[[*self.names, "median", "baseline", "ratio"]]
+        then = [Timing.of(each.samples if each else []) for each in matched]
+        is_slower = [
+            Speedup.between(before, Timing.of(point.samples), tolerance).is_slower
+            for before, point in zip(then, self.points, strict=True)
+        ]
+        table = self.table.assign(baseline=[each.median for each in then])
+        table = table.assign(ratio=table["median"] / table.baseline)
+        return table.loc[is_slower, [*self.names, "median", "baseline", "ratio"]]
 
     @property
     def headline(self) -> str:
@@ -174,13 +179,24 @@ class Sweep(Shown):
             return f"No point has been timed{remarks}"
         if len(bests) > 1:
             return self._best_of_each(bests) + remarks
-        best, *tied = (self._spelled(row, self.names) for row in self.ties.index)
-        sentence = f"Best: {best} at {format_seconds(bests['median'].iloc[0])}"
-        if tied:
-            others = (
-                " and ".join(tied) if len(tied) < 3 and len(self.names) < 3 else f"{len(tied)} more"
-            )
-            sentence += f"; {others} cannot be told from it"
+        best, *tied = self.ties.index
+        sentence = (
+            f"Best: {self._spelled(best, self.names)} at {format_seconds(bests['median'].iloc[0])}"
+        )
+        same = [
+            row
+            for row in tied
+            if Speedup.of(*(self.points[i].samples for i in (row, best))).is_same
+        ]
+        unknown = [row for row in tied if row not in same]
+        for rows, words in (
+            (same, f"the same, within {MARGIN:.0%}"),
+            (unknown, "not known to be slower"),
+        ):
+            is_brief = len(rows) < 3 and len(self.names) < 3
+            named = " and ".join(self._spelled(row, self.names) for row in rows[:2])
+            who = named if is_brief else f"{len(rows)} more"
+            sentence += f"; {who} {'is' if len(rows) == 1 else 'are'} {words}" * bool(rows)
         return sentence + remarks
 
     def plot(self, x: str | None = None, ax: Any = None) -> Any:
@@ -253,8 +269,9 @@ class Sweep(Shown):
 
     def _tied_with(self, best: pd.Series) -> pd.DataFrame:
         ranked = self._ranked()
-        is_alike = self._problems(ranked) == problem_of(self.points[best.name])
-        return ranked[is_alike & (ranked.low <= best.high)].sort_values("median", kind="stable")
+        alike = ranked[self._problems(ranked) == problem_of(self.points[best.name])]
+        rows = contenders({row: self.points[row].samples for row in alike.index})
+        return alike.loc[rows].sort_values("median", kind="stable")
 
     def _best_of_each(self, bests: pd.DataFrame) -> str:
         matter = self.effects
@@ -269,7 +286,7 @@ class Sweep(Shown):
         for row, best in bests.iterrows():
             job = self._spelled(row, apart) or f"job {len(parts) + 1}"
             ties = len(self._tied_with(best)) - 1
-            time = format_seconds(best["median"]) + f" (tied with {ties} more)" * bool(ties)
+            time = format_seconds(best["median"]) + f" (or {ties} more)" * bool(ties)
             parts.append(f"for {job}: {self._spelled(row, tuned)} at {time}")
         return "Best " + "; ".join(parts)
 

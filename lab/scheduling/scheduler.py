@@ -20,6 +20,7 @@ from lab.records.trace import Chunk
 from lab.records.units import is_number
 
 DYNAMIC_CHUNKS, _GUIDED_CHUNKS = 16, 64  # for each device, by default
+_STRETCHES = 16
 
 
 @dataclass(slots=True)
@@ -108,6 +109,16 @@ def in_pieces(shares: Sequence[float], counts: Sequence[int], whole: Range) -> P
         parts.append(Part(device, offset, min(count * whole.group_size, whole.total - offset)))
         offset += parts[-1].size
     return tuple(parts)
+
+
+def spread(part: float, device: int, fill: int, whole: Range) -> Parts:
+    """About that part of a range, as the middles of equal stretches. Each fills the device."""
+    (total, unit, _), stretch = whole, whole.groups // _STRETCHES
+    groups = math.ceil(max(part * total / _STRETCHES, fill) / unit)
+    if groups >= stretch:
+        return (Part(device, 0, total),)
+    firsts = (n * whole.groups // _STRETCHES + (stretch - groups) // 2 for n in range(_STRETCHES))
+    return tuple(Part(device, first * unit, groups * unit) for first in firsts)
 
 
 def apportion(count: int, shares: Sequence[float]) -> list[int]:

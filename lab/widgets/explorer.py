@@ -5,6 +5,8 @@ sweep keeps the `Choice` that it was made with, and `_refresh` compares those wi
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from enum import Enum, auto
 from functools import partial
 from html import escape
 from threading import RLock
@@ -12,15 +14,23 @@ from time import monotonic
 from typing import Any
 
 import ipywidgets
+import traitlets
 from IPython import get_ipython
 
-from lab.experiments.exploring import Choice, Exploration, Measured, doubt_of, outcome_of, spelled
+from lab.experiments.exploring import (
+    Choice,
+    Exploration,
+    Measured,
+    change_from,
+    outcome_of,
+    spelled,
+)
 from lab.experiments.sweeping.grid import Grid, Maker, labelled
 from lab.jobs.work import jobs_of
-from lab.records.errors import BuildError, Stopped
-from lab.records.finding import Finding, Findings
+from lab.records import progress
+from lab.records.errors import BuildError, Stopped, message_of
+from lab.records.finding import Finding
 from lab.records.plan import Plan
-from lab.results.diff import diff
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.sweep import Sweep
@@ -36,11 +46,20 @@ _REDRAW_SECONDS = 0.5
 _PARTING_SECONDS = 10  # that a cell which is run again waits for its old dashboard to stop
 
 
+class _Phase(Enum):
+    IDLE = auto()
+    RUNNING = auto()
+    SWEEPING = auto()  # or about to
+    STOPPING = auto()
+
+
 class Explorer(Pictured):
     """`controls` and `buttons` are by name. `run` is the last run, and `sweep` the last sweep.
 
     namespace: the variables among which `code` is to be run, outside IPython.
     """
+
+    lab_failure = traitlets.Unicode().tag(sync=True)  # `splitlab report` looks for it
 
     def __init__(
         self, job: Maker, grid: Grid | None, keywords: dict[str, Any], namespace: dict[str, Any]
@@ -56,7 +75,7 @@ class Explorer(Pictured):
         self._pinned: Measured | None = None
         self._fix: tuple[Finding, Measured] | None = None  # just applied, to that run
         self._error: Exception | None = None  # of the run of the current controls
-        self._progress, self._is_busy = "", False
+        self._progress, self._phase, self._is_on_screen = "", _Phase.IDLE, False
         self.sweep: Sweep | None = None
 
         start = {name: first_value(axis) for name, axis in axes.items()} | keywords
@@ -70,6 +89,7 @@ class Explorer(Pictured):
         self._run(self.controls.choice)
         if self._error and not (axes or isinstance(self._error, BuildError)):
             raise self._error
+        self._is_on_screen = True
         self._finish()
         self.gantt.observe(lambda _: self._open_tab(), "tab")
         self.gantt.observe(lambda _: self._resized(), "pixels")
@@ -95,8 +115,10 @@ class Explorer(Pictured):
     def still(self) -> list[Shown | str]:
         parts: list[Shown | str] = [panels.error_box(self._error)] if self._error else []
         if latest := self._latest:
-            is_compared = self._pinned and self._pinned is not latest
-            parts += [diff(self.pinned, latest.run) if self.pinned and is_compared else latest.run]
+            pinned = self._pinned
+            parts += [
+                change_from(pinned, latest) if pinned and pinned is not latest else latest.run
+            ]
             parts += [panels.note(each.prefix + each.settings) for each in self.gantt.shown]
             parts += [self._outcome.value, self.gantt.whole_findings._repr_html_()]
         return parts + self._tabs.still
@@ -129,7 +151,7 @@ class Explorer(Pictured):
     def _moved(self) -> None:
         with self._lock:
             self._error = self._fix = None
-            self._start(partial(self._run, self.controls.choice), "Running…", replaces=True)
+            self._replace(partial(self._run, self.controls.choice), _Phase.RUNNING, "Running…")
 
     def _apply(self, finding: Finding) -> None:
         with self._lock:
@@ -139,9 +161,9 @@ class Explorer(Pictured):
 
     def _stop(self) -> None:
         with self._lock:
-            if self._is_busy:
-                stopped = partial(self._tell, "Stopped.")
-                self._start(stopped, "Stopping, as soon as the step in hand ends…", replaces=True)
+            if self._phase is not _Phase.IDLE:
+                words = "Stopping, as soon as the step in hand ends…"
+                self._replace(lambda: None, _Phase.STOPPING, words)
 
     def _pin(self) -> None:
         with self._lock:
@@ -163,15 +185,18 @@ class Explorer(Pictured):
         """Queue a sweep behind the run that is under way, so that the chart is up to date."""
         name, choice = self.swept.value, self.controls.choice
         with self._lock:
-            if self._progress.startswith(("Sweeping", "Stop")):
-                self._start(partial(self._catch_up, choice), "Running…", replaces=True)
+            if self._phase is not _Phase.RUNNING:
+                self._replace(partial(self._catch_up, choice), _Phase.RUNNING, f"Sweeping {name}…")
             sweep = partial(self._sweep, name, choice, self.controls.choices_along(name))
-            self._start(sweep, self._progress or f"Sweeping {name}…")
+            self._phase = _Phase.SWEEPING
+            self._background.submit(sweep)
 
     def _open_tab(self) -> None:
         with self._lock:
             if self._latest and self._tabs.lacks(self.gantt.tab, self._latest.choice):
-                self._start(self._fill_tab, self._progress)
+                self._phase = _Phase.RUNNING if self._phase is _Phase.IDLE else self._phase
+                self._refresh()
+                self._background.submit(self._fill_tab)
 
     def _resized(self) -> None:
         if self._tabs.has_pictures:
@@ -201,17 +226,17 @@ class Explorer(Pictured):
 
     # The work, which is done in the background
 
-    def _start(self, task: Callable[[], None], progress: str, replaces: bool = False) -> None:
-        self._is_busy, self._progress = True, progress
+    def _replace(self, task: Callable[[], None], phase: _Phase, words: str) -> None:
+        self._phase, self._progress = phase, words
         self._refresh()
-        (self._background.replace if replaces else self._background.submit)(task)
+        self._background.replace(task)
 
     def _run(self, choice: Choice) -> None:
-        self._tell("Running…")
         try:
-            self.controls.fit(self._exploration.work(choice))
-            measured = self._exploration.measure(choice)
-            findings = measured.run.explain()
+            with self._telling("Running"):
+                self.controls.fit(self._exploration.work(choice))
+                rivals = [each for each in (self._pinned, self._fix and self._fix[1]) if each]
+                measured = self._exploration.measure(choice, rivals)
         except Stopped:
             raise
         except Exception as error:
@@ -222,7 +247,8 @@ class Explorer(Pictured):
         with self._lock:
             self._latest = measured
             self._tabs.drop_outdated(choice)
-            self._draw(findings)
+            self._draw()
+        self.gantt.fill_tabs()
         self._fill_tab()
 
     def _catch_up(self, choice: Choice) -> None:
@@ -232,54 +258,62 @@ class Explorer(Pictured):
     def _fill_tab(self) -> None:
         name, latest = self.gantt.tab, self._latest
         if latest and self._tabs.lacks(name, latest.choice):
-            self._tell(f"Filling the {name} tab…")
-            self._tabs.fill(name, latest.choice)
+            with self._telling(f"Filling the {name} tab"):
+                self._tabs.fill(name, latest.choice)
 
     def _sweep(self, name: str, choice: Choice, choices: list[Choice]) -> None:
         self._tabs.begin_sweep(name, choice)
-        steps = self._exploration.sweep(
-            name, choices, lambda at: self._tell(f"Sweeping {name}: {at}…")
-        )
-        self.sweep, due = next(steps), monotonic() + _REDRAW_SECONDS
-        self._tabs.show_sweep(self.sweep)
-        self._refresh()
-        remark = "This sweep was stopped before its end."
+        due, remark = 0.0, "This sweep was stopped before its end."
+
+        def changed(sweep: Sweep) -> None:
+            nonlocal due
+            self.sweep = sweep
+            if monotonic() > due:
+                self._tabs.show_sweep(sweep)
+                self._refresh()
+                due = monotonic() + _REDRAW_SECONDS
+
         try:
-            for sweep in steps:
-                if monotonic() > due:
-                    self._tabs.show_sweep(sweep)
-                    due = monotonic() + _REDRAW_SECONDS
+            with self._telling(f"Sweeping {name}"):
+                self._exploration.sweep(name, choices, changed)
             remark = ""
         finally:
-            self._tabs.show_sweep(self.sweep, remark)
+            if self.sweep:
+                self._tabs.show_sweep(self.sweep, remark)
+
+    def _telling(self, title: str) -> AbstractContextManager[None]:
+        self._tell(f"{title}…")
+        return (
+            progress.shown(title, self._tell) if self._is_on_screen else progress.shown("explore")
+        )
 
     def _fail(self, error: Exception) -> None:
         self._error = error
         self._show_status()
 
-    def _tell(self, progress: str) -> None:
+    def _tell(self, words: str) -> None:
         with self._lock:
-            if not self._progress.startswith("Stopping") or progress == "Stopped.":
-                self._progress = progress
+            if self._phase is not _Phase.STOPPING:
+                self._progress = words
                 self._show_status()
 
     def _finish(self) -> None:
         with self._lock:
             if self._background.has_more:
                 return
-            self._is_busy = False
-            self._progress = "Stopped." * (self._progress == "Stopped.")
+            self._progress = "Stopped." * (self._phase is _Phase.STOPPING)
+            self._phase = _Phase.IDLE
             self._refresh()
         self.update_stills()
 
     # What it shows
 
-    def _draw(self, findings: Findings | None = None) -> None:
+    def _draw(self) -> None:
         if latest := self._latest:
             charts = [Chart(latest.run.trace, "", latest.caption)]
             if (pinned := self._pinned) and pinned is not latest:
                 charts.append(Chart(pinned.run.trace, "Pinned: ", pinned.caption))
-            self.gantt.show(*charts, findings=findings)
+            self.gantt.show(*charts, fills_tabs=False)
         self._refresh()
 
     def _refresh(self) -> None:
@@ -291,21 +325,22 @@ class Explorer(Pictured):
                 if self._fix and self._fix[1] is not latest:
                     outcomes.append(outcome_of(*self._fix, latest))
                 if pinned and pinned is not latest:
-                    change = diff(pinned.run, latest.run).headline
-                    outcomes.append(f"Against the pinned run. {change}.{doubt_of(pinned, latest)}")
+                    change = change_from(pinned, latest).headline
+                    outcomes.append(f"Against the pinned run. {change}.")
             self._outcome.value = "".join(panels.note(each, "outcome") for each in outcomes)
             self._code.value = self._code_html() if self._shows_code else ""
             if tuple(names := self.controls.shown) != self.swept.options:
                 kept = self.swept.value if self.swept.value in names else None
                 self.swept.options = names
                 self.swept.value = kept or ("share" if "share" in names else names[0])
-            self.buttons["Stop"].disabled = not self._is_busy
+            self.buttons["Stop"].disabled = self._phase is _Phase.IDLE
             self.buttons["Pin"].disabled = not latest
             self._show_status()
 
     def _show_status(self) -> None:
         error = panels.error_box(self._error) if self._error else ""
         self.status.value = escape(self._progress) + error
+        self.lab_failure = message_of(self._error) if self._error else ""
 
     def _code_html(self) -> str:
         code = self.code

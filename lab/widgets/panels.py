@@ -29,7 +29,6 @@ def note(text: str, kind: str = "note") -> str:
 
 
 def error_box(error: BaseException) -> str:
-    """`splitlab report` knows a failed widget by this class."""
     return f'<pre class="lab-error">{escape(message_of(error))}</pre>'
 
 
@@ -58,7 +57,7 @@ def findings_panel(findings: Findings, highlighted: int | None = None, fixes: bo
     cards = []
     for number, finding in enumerate(findings):
         card = 'class="lab-finding"'
-        if finding.text in findings.marks:
+        if finding.marks:
             is_on = str(number == highlighted).lower()
             card += f' data-do="highlight" data-number="{number}" aria-pressed="{is_on}"'
             card += ' tabindex="0" title="Click to highlight what this is about"'

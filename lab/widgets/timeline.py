@@ -72,20 +72,29 @@ class TimelineView(anywidget.AnyWidget):
         self._number = self._views = 0
         self.on_msg(self._receive)
 
-    def show(self, *charts: Chart, findings: Findings | None = None) -> None:
-        """`findings` are those of the first chart, if the caller has them already."""
+    def show(self, *charts: Chart, fills_tabs: bool = True) -> None:
+        """The charts go out first. Without `fills_tabs`, the caller must call `fill_tabs`."""
         if charts and self.shown and charts[0].trace is self.shown[0].trace:
             with self._lock:  # what the reader has selected in it stays
                 self.shown = charts
                 self._send_charts()
             return
-        if findings is None:
-            findings = explain(charts[0].trace) if charts else Findings()
         with self._lock, self.hold_sync():
-            self.shown, self.whole_findings, self._number = charts, findings, self._number + 1
-            self._marked, self.details = (), {}
+            self.shown, self._number = charts, self._number + 1
+            self.whole_findings = self.findings = Findings(nothing="Looking for findings…")
+            self._marked, self.details, self.window, self._part = (), {}, [], None
+            self._panels |= dict.fromkeys(_OWN_TABS, "")
             self._send_charts()
-            self.select_window(None)
+            self.highlight(None)
+        if fills_tabs:
+            self.fill_tabs()
+
+    def fill_tabs(self) -> None:
+        number, findings = self._number, explain(self.shown[0].trace) if self.shown else Findings()
+        with self._lock:
+            if number == self._number:
+                self.whole_findings = findings
+                self.select_window(self.window or None)
 
     def set_tabs(self, more: Mapping[str, str]) -> None:
         """Add or replace tabs, by their names."""
@@ -136,7 +145,7 @@ class TimelineView(anywidget.AnyWidget):
 
     def highlight(self, number: int | None) -> None:
         """Dim all but what one of the findings is about."""
-        marks = None if number is None else self.findings.marks[self.findings[number].text]
+        marks = None if number is None else self.findings[number].marks
         self._highlighted, was_marked, self._marked = number, bool(self._marked), ()
         if marks and self._part:
             offset = self.window[0] if self.window else 0

@@ -9,8 +9,8 @@ from lab.analysis.findings.fixes import plan_findings
 from lab.analysis.findings.marks import marks_of_proposal
 from lab.analysis.findings.startup import Startup, repeated
 from lab.analysis.model.model import Model
-from lab.records.finding import NOTHING_TO_NAME, Finding, Findings, Marks
-from lab.records.trace import DISTURBED, OVERLAPPED, Trace
+from lab.records.finding import NOTHING_TO_NAME, Finding, Findings
+from lab.records.trace import OVERLAPPED, Trace
 
 _LEAST_SECONDS = 100e-6  # less is the noise of a thread waking
 _NOTHING_ELSE = "Apart from start-up, nothing that the lab can name would save a tenth of the rest."
@@ -21,39 +21,36 @@ _NO_GAPS = "Unknown: whether gaps or overlap matter. To see that, capture it wit
 def explain(trace: Trace) -> Findings:
     doubted, evidence = doubts(trace), Evidence(trace)
     caveats, is_blind = [each.text for each in doubted], any(each.is_fatal for each in doubted)
-    is_disturbed = DISTURBED in trace.notes
-    caveats += [_NO_GAPS] * is_disturbed + [OVERLAPPED] * (OVERLAPPED in trace.notes)
+    caveats += [_NO_GAPS] * trace.is_disturbed + [OVERLAPPED] * trace.has_overlapped
     startup = Startup(evidence, trusts_devices=not is_blind)
     if is_blind:  # the host's own clock still shows what its start-up took
         is_long = _matters(startup.periods.seconds, trace.wall)
         once = [startup.finding(startup.periods.seconds)] if is_long else []
-        return Findings(once, caveats, "", {each.text: startup.marks for each in once})
+        return Findings(once, caveats, "")
 
     model = Model(trace, startup.periods)
     has_plan = bool(trace.plan and trace.chunks) and not trace.is_window and trace.spans.valid.all()
     has_plan = has_plan and bool(model.rates.devices)
-    marks: dict[str, Marks] = {}
-    found = plan_findings(evidence, model, marks) if has_plan else []
+    found = plan_findings(evidence, model) if has_plan else []
     # What a program does after its last command is no part of its work with the devices.
     steady = model.warm - (trace.wall - evidence.commands.end.max()) * evidence.is_program
     found = [each for each in found if each.seconds >= _LEAST_SECONDS]
     for proposal in _proposals(evidence, startup, has_plan, bool(found)):
         cause, text, edit, yields_to, about = proposal
-        if is_disturbed and cause in _ABOUT_GAPS:
+        if trace.is_disturbed and cause in _ABOUT_GAPS:
             continue
         explained = sum(each.seconds for each in found if each.cause in yields_to)
         seconds = model.saved_by_edit(edit) if explained < steady / 2 else 0.0
         if _matters(seconds, steady) and explained < seconds / 2:
             if about is None:
                 about = trace.spans.loc[[] if edit.scaled is None else edit.scaled.index]
-            found.append(Finding(cause, seconds, text + where(about), basis="at most"))
-            marks[found[-1].text] = marks_of_proposal(evidence, proposal)
+            marks = marks_of_proposal(evidence, proposal)
+            found.append(Finding(cause, seconds, text + where(about), basis="at most", marks=marks))
     hot = "" if found else kernels.hottest(evidence, steady)
     if _matters(trace.wall - model.warm, trace.wall):
         found.append(startup.finding(trace.wall - model.warm))
-        marks[found[-1].text] = startup.marks
-        return Findings(found, caveats, _NOTHING_ELSE + hot, marks)
-    return Findings(found, caveats, NOTHING_TO_NAME + hot, marks)
+        return Findings(found, caveats, _NOTHING_ELSE + hot)
+    return Findings(found, caveats, NOTHING_TO_NAME + hot)
 
 
 def _proposals(

@@ -7,7 +7,7 @@ from lab.analysis.findings.evidence import LEAST_FRACTION, Evidence
 from lab.analysis.findings.marks import marks_of_causes
 from lab.analysis.findings.plans import Change, PlanRules
 from lab.analysis.model.model import Fix, Model
-from lab.records.finding import Finding, Marks
+from lab.records.finding import Finding
 
 _WORTH_A_KEYWORD = 0.05  # of the time that would be left
 _DOUBT = 0.125  # of a saving: if its two simulations are further from their mean, it is not known
@@ -15,8 +15,8 @@ _RIVAL = 0.8  # of the best saving
 _MOST_SPLITS = 2
 
 
-def plan_findings(evidence: Evidence, model: Model, marks: dict[str, Marks]) -> list[Finding]:
-    """The changes to the plan that are worth making. What each is about is added to `marks`."""
+def plan_findings(evidence: Evidence, model: Model) -> list[Finding]:
+    """The changes to the plan that are worth making."""
 
     def saving(each: Change | Finding) -> float:
         return model.saved_by_fix(each.fix).middle
@@ -27,7 +27,9 @@ def plan_findings(evidence: Evidence, model: Model, marks: dict[str, Marks]) -> 
     changes = sorted([*rules.settings(), *rules.splits({})], key=saving, reverse=True)
     if len(steps) > 1:
         text, is_safe = " ".join(step.text for step in ranked), all(step.is_safe for step in steps)
-        whole = Change(ranked[0].cause, text, _joined(steps), is_safe)
+        whole = Change(
+            ranked[0].cause, text, _joined(steps), is_safe, tuple(e.cause for e in steps)
+        )
         is_needed = saving(whole) - saving(changes[0]) > LEAST_FRACTION * (
             model.warm - saving(whole)
         )
@@ -42,9 +44,10 @@ def plan_findings(evidence: Evidence, model: Model, marks: dict[str, Marks]) -> 
         # A lesser change would only lead away from the best one, unless it is a safe part of it.
         is_part = change.is_safe and change in steps
         if is_new and (not found or is_part or saving(change) > _RIVAL * saving(found[0])):
-            found += _priced(model, change)
-            causes = {change.cause, *(step.cause for step in steps if step.text in change.text)}
-            marks[change.text] = marks_of_causes(evidence, causes)
+            causes = {change.cause, *change.also}
+            found += [
+                replace(e, marks=marks_of_causes(evidence, causes)) for e in _priced(model, change)
+            ]
     return [replace(each, seconds=min(each.seconds, found[0].seconds)) for each in found]
 
 
@@ -52,7 +55,7 @@ def _priced(model: Model, change: Change) -> Iterator[Finding]:
     saving, worthwhile = model.saved_by_fix(change.fix), LEAST_FRACTION * model.warm
     if (saving.middle if change.is_safe else saving.least) < worthwhile:
         return
-    cause, text, fix, _ = change
+    cause, text, fix, *_ = change
     if saving.most - saving.middle <= _DOUBT * max(saving.middle, model.warm / 4):
         yield Finding(cause, saving.middle, text, dict(fix), "modelled")
     else:

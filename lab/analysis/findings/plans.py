@@ -23,12 +23,15 @@ _LEAST_SHARE = 0.03
 
 
 class Change(NamedTuple):
-    """is_safe: whatever the model cannot know, it does not make the run slower."""
+    """is_safe: whatever the model cannot know, it does not make the run slower.
+    also: the causes of the changes that it is made of.
+    """
 
     cause: str
     text: str
     fix: Fix
     is_safe: bool = False
+    also: tuple[str, ...] = ()
 
 
 class PlanRules:

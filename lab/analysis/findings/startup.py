@@ -36,10 +36,6 @@ class Startup:
         if evidence.is_program and trusts_devices:
             self.periods |= self._around_first_uses()
 
-    @property
-    def marks(self) -> Marks:
-        return Marks(np.empty(0, np.intp), *self.periods)
-
     def finding(self, seconds: float) -> Finding:
         spans, parts = self._spans, []
         builds, others = spans[spans.kind == "build"], spans[spans.kind != "build"]
@@ -66,7 +62,13 @@ class Startup:
         text = " ".join(
             [*(text for _, text in parts), "A process that goes on does not pay this again."]
         )
-        return Finding(cause, seconds, text, is_paid_once=True)
+        return Finding(
+            cause,
+            seconds,
+            text,
+            is_paid_once=True,
+            marks=Marks(np.empty(0, np.intp), *self.periods),
+        )
 
     def _around_first_uses(self) -> Periods:
         """A program imports and generates code between its builds, and a first launch is slow."""

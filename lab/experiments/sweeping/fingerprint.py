@@ -11,9 +11,10 @@ import numpy as np
 from lab.binding.arguments import LocalMemory
 from lab.compiler.kernel import Kernel
 from lab.devices.discovery import Device
+from lab.devices.selectors import address_of
 from lab.jobs.job import Job
-from lab.jobs.work import Chain
-from lab.memory.buffer import Resident, follow
+from lab.memory.blocks import by_block
+from lab.memory.buffer import Resident
 from lab.memory.elements import as_bytes
 
 _DEEPEST = 24
@@ -30,7 +31,8 @@ def _pieces(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
     yield f"<{type(value).__qualname__}>".encode()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield repr((value.dtype, value.shape, value.strides)).encode()
-        yield as_bytes(np.ascontiguousarray(value))
+        raw = as_bytes(np.ascontiguousarray(value))
+        yield from by_block(lambda block: hashlib.sha256(raw[block].data).digest(), raw.size, 1)
     elif id(value) not in within and len(within) < _DEEPEST:
         if (parts := _parts(value)) is None:
             yield repr(value).encode()
@@ -47,16 +49,15 @@ def _parts(value: Any) -> list[Any] | None:
             source = value.assembled
             return [value.name, source.text, source.options, source.binary]
         case Device():
-            model = value.name, value.platform, value.driver_version
-            return [*model, value.compute_units, value.replicas]
+            return [
+                value.name,
+                value.platform,
+                value.driver_version,
+                value.compute_units,
+                address_of(value),
+            ]
         case Resident():
-            rows = range(len(whole := value.snapshot()))
-            if not all(isinstance(step, slice) for step in value.path):
-                return [whole, value.path]
-            rows = follow(value.path, rows)
-            return [whole, slice(rows.start, rows.stop)]
-        case Chain(until=None):  # with the digest that stored sweeps know it by
-            return [{"jobs": value.jobs, "repeat": value.repeat}, None]
+            return [value.snapshot(), value.path]
         case LocalMemory():
             return [value.size]
         case FunctionType():

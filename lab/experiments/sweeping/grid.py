@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lab.devices.discovery import Devices
-from lab.experiments.sweeping.variants import Edits, is_edit
+from lab.experiments.variants import Edits, is_edit
 from lab.jobs.work import Work
 from lab.records.errors import LabError, message_of
 from lab.records.plan import Plan

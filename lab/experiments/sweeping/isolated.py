@@ -1,4 +1,4 @@
-"""A bench in a child process, where an endless or crashing kernel can do no harm."""
+"""An evaluator in a child process, where an endless or crashing kernel can do no harm."""
 
 import os
 import pickle
@@ -13,27 +13,21 @@ from typing import IO, Any
 
 from lab.devices.threads import slices
 from lab.experiments.children import calling, crash_of
-from lab.experiments.sweeping.bench import Bench
-from lab.experiments.sweeping.checking import Rules
-from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.sweeping.shipping import shipped
+from lab.experiments.sweeping.evaluator import Evaluator, Stage
+from lab.experiments.sweeping.shipping import shipped, unpacked
+from lab.records import progress
 from lab.records.errors import LabError, RunError, RunTimeout, message_of
-
-# The time allowed for a stage, as a multiple of the timeout and seconds on top.
-_ALLOWANCES = {"make": (1, 120), "first run": (1, 2), "verify": (10, 30), "run": (1, 0)}
 
 
 class Crashed(RunError):
     """The child died."""
 
 
-class IsolatedBench:
-    """Has a bench's methods. After a timeout or a crash, the next call starts a new child."""
+class InChild:
+    """Has an evaluator's methods. After a timeout or a crash, the next call starts a new child."""
 
-    def __init__(
-        self, job: Maker, settings: Sequence[Setting], rules: Rules, timeout: float | None
-    ) -> None:
-        self._cargo, self._timeout = shipped((job, settings, rules)), timeout
+    def __init__(self, arguments: tuple[Any, ...], timeout: float | None) -> None:
+        self._cargo, self._timeout = shipped(arguments), timeout
         self._child: subprocess.Popen[bytes] | None = None
         self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self.identify, self.check, self.sample, self.finish = (
@@ -70,7 +64,7 @@ class IsolatedBench:
             if is_new:
                 _send(child.stdin, self._cargo)
             _send(child.stdin, (method, index))
-        what, value = "stage", "make"
+        what, value = "stage", Stage.MAKE
         while what == "stage":
             what, value = self._answer_in(value)
         if what == "ended":
@@ -81,12 +75,16 @@ class IsolatedBench:
             )
         return what, value
 
-    def _answer_in(self, stage: str) -> tuple[str, Any]:
-        times, extra = _ALLOWANCES[stage]
+    def _answer_in(self, stage: Stage) -> tuple[str, Any]:
+        times, extra = stage.value
         for seconds in slices(None if self._timeout is None else times * self._timeout + extra):
             with suppress(Empty):
-                return self._answers.get(timeout=seconds)
-        raise RunTimeout(f"It passed the timeout of {self._timeout:g} s ({stage}).")
+                what, value = self._answers.get(timeout=seconds)
+                if what != "doing":
+                    return what, value
+                progress.tell(value)
+        words = stage.name.lower().replace("_", " ")
+        raise RunTimeout(f"It passed the timeout of {self._timeout:g} s ({words}).")
 
     def _start(self) -> "subprocess.Popen[bytes]":
         child = subprocess.Popen(**calling(serve), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -106,12 +104,13 @@ def serve() -> None:
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    bench = Bench(*pickle.loads(requests.get()))
-    bench.begins = lambda stage: _send(answers, ("stage", stage))
+    job, settings, rules = unpacked(requests.get())
+    evaluator = Evaluator(job, settings, rules, lambda stage: _send(answers, ("stage", stage)))
     while True:
         method, index = requests.get()
         try:
-            _send(answers, ("returned", getattr(bench, method)(index)))
+            with progress.told_to(lambda doing: _send(answers, ("doing", doing))):
+                _send(answers, ("returned", getattr(evaluator, method)(index)))
         except Exception as error:
             plain = error if isinstance(error, LabError) else LabError(message_of(error))
             _send(answers, ("raised", plain))

@@ -7,7 +7,7 @@ search that resumes from a store retraces its steps.
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import Any
 
@@ -15,15 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.analysis.standings import numbers_in
-from lab.experiments.sweeping.rounds import Effort
+from lab.analysis.verdict import CLEARLY_SLOW
+from lab.experiments.sweeping.transports import SCREENING_RUNS, Effort
+from lab.records import progress
 from lab.records.errors import LabError
 from lab.records.points import Point
 
-Measure = Callable[[Sequence[int], Effort, bool], Iterator[Point]]  # the last: all in one place
+Measure = Callable[[Sequence[int], Effort, bool], None]  # the last: all in one place
 
 _FEWEST_AT_ONCE, _MOST_AT_ONCE, _ROUNDS = 4, 8, 12
-_SCREENING_RUNS = 3
-_CLEARLY_SLOW = 1.5  # times the best so far: such a point is timed only once
 _FINALISTS = 5
 _RANDOM_PART, _FEWEST_RANDOM, _MOST_RANDOM = 0.15, 4, 30
 _TREES, _MOST_CANDIDATES = 32, 5000
@@ -58,9 +58,9 @@ class Search:
         return chosen
 
 
-def searched(
+def search_among(
     search: Search, measure: Measure, points: Sequence[Point], trials: int, final: Effort
-) -> Iterator[Point]:
+) -> None:
     """Try a few points at a time, briefly, and then time the best few properly."""
     # The builds and checks of those overlap, or go to several workers.
     at_once = min(max(trials // _ROUNDS, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
@@ -68,21 +68,22 @@ def searched(
     while len(seconds) < trials:
         scores = {i: each / best.get(points[i].problem, 1) for i, each in seconds.items()}
         chosen = search.next(scores, min(at_once, trials - len(seconds)), trials)
-        limits = {problem: _CLEARLY_SLOW * each for problem, each in best.items()}
-        screening = final._replace(repeats=_SCREENING_RUNS, interleaves=False, give_up=limits)
-        yield from measure(chosen, screening, False)
+        limits = {problem: CLEARLY_SLOW * each for problem, each in best.items()}
+        with progress.within(f"{len(seconds)} of {trials} tried"):
+            measure(chosen, final._replace(screening=limits), False)
         for index in chosen:
             samples, problem = points[index].samples, points[index].problem
             # A stored finalist has more samples, which the first search had not seen by now.
-            count = 1 if samples and samples[0] > limits.get(problem, math.inf) else _SCREENING_RUNS
+            count = 1 if samples and samples[0] > limits.get(problem, math.inf) else SCREENING_RUNS
             seconds[index] = max(min(samples[:count], default=math.inf), 1e-9)
             if samples:
                 best[problem] = min(best.get(problem, math.inf), seconds[index])
-    yield from _finals(measure, {index: points[index] for index in sorted(seconds)}, final)
+    _time_the_best(measure, {index: points[index] for index in sorted(seconds)}, final)
 
 
-def _finals(measure: Measure, tried: Mapping[int, Point], effort: Effort) -> Iterator[Point]:
-    """Time the best points properly, until none with only a few runs is ranked first."""
+def _time_the_best(measure: Measure, tried: Mapping[int, Point], effort: Effort) -> None:
+    """Go on until no point that was only screened is ranked first."""
+    timed, enough = set[int](), effort.budget.repeats or SCREENING_RUNS + 1
     while True:
         ranked: dict[str, list[int]] = {}
         for index in sorted(tried, key=lambda i: median(tried[i].samples or [math.inf])):
@@ -91,12 +92,13 @@ def _finals(measure: Measure, tried: Mapping[int, Point], effort: Effort) -> Ite
         finalists = [
             index
             for own in ranked.values()
-            if not effort.is_enough(tried[own[0]].samples)
+            if own[0] not in timed and len(tried[own[0]].samples) < enough
             for index in own[:_FINALISTS]
         ]
         if not finalists:
             return
-        yield from measure(finalists, effort, True)
+        measure(finalists, effort, True)
+        timed.update(finalists)
 
 
 def _features(labels: Sequence[Mapping[str, Any]]) -> NDArray[np.float32]:

@@ -3,18 +3,18 @@
 import os
 import random
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from time import monotonic
 from typing import Literal, Unpack
 
 from lab.devices.guard import overlaps_so_far
-from lab.experiments.sweeping.bench import plan_under
-from lab.experiments.sweeping.checking import Rules, without_references
-from lab.experiments.sweeping.following import follow
+from lab.experiments.measuring import Budget
+from lab.experiments.sweeping.evaluator import Rules, plan_under
 from lab.experiments.sweeping.grid import (
     MOST_POINTS,
     MOST_SEARCHED,
@@ -25,19 +25,20 @@ from lab.experiments.sweeping.grid import (
     Where,
     settings,
 )
-from lab.experiments.sweeping.rounds import Effort
-from lab.experiments.sweeping.runners import Elsewhere, Here, SweepInput
-from lab.experiments.sweeping.search import Search, searched
-from lab.experiments.sweeping.variants import edited, refuse_idle_macros
+from lab.experiments.sweeping.search import Search, search_among
+from lab.experiments.sweeping.transports import Effort, Here, OnExecutor, Task
+from lab.experiments.variants import edited, refuse_idle_macros
 from lab.experiments.verifying.mismatch import Tolerance
 from lab.jobs.work import Work, afresh
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.plan import Plan, UntimedKeywords, takes_a_plan
 from lab.records.points import OBJECTIVES, Point, append_points, read_points, store_file
+from lab.records.progress import shown, told_to
 from lab.records.trace import OVERLAPPED
 from lab.records.units import is_number, whole_number
 from lab.results.sweep import OWN_COLUMNS, Sweep
 
+_SAVE_EVERY_SECONDS = 5.0  # for points that have not ended
 BUDGET_SECONDS = 1.0
 _MOST_BUILDS = 100  # interleaved at once: each needs two programs kept, of a context's 256
 _FIRST_POINTS = 4
@@ -69,7 +70,7 @@ def sweep(
     grid: maps names to lists, or to dicts of labelled values; or it is a list of points. A plan
         keyword goes to the plan, and "-DNAME", "local_size" and "global_size" change the job. Any
         other name goes to `job`, which is then a function that makes a job.
-    repeats: timed runs of each. By default, until it is pinned down or has had `budget` seconds.
+    repeats: timed runs of each. By default, until its verdict is clear or `budget` is spent.
     store: a file to save points in, and to reuse them from.
     timeout: seconds for one run. Points then run in a child process, which may also crash.
     executor: runs each point whole, wherever it likes.
@@ -87,25 +88,21 @@ def sweep(
         raise LabError(f"budget={budget!r} must be a number of seconds.")
     rules = _rules(job, wanted, objective, Tolerance.checked(rtol, atol), changes_answer)
     search = Search([setting.labels for setting in wanted], seed) if trials else None
-    path, stored = _opened(store)
+    saver, effort = _Saver(store), Effort(Budget(budget, repeats), seed)
 
     points = [Point(setting.labels, order=order) for order, setting in enumerate(wanted)]
-    known = {point.key: point for point in stored if point.status == "ok" and point.samples}
-    task, effort = (
-        SweepInput(job, wanted, points, known, rules, timeout),
-        Effort(repeats, budget, seed),
-    )
-    count = min(trials or len(points), len(points))
-
-    def changes() -> Generator[Point, None, None]:
-        with closing(Elsewhere(task, executor) if executor else Here(task)) as runner:
-            if search:
-                yield from searched(search, runner.measure, points, count, effort)
-            for block in () if search else _blocks(wanted, seed):
-                yield from runner.measure(block, effort, False)
-
-    overlaps = overlaps_so_far()
-    follow(changes(), count, path, stored, progress)
+    by_index = dict(enumerate(wanted)), dict(enumerate(points))
+    task, overlaps = Task(job, *by_index, rules, timeout, {}, saver.changed), overlaps_so_far()
+    task.remember(saver.stored)
+    with (
+        shown("sweep") if progress else told_to(lambda _: None),
+        closing(saver),
+        closing(OnExecutor(task, executor) if executor else Here(task)) as transport,
+    ):
+        if search and trials:
+            search_among(search, transport.measure, points, min(trials, len(points)), effort)
+        for block in () if search else _blocks(wanted, seed):
+            transport.measure(block, effort, False)
     if overlaps_so_far() > overlaps:
         warnings.warn(OVERLAPPED, stacklevel=3)
     result = Sweep([each for each in points if each.done], partial(_made, job, wanted, rules))
@@ -140,17 +137,42 @@ def _rules(
     return Rules(objective, tolerance, tuple(meant), first)
 
 
-def _opened(store: str | PathLike[str] | None) -> tuple[Path | None, list[Point]]:
-    if store is None:
-        return None, []
-    path = Path(store).expanduser()
-    if os.fspath(store).endswith(("/", os.sep)):
-        with trying_to("make", path):
-            path.mkdir(parents=True, exist_ok=True)
-    path = store_file(path)
-    stored = read_points(path) if path.exists() and path.stat().st_size else []
-    append_points(path, [])  # to fail now, if it cannot be written
-    return path, stored
+class _Saver:
+    """Saves each point as it ends, and now and then all the others. `stored` were there before."""
+
+    def __init__(self, store: str | PathLike[str] | None) -> None:
+        self._path, self.stored = None, list[Point]()
+        if store is not None:
+            path = Path(store).expanduser()
+            if os.fspath(store).endswith(("/", os.sep)):
+                with trying_to("make", path):
+                    path.mkdir(parents=True, exist_ok=True)
+            self._path = path = store_file(path)
+            self.stored = read_points(path) if path.exists() and path.stat().st_size else []
+            append_points(path, [])  # to fail now, if it cannot be written
+        self._saved = {point.place: self._state(point) for point in self.stored}
+        self._seen, self._saved_at = dict[int, Point](), monotonic()
+
+    def changed(self, point: Point) -> None:
+        self._seen[id(point)] = point
+        self._save([point] if point.done else [])
+        if monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        self._save(self._seen.values())
+        self._saved_at = monotonic()
+
+    def _save(self, points: Iterable[Point]) -> None:
+        begun = (point for point in points if self._path and (point.samples or point.done))
+        news = [point for point in begun if self._saved.get(point.place) != self._state(point)]
+        if self._path and news:
+            append_points(self._path, news)
+            self._saved |= {point.place: self._state(point) for point in news}
+
+    @staticmethod
+    def _state(point: Point) -> object:
+        return point.key, point.status, len(point.samples), point.done, point.order
 
 
 def _blocks(wanted: Sequence[Setting], seed: int) -> list[list[int]]:
@@ -164,7 +186,5 @@ def _blocks(wanted: Sequence[Setting], seed: int) -> list[list[int]]:
 
 def _made(job: Maker, wanted: Sequence[Setting], rules: Rules, order: int) -> tuple[Work, Plan]:
     setting = wanted[order]
-    work = edited(afresh(setting.make(job)), setting.edits)
-    if rules.meant(setting.edits):
-        work = without_references(work)
-    return work, plan_under(work, setting, rules.objective)
+    work = edited(afresh(rules.job_of(job, setting)), rules.tuning(setting.edits))
+    return work, plan_under(work, setting.plan, rules.objective)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.memory.blocks import by_block
 from lab.memory.elements import as_bytes, fields_of
 from lab.records.errors import LabError
 
 # By a float's size in bytes: room for sums taken in another order, and for fused multiply-adds.
 RELATIVE_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-10}
-_BLOCK = 2**17  # elements, so that the temporaries stay in a cache
 _SAMPLE = 2**16
 
 
@@ -50,25 +50,25 @@ def find_mismatch(
             got, wanted = (field.view(as_bytes(array), size) for array in (actual, expected))
             pairs.append((got, wanted, _filled_in(tolerance, wanted)))
 
-    first, count = None, 0
-    for start in range(0, total, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        wrong = np.zeros(min(_BLOCK, total - start), bool)
+    def wrong_in(block: slice) -> tuple[int, int]:
+        """The first wrong element, or else the total, and how many are wrong."""
+        wrong: Any = False
         for got, wanted, limits in pairs:
-            if np.array_equal(got[block], wanted[block]):
-                continue
-            if limits:
-                same = np.isclose(got[block], wanted[block], *limits, equal_nan=True)
-            else:
-                same = got[block] == wanted[block]
-            wrong |= ~same.all(axis=1)
-        if first is None and wrong.any():
-            first = start + int(wrong.argmax())
-        count += int(np.count_nonzero(wrong))
-    if first is None:
+            if not np.array_equal(got[block], wanted[block]):
+                wrong = wrong | ~_are_close(got[block], wanted[block], limits).all(axis=1)
+        count = int(np.count_nonzero(wrong))
+        return block.start + int(wrong.argmax()) if count else total, count
+
+    firsts, counts = zip(*by_block(wrong_in, total, size), strict=True)
+    if not (count := sum(counts)):
         return None
+    first = min(firsts)
     index = np.unravel_index(first * size // expected.itemsize, expected.shape)
     return Mismatch(tuple(map(int, index)), count, total)
+
+
+def _are_close(got: NDArray[Any], wanted: NDArray[Any], limits: tuple[float, float] | None) -> Any:
+    return np.isclose(got, wanted, *limits, equal_nan=True) if limits else got == wanted
 
 
 def _filled_in(tolerance: Tolerance, expected: NDArray[Any]) -> tuple[float, float] | None:

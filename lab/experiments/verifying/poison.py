@@ -1,61 +1,98 @@
 """Data that is sure to be wrong, and unlikely to crash a kernel that reads it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.memory.blocks import by_block
 from lab.memory.elements import as_bits, as_bytes, fields_of
+
+Array = NDArray[Any]
+Spoiler = Callable[[Array], object]  # gives the wrong values for some rows of a field
 
 _PATTERN = 0xA5A5A5A5A5A5A5A5
 
 
-def poison(array: NDArray[Any], element: np.dtype[Any], is_read: bool = True) -> NDArray[Any]:
+def poison(array: Array, element: np.dtype[Any], is_read: bool = True) -> Array:
     """An array that differs everywhere from the given C-ordered one.
 
     Floats become NaN, which spreads through arithmetic. Integers that are read may be indices, so
     each becomes the farther end of the array's own range. The rest become a pattern that no sum
     would start from.
     """
-    wrong = array.copy()
-    for field in fields_of(element):
-        values = field.view(as_bytes(wrong), element.itemsize)
+
+    def spoiler(values: Array) -> Spoiler:
         if values.dtype.kind == "f":
-            was_nan = np.isnan(values)
-            values[...] = np.nan
-            values[was_nan] = 1
-            continue
-        if not is_read:
-            bits = as_bits(values)
-            pattern = _PATTERN >> 64 - 8 * values.itemsize
-            bits[...] = bits == pattern
-            bits ^= pattern
-            continue
-        _to_the_far_end(values)
-    return wrong
+            return _not_a_number
+        return _to_the_far_end(values, np.asarray) if is_read else _patterned
+
+    return _spoiled(array, element, spoiler)
 
 
-def quiet_poison(array: NDArray[Any], element: np.dtype[Any]) -> NDArray[Any]:
+def quiet_poison(array: Array, element: np.dtype[Any]) -> Array:
     """Poison for kernels that `poison` gets past.
 
     fmax and comparisons swallow NaN, and `x != 0` swallows either end of a range.
     """
-    wrong = array.copy()
+
+    def spoiler(values: Array) -> Spoiler:
+        return _to_the_far_end(values, _finite) if values.dtype.kind == "f" else np.logical_not
+
+    return _spoiled(array, element, spoiler)
+
+
+def other_data(array: Array, element: np.dtype[Any], seed: int) -> Array:
+    """Small random numbers, in an array like the given one."""
+    random = np.random.default_rng(seed)
+
+    def spoiler(values: Array) -> Spoiler:
+        is_float = values.dtype.kind == "f"
+        drawn = random.uniform(-2, 2, 10_007) if is_float else random.integers(1, 10, 10_007)
+        return lambda rows: np.resize(drawn, rows.shape)
+
+    return _spoiled(array, element, spoiler)
+
+
+def _spoiled(array: Array, element: np.dtype[Any], spoiler: Callable[[Array], Spoiler]) -> Array:
+    def fill(target: Array, source: Array) -> None:
+        spoil = spoiler(source)
+        by_block(
+            lambda rows: target.__setitem__(rows, spoil(source[rows])),
+            len(source),
+            element.itemsize,
+        )
+
+    wrong = np.empty_like(array)
     for field in fields_of(element):
-        values = field.view(as_bytes(wrong), element.itemsize)
-        if values.dtype.kind == "f":
-            np.nan_to_num(values, copy=False)
-            _to_the_far_end(values)
-        else:
-            values[...] = values == 0
+        fill(*(field.view(as_bytes(each), element.itemsize) for each in (wrong, array)))
     return wrong
 
 
-def _to_the_far_end(values: NDArray[Any]) -> None:
-    low, high = values.min().item(), values.max().item()
+def _not_a_number(rows: Array) -> object:
+    was_nan = np.isnan(rows)
+    return np.where(was_nan, 1, np.nan) if was_nan.any() else np.nan
+
+
+def _patterned(rows: Array) -> Array:
+    bits = as_bits(rows)
+    pattern = bits.dtype.type(_PATTERN >> 64 - 8 * rows.itemsize)
+    return ((bits == pattern) ^ pattern).view(rows.dtype)  # type: ignore[no-any-return]
+
+
+def _finite(rows: Array) -> Array:
+    return rows if np.isfinite(rows).all() else np.nan_to_num(rows)
+
+
+def _to_the_far_end(values: Array, cleaned: Callable[[Array], Array]) -> Spoiler:
+    def extremes(rows: slice) -> tuple[Any, Any]:
+        return (own := cleaned(values[rows])).min(), own.max()
+
+    lows, highs = zip(*by_block(extremes, len(values), values[:1].nbytes), strict=True)
+    ends = np.array([max(highs), min(lows)])
+    high, low = ends.tolist()
     if low == high:
-        values[...] = low == 0
-    else:
-        upper = values > ((low + high) // 2 if isinstance(low, int) else low / 2 + high / 2)
-        values[...] = high
-        values[upper] = low
+        return lambda _: low == 0
+    middle = (low + high) // 2 if isinstance(low, int) else low / 2 + high / 2
+    return lambda rows: ends.take((cleaned(rows) > middle).view(np.uint8))

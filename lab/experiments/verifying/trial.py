@@ -1,7 +1,7 @@
 """One run of a job on copies, held against what it ought to give, with a hint if it differs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,66 +13,63 @@ from lab.binding.geometry import Geometry
 from lab.devices.events import Recording
 from lab.engine.request import RunOptions
 from lab.engine.run import run_work
-from lab.experiments.scratch import Scratch
+from lab.experiments.verifying.answers import Case
 from lab.experiments.verifying.mismatch import Mismatch, Tolerance, find_mismatch
-from lab.experiments.verifying.oracle import Expectation
 from lab.experiments.verifying.poison import poison
 from lab.jobs.job import Job, data_of
-from lab.jobs.work import afresh
+from lab.memory.blocks import copy_into
 from lab.memory.elements import as_bytes
 from lab.records.errors import MergeConflict, WrongResult
 from lab.records.plan import Plan
 
+_MADE_UP = "The job's own data proves little, so random data was tried. "
+
 
 @dataclass(frozen=True)
 class Trial:
+    """job: on arrays that may be overwritten.
+    against: where the case's end comes from, in words.
+    hint: what to suggest if it is wrong, where the caller knows better.
+    """
+
     job: Job
     binding: Binding
-    expected: Expectation
+    case: Case
     tolerance: Tolerance
     against: str
-    doubt: str  # A warning, if a second driver disagrees with the expected answer.
-    runs: list[Recording] = field(default_factory=list)  # the passes on copied slices
+    hint: str = ""
 
-    def check(
-        self,
-        plan: Plan,
-        around: Callable[..., NDArray[Any]] | None,
-        hint: str = "",
-        spare: Job | None = None,
-    ) -> Recording:
-        """`around` makes the poison that each chunk finds outside its slices.
-
-        hint: what to suggest if it is wrong, where the caller knows better.
-        spare: the job on arrays that may be overwritten, which saves making new ones.
-        """
-        isolated = around is not None
-        geometry = self.binding.geometry
-        job = replace(self.job, axis=geometry.axis)
-        if self.binding.whole_groups:  # the answer may depend on their size
-            job = replace(job, local_size=geometry.local_size)
-        scratch = afresh(replace(job, args=spare.args)) if spare else Scratch(job).work
+    def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None = None) -> Recording:
+        """`around` makes the poison that each chunk finds outside its slices."""
+        isolated, geometry, (starts, ends, is_made_up) = (
+            bool(around),
+            self.binding.geometry,
+            self.case,
+        )
         copies = [
-            np.atleast_1d(data_of(scratch.args[argument.positions[0]]))
+            np.atleast_1d(data_of(self.job.args[argument.positions[0]]))
             for argument in self.binding.arguments
         ]
-        arrays = list(zip(self.binding.arguments, copies, *self.expected, strict=True))
+        arrays = list(zip(self.binding.arguments, copies, starts, ends, strict=True))
         canaries = {}
         for usage, (argument, array, start, end) in zip(self.binding.usages, arrays, strict=True):
-            if start is not argument.array or (spare and array.flags.writeable):
-                array[...] = start
+            if array.flags.writeable:
+                copy_into(array, start)
+            unwritten = None
             if not argument.reads:
                 written = slice(geometry.rows_touched(argument))
-                array[written] = poison(end, argument.element, is_read=False)[written]
-            if around and usage.is_sliced and usage.reads:
-                compact = np.ascontiguousarray(start, end.dtype)
-                canaries[argument.name] = as_bytes(around(compact, argument.element))
-            elif around and usage.is_sliced:
-                canaries[argument.name] = as_bytes(poison(end, argument.element, is_read=False))
+                unwritten = poison(end, argument.element, is_read=False)
+                copy_into(array[written], unwritten[written])
+            if around and usage.is_sliced:
+                if usage.reads:
+                    unwritten = around(np.ascontiguousarray(start, end.dtype), argument.element)
+                elif unwritten is None:
+                    unwritten = poison(end, argument.element, is_read=False)
+                canaries[argument.name] = as_bytes(unwritten)
 
         try:
             options = RunOptions(canaries=canaries if isolated else None)
-            recording = run_work(scratch, plan, options).recording
+            recording = run_work(self.job, plan, options).recording
         except MergeConflict as error:
             suspects = ", ".join(each.name for each in self.binding.arguments if each.rows)
             if isolated and suspects:
@@ -83,9 +80,9 @@ class Trial:
             actual = np.ascontiguousarray(array, end.dtype)
             if mismatch := find_mismatch(actual, end, argument.element, self.tolerance):
                 where = _whose_work(argument, mismatch.first, geometry, recording)
-                hint = hint or self._hint(argument, mismatch, (start, end, actual), isolated)
+                hint = self.hint or self._hint(argument, mismatch, (start, end, actual), isolated)
                 index = mismatch.first
-                told = (
+                told = _MADE_UP * is_made_up + (
                     f"Argument {argument.name!r} differs from {self.against} in {mismatch.wrong} "
                     f"of {mismatch.total} elements. The first is {argument.name}{list(index)}: "
                     f"{actual[index]!s}, not {end[index]!s}, {where}."

@@ -16,6 +16,7 @@ from lab.devices import quirks
 from lab.devices.discovery import Device
 from lab.devices.guard import Activity, checkpoint, driver_calls
 from lab.devices.pool import new_device_queue
+from lab.devices.threads import first_done, in_background
 from lab.memory.store import MARGIN
 from lab.records.errors import RunError, RunTimeout, Stopped
 from lab.records.units import Bytes
@@ -50,7 +51,9 @@ class Unsplit:
 
     def _launch(self, queue: cl.CommandQueue, timeout: float | None) -> None:
         device_queue = self.source.enqueues and new_device_queue(queue.context, queue.device)
-        kernel = cl.Kernel(build(queue.context, self.source.text, self.source), self.name)
+        building = queue.context, self.source.text, self.source
+        built = in_background(build, *building, driver=queue.device.platform.name)
+        kernel = cl.Kernel(first_done([built]).result(), self.name)
         memories = {}
         for positions, raw in self.arrays.items():
             memories[positions] = _copy_of(raw, queue.context, positions in self.overrun)
@@ -73,6 +76,7 @@ class Unsplit:
             Thread(target=_see_out, args=(event, in_use), daemon=True).start()
             raise
         for positions, raw in self.arrays.items():
+            checkpoint()
             cl.enqueue_copy(queue, raw, memories[positions])
         queue.finish()
 

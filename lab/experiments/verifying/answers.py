@@ -1,0 +1,182 @@
+"""What a job ought to give: by its numpy reference, else by the plain unsplit launch."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.binding.arguments import LocalMemory
+from lab.binding.binding import Binding
+from lab.devices.discovery import Device
+from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
+from lab.experiments.verifying.poison import other_data, poison
+from lab.experiments.verifying.unsplit import Unsplit, plain_values
+from lab.jobs.job import Job, data_of
+from lab.jobs.work import Step, step_value
+from lab.memory.blocks import are_equal, compact_copy
+from lab.memory.elements import as_bytes
+from lab.records import progress
+from lab.records.errors import LabError, RunTimeout, Stopped, WrongResult
+
+Arrays = list[NDArray[Any]]  # one for each of a binding's arguments
+
+
+class NothingWritten(WrongResult):
+    """A kernel that changes nothing would agree with itself."""
+
+
+class Case(NamedTuple):
+    start: Arrays
+    end: Arrays
+    is_made_up: bool = False  # its inputs are not the job's
+
+
+class Answer(NamedTuple):
+    """is_idle: the job changes nothing on its own data, so that data proves little."""
+
+    cases: list[Case]
+    is_idle: bool = False
+
+
+def answer_of(job: Job, binding: Binding, device: Device, timeout: float | None) -> Answer:
+    def case(start: Arrays, is_made_up: bool = False) -> Case:
+        return Case(start, _outcome(job, binding, device, start, timeout), is_made_up)
+
+    progress.tell("running the reference" if job.reference else f"running {binding.name} unsplit")
+    own = case([argument.array for argument in binding.arguments])
+    if any(not argument.reads for argument in binding.arguments) or differ(own.start, own.end):
+        return Answer([own])
+
+    # The arrays may hold the answer already, from an earlier run. Any kernel would then pass, so
+    # look for a start from which there is something to do.
+    for place, argument in enumerate(binding.arguments):
+        if argument.writes and argument.array.flags.writeable:
+            wrong = poison(own.end[place], argument.element)
+            spoiled = case([*own.start[:place], wrong, *own.start[place + 1 :]])
+            if differ([wrong], [spoiled.end[place]]):
+                return Answer([spoiled])
+
+    # Or the data may be a fixed point, as zeros are for `x *= 0.5f`.
+    if binding.takes_any_data:
+        start = [
+            other_data(end, each.element, seed) if each.array.flags.writeable else each.array
+            for seed, (each, end) in enumerate(zip(binding.arguments, own.end, strict=True))
+        ]
+        try:
+            other = case(start, is_made_up=True)
+        except (RunTimeout, Stopped):
+            raise
+        except Exception:  # a reference may be written for its own data alone
+            return Answer([own], is_idle=True)
+        if differ(other.start, other.end):
+            return Answer([own, other], is_idle=True)
+    may_write = binding.reading and binding.reading.written
+    if job.reference or (may_write and not binding.takes_any_data):
+        return Answer([own], is_idle=True)
+    raise NothingWritten(
+        f"{binding.name} changed none of its arrays on {device.name}, even unsplit, so there "
+        "is nothing to verify. Check its bounds tests, scalar arguments and -D options."
+    )
+
+
+def second_opinion(
+    job: Job,
+    binding: Binding,
+    devices: Sequence[Device],
+    others: Sequence[Device],
+    case: Case,
+    tolerance: Tolerance,
+    timeout: float | None,
+) -> str:
+    """Hold the unsplit launch on the first of the `devices` against another driver's.
+
+    Drivers may round differently, and a kernel may amplify that. So one of the `others` only fails
+    the check where PoCL, which is known to get some wrong, compiled a barrier. Otherwise the doubt
+    is returned as a sentence.
+    """
+    first = devices[0]
+    # Mesa's compiler can crash a process that has also loaded PoCL, so it is used only by choice.
+    unasked = (device for device in others if not device.is_mesa)
+    able = (device for device in (*devices, *unasked) if device.kind in ("cpu", "gpu"))
+    other = next((device for device in able if device.driver != first.driver), None)
+    depends_on_order = any(atomic.is_used for usage in binding.usages for atomic in usage.atomics)
+    if other is None or binding.is_whole or (depends_on_order and other not in devices):
+        return ""
+    progress.tell(f"running {binding.name} unsplit on a second driver")
+    try:  # a timeout says nothing of a device outside the plan
+        end = _outcome(job, binding, other, case.start, timeout if other in devices else None)
+    except (RunTimeout, Stopped):
+        raise
+    except LabError:  # the kernel may need what only the first device has
+        return ""
+    for argument, theirs, ours in zip(binding.arguments, end, case.end, strict=True):
+        if mismatch := find_mismatch(theirs, ours, argument.element, tolerance):
+            index = mismatch.first
+            doubt = (
+                f"Two drivers disagree on {binding.name}, even unsplit, in {mismatch.wrong} of "
+                f"{mismatch.total} elements of {argument.name!r}. {argument.name}{list(index)} is "
+                f"{ours[index]!s} on {first.driver} ({first.name}) and {theirs[index]!s} on "
+                f"{other.driver} ({other.name}). One miscompiles it, or the kernel has a race, "
+                "undefined behaviour or rounding that grows. A reference= would settle it."
+            )
+            if other in devices or (first.driver == "PoCL" and binding.has_barrier):
+                raise WrongResult(doubt)
+            return doubt
+    return ""
+
+
+def unsplit(job: Job, binding: Binding, arrays: Arrays) -> Unsplit:
+    geometry = binding.geometry
+    whole = all(
+        n % size == 0 for n, size in zip(geometry.global_size, geometry.local_size, strict=True)
+    )
+    return Unsplit(
+        source=job.kernel.assembled,
+        name=next(iter(binding.kernels.values())).function_name,  # a binary may have only copies
+        global_size=geometry.global_size,
+        local_size=geometry.local_size if whole else None,
+        arrays={u.positions: as_bytes(a) for u, a in zip(binding.arguments, arrays, strict=True)},
+        values=plain_values(binding.values),
+        overrun=[usage.argument.positions for usage in binding.usages if usage.overruns],
+    )
+
+
+def call_reference(job: Job, repetition: int) -> None:
+    assert job.reference
+    args = [
+        step_value(arg, repetition) if isinstance(arg, Step) else data_of(arg) for arg in job.args
+    ]
+    if any(isinstance(arg, LocalMemory) for arg in args):
+        try:
+            inspect.signature(job.reference).bind(*args)
+        except (TypeError, ValueError):  # a reference has no use for local memory, and may omit it
+            args = [arg for arg in args if not isinstance(arg, LocalMemory)]
+    job.reference(*args)
+
+
+def differ(start: Iterable[NDArray[Any]], end: Iterable[NDArray[Any]]) -> bool:
+    """Whether any bit has changed."""
+    return not all(
+        are_equal(*(as_bytes(np.ascontiguousarray(each, after.dtype)) for each in (before, after)))
+        for before, after in zip(start, end, strict=True)
+    )
+
+
+def _outcome(
+    job: Job, binding: Binding, device: Device, start: Arrays, timeout: float | None
+) -> Arrays:
+    arrays = list(map(compact_copy, start))
+    if job.reference is None:
+        unsplit(job, binding, arrays).launch(device, timeout)
+        return arrays
+    args = list(job.args)
+    for argument, array in zip(binding.arguments, arrays, strict=True):
+        for position in argument.positions:  # one array may be passed in several shapes and types
+            original = data_of(args[position])
+            native = original.dtype.newbyteorder("=")
+            args[position] = as_bytes(array).view(native).reshape(original.shape)
+    call_reference(replace(job, args=tuple(args)), 0)
+    return arrays

@@ -1,0 +1,196 @@
+"""What each stored file may hold. docs/trace-format.md and docs/sweeps.md say what it means.
+
+A field with a default is one that an earlier version of its format lacks, or that is optional.
+"""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, REMARK_KINDS, WAIT_KINDS
+
+T = TypeVar("T")
+
+_LONGEST_SECONDS = 1e10
+Seconds = Annotated[float, Meta(ge=0, le=_LONGEST_SECONDS)]
+Instant = Annotated[float, Meta(ge=-_LONGEST_SECONDS, le=_LONGEST_SECONDS)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+ByteCount = Annotated[int, Meta(ge=0, le=2**44)]  # 16 TiB
+Items = Annotated[int, Meta(ge=0, le=2**48)]
+Positive = Annotated[int, Meta(ge=1, le=2**48)]
+GlobalSize = Annotated[tuple[Items, ...], Meta(min_length=1, max_length=3)]
+LocalSize = Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=3)]
+Hex = Annotated[str, Meta(pattern="^([0-9a-fA-F]{2})*$")]
+Scalar = str | int | float | bool | None
+SpanKind = Literal[(*DEVICE_KINDS, *HOST_KINDS, *REMARK_KINDS)]  # type: ignore[valid-type]
+WaitKind = Literal[WAIT_KINDS]  # type: ignore[valid-type]
+
+
+def checked(value: object, schema: type[T]) -> T:
+    """Parsed JSON as the schema's type. Raises a `ValueError` that says where it differs."""
+    return msgspec.convert(value, schema)
+
+
+def fields(struct: Struct) -> dict[str, Any]:
+    return msgspec.structs.asdict(struct)
+
+
+# A trace
+
+
+class SpanArgs(Struct, forbid_unknown_fields=True, gc=False):
+    device: Annotated[int, Meta(ge=HOST, le=2**31 - 1)]
+    lane: str
+    queued: Instant
+    submit: Instant
+    start: Instant
+    end: Instant
+    bytes: ByteCount = 0
+    chunk: Annotated[int, Meta(ge=NO_CHUNK, le=2**48)] = NO_CHUNK
+    valid: bool = True
+    global_size: GlobalSize | None = None
+    local_size: LocalSize | None = None
+    content: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
+    place: str = ""
+
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise ValueError("a span ends before it starts")
+
+
+class SpanEvent(Struct, gc=False):
+    cat: SpanKind
+    name: str
+    args: SpanArgs
+
+
+class Device(Struct):
+    label: str
+    name: str
+    kind: str
+    driver: str
+    clock_error: Seconds | None
+    routes: dict[str, str]
+    limits: dict[str, Amount] = {}
+    compute_units: Count = 0
+
+
+class Chunk(Struct):
+    number: Items
+    device: Count
+    offset: Items
+    size: Positive
+    seconds: Seconds
+    upload_seconds: Seconds
+    kernel_seconds: Seconds
+    download_seconds: Seconds
+    once_seconds: Seconds
+    job: Count = 0
+    repetition: Items = 0
+
+
+class Work(Struct):
+    kind: Literal["", "job", "chain", "list"]
+    whole_arrays: tuple[str, ...]
+    is_streamed: bool
+
+
+class PlanCounts(Struct):
+    depth: Positive | None = None
+    chunks: Positive | None = None
+
+
+class Header(Struct):
+    title: str
+    wall: Annotated[float, Meta(gt=0, le=_LONGEST_SECONDS)]
+    machine: dict[str, Scalar]
+    plan: dict[str, Scalar | list[Scalar | list[Scalar]]]
+    notes: tuple[str, ...]
+    devices: list[Device]
+    chunks: list[Chunk]
+    waits: list[tuple[Count, Count, WaitKind]] = []
+    work: Work | None = None
+    elementwise: tuple[str, ...] = ()
+    is_window: bool = False
+    is_disturbed: bool | None = None
+    has_overlapped: bool | None = None
+
+
+class TraceFile(Struct):
+    splitlab: dict[str, Any]
+    traceEvents: list[dict[str, Any]]
+
+
+# A line of a sweep's or a report's store
+
+
+class Point(Struct):
+    status: Literal["ok", "wrong", "error", "timeout", "crashed"]
+    labels: dict[str, Scalar]
+    key: str
+    message: str
+    host: str
+    device: str
+    samples: list[Seconds]
+    done: bool
+    trace: dict[str, Any] | None
+    order: Count | None = None
+    objective: Literal["wall", "kernel"] = "wall"
+    problem: str = ""
+    inputs: str = ""
+    answer: list[Annotated[list[float], Meta(min_length=2, max_length=2)]] = []
+    flops: Amount | None = None
+    bytes: Amount | None = None
+    spent: Seconds = 0.0
+
+
+# A capture's folder
+
+
+class View(Struct, tag_field="kind", tag="view"):
+    buffer: Count
+    start: ByteCount
+    end: ByteCount
+    snapshot: Count | None
+    uploads: tuple[tuple[ByteCount, ByteCount], ...]
+
+    def __post_init__(self) -> None:
+        start, end = self.start, self.end
+        if start > end or not all(start <= first < last <= end for first, last in self.uploads):
+            raise ValueError("a view or one of its uploads is out of range")
+
+
+class Launch(Struct, tag_field="kind", tag="launch"):
+    name: str
+    device: str
+    program: Count | None
+    global_size: tuple[Items, ...] | None
+    local_size: tuple[Items, ...] | None
+    offset: tuple[Items, ...] | None
+    args: list[View | Hex | Count | None]
+    refusal: str
+    lack: str
+
+
+class Fill(Struct, tag_field="kind", tag="fill"):
+    target: View
+    pattern: Annotated[str, Meta(pattern="^([0-9a-fA-F]{2})+$")]
+
+
+class Copy(Struct, tag_field="kind", tag="copy"):
+    source: View
+    target: View
+
+
+class Program(Struct):
+    text: str
+    options: tuple[str, ...]
+    files: tuple[tuple[str, str], ...]
+
+
+class CaptureSteps(Struct):
+    steps: list[Launch | Fill | Copy]
+    programs: list[Program]
+    gap: str
