@@ -14,7 +14,7 @@ from timelines import CPU, GPU, span, split, trace, via
 
 import lab
 from lab.analysis.model.graph import Edit, Graph
-from lab.analysis.model.model import Model
+from lab.analysis.model.model import Model, Saving
 from lab.analysis.periods import Periods
 from lab.records.trace import Chunk, WorkRecord, wait_table
 from lab.records.tracefile import trace_of
@@ -186,6 +186,39 @@ def test_predictions_hold_for_runs_that_were_recorded_on_a_cpu_and_a_gpu():
             close.append(abs(model.saved_by_fix(fix).middle - saved) <= tolerance)
     assert len(close) > 30
     assert sum(close) >= 0.85 * len(close)
+
+
+def on_an_h100(name):
+    return lab.load(Path(__file__).parent / "traces" / f"h100_{name}.json.gz")
+
+
+def test_fewer_pageable_copies_are_not_promised_to_save_what_may_be_unseen_copying():
+    add = on_an_h100("add_in_256_pageable_chunks")
+    least, most = Model(add.trace, Periods()).saved_by_fix({"chunks": 8})
+    assert least < 0.1 * add.wall < 0.8 * add.wall < most
+    assert all("transfer" in each.fix for each in add.explain())
+
+
+@pytest.mark.parametrize(("least", "expected"), [(0.75, ["modelled"]), (0.3, ["at most"]), (0, [])])
+def test_the_cautious_saving_decides_whether_a_fix_is_offered_and_how(least, expected, monkeypatch):
+    run = on_an_h100("mandelbrot_share_0.3")
+    saving = Saving(least * run.wall, 0.8 * run.wall)
+    monkeypatch.setattr(
+        Model, "saved_by_fix", lambda _, fix: saving if "devices" in fix else Saving(0, 0)
+    )
+    assert [each.basis for each in run.explain() if each.fix] == expected
+
+
+def test_a_device_that_can_do_next_to_nothing_is_named_even_if_auto_looks_better(monkeypatch):
+    run = on_an_h100("mandelbrot_share_0.3")
+
+    def saving(_, fix):
+        part = 0.99 if fix.get("policy") == "auto" else 0.95 * ("devices" in fix)
+        return Saving(part * run.wall, part * run.wall)
+
+    assert run.explain()[0].cause == "no-gain"
+    monkeypatch.setattr(Model, "saved_by_fix", saving)
+    assert run.explain()[0].cause == "no-gain"
 
 
 @pytest.mark.parametrize("plan", [{}, {"chunks": 6, "transfer": "copy"}, {"depth": 1, "chunks": 9}])

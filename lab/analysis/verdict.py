@@ -100,6 +100,10 @@ class Speedup(NamedTuple):
             why = f"{'one run is' if self.runs == 1 else 'two runs are'} too few to say"
         return f"not known to be faster or slower{than} ({why})"
 
+    def remark(self, *, faster: str = "", slower: str = "", same: str = "") -> str:
+        """The words for its outcome, as a conclusion to draw. From unknown there is none."""
+        return faster * self.is_faster + slower * self.is_slower + same * self.is_same
+
     def __str__(self) -> str:
         return self.than("")
 

@@ -71,7 +71,7 @@ class Device(Struct):
     name: str
     kind: str
     driver: str
-    clock_error: Seconds | None
+    clock_error: Instant | None
     routes: dict[str, str]
     limits: dict[str, Amount] = {}
     compute_units: Count = 0
@@ -150,7 +150,7 @@ class Point(Struct):
 
 
 class View(Struct, tag_field="kind", tag="view"):
-    buffer: Count
+    buffer: Annotated[int, Meta(ge=0)]
     start: ByteCount
     end: ByteCount
     snapshot: Count | None

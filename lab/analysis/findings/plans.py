@@ -145,10 +145,11 @@ class PlanRules:
             for device in self._devices
         ]
         fix = self._best(done, [fix for _, fix in options])
-        if self._left(done | _TO_AUTO) < _WORTH_SHARING * self._left(done | fix):
-            return None
         best, label = next(device for device, own in options if own is fix), self._evidence.label
         why, rest = "sharing the work saves too little", 1 - self._model.balanced(done)[best]
+        is_worth_sharing = self._left(done | _TO_AUTO) < _WORTH_SHARING * self._left(done | fix)
+        if is_worth_sharing and rest >= _LEAST_SHARE:
+            return None
         if rest < 3 * _LEAST_SHARE:
             others = " and ".join(label(device) for device in self._devices if device != best)
             why = f"{others} could do only about {max(rest, 0.01):.0%} of the work"
@@ -173,6 +174,8 @@ class PlanRules:
             parts = " and ".join(f"{label(d)} {shares[d]:.0%}" for d in self._devices)
             fix = {"share": shares[0] if len(shares) == 2 else tuple(shares)}
             yield Change("imbalance", f"{text} Give {parts} of the work.", fix)
+        else:
+            yield Change("imbalance", f"{text} Let auto balance them.", _TO_AUTO)
 
     def _idle_devices(self) -> Iterator[Change]:
         if len(self._devices) == 1 and self._model.idle_part and self._step.most_chunks > 1:

@@ -56,6 +56,14 @@ class CostModel:
             self._command, self._delay = min(2 * bare, fit.command), 0.0
         elif hopeful and schedule.chunks:  # the delay may be the run's, and not each chunk's
             self._delay *= min(len(rates.steps[0].pieces) / schedule.chunks, 1)
+        elif schedule.chunks and self._blocks:  # or it may be copying that no timestamp shows
+            self._delay *= max(len(rates.steps[0].pieces) / schedule.chunks, 1)
+
+    @property
+    def _blocks(self) -> bool:
+        """Whether copies will hold up a thread of the host's."""
+        own = self._rates.devices
+        return any(own[device].is_blocking for device in self._devices) and not self._is_rerouted
 
     @property
     def _spares_the_host(self) -> bool:
@@ -73,12 +81,9 @@ class CostModel:
     def _only_enqueues(self) -> bool:
         """Whether the host will have nothing to plan, to copy or to wait for until the end."""
         new = self._new
-        blocks = (
-            any(self._rates.devices[d].is_blocking for d in self._devices) and not self._is_rerouted
-        )
         is_free = new.how is None or (new.how == "ahead" and self._is_alone)
         is_deep = not new.depth or new.depth >= (new.chunks or 1)
-        return new.is_replayed and is_free and is_deep and not blocks
+        return new.is_replayed and is_free and is_deep and not self._blocks
 
     def before_steps(self) -> dict[int, float]:
         """Each device's seconds for the uploads that no step repeats."""
