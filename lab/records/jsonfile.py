@@ -41,8 +41,8 @@ def reading(damage: str) -> Iterator[None]:
 
 
 def refuse_if_newer(path: Path, version: object, newest: int) -> None:
-    if not isinstance(version, int) or version < 1:
-        raise ValueError("its format's version is not a whole number above 0")
+    if not isinstance(version, int | float) or not version >= 1:
+        raise ValueError("its format's version is not a number from 1 up")
     if version > newest:
         raise LabError(
             f"{path} has format version {version}, and this Splitlab reads up to {newest}. "

@@ -30,7 +30,7 @@ WaitKind = Literal[WAIT_KINDS]  # type: ignore[valid-type]
 
 def checked(value: object, schema: type[T]) -> T:
     """Parsed JSON as the schema's type. Raises a `ValueError` that says where it differs."""
-    return msgspec.convert(value, schema)
+    return msgspec.convert(value, schema, strict=False)  # another tool may write 4 as 4.0
 
 
 def fields(struct: Struct) -> dict[str, Any]:
