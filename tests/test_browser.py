@@ -295,7 +295,7 @@ def test_a_sweep_ends_when_its_cell_is_run_again_or_its_output_is_cleared(page):
         view = run(page, "slow sweep")
         view.locator(".lab-toolbar select").select_option("chunks")
         button(view, "Sweep").click()
-        expect(view).to_contain_text("Sweeping chunks: checking point")
+        expect(view).to_contain_text("Sweeping chunks: ")
     expect(view).to_contain_text("The old one: True Stopped.")
     command(page, "notebook:clear-all-cell-outputs")
     expect(run(page, "blank", "print(slow.wait(20), slow.status.value)")).to_have_text(

@@ -152,7 +152,9 @@ class Comparison(Shown):
     @property
     def headline(self) -> str:
         label, verdict = self._labels[self._best], self.verdict
-        if len(self.alone) > 1 and self.table.share.iloc[self._best] == 1 and not verdict.is_slower:
+        if len(self.alone) == 1:
+            return f"{label} is the only device, and takes {format_seconds(self.together)}"
+        if self.table.share.iloc[self._best] == 1 and not verdict.is_slower:
             return f"The plan gave all the work to {label}, which is the best alone"
         return comparison_headline(verdict, label, None if self._unknowns else self._losses)
 
@@ -164,7 +166,8 @@ class Comparison(Shown):
             return fatal[:1]
         best, together = self._walls
         ideals = [each * self.ideal / self.alone[self._best].wall for each in best]
-        is_unknown = self.verdict.is_unknown and not Speedup.of(ideals, together).is_slower
+        is_unknown = len(self.alone) > 1 and self.verdict.is_unknown
+        is_unknown &= not Speedup.of(ideals, together).is_slower
         return ["The runs are too few or too noisy to show that any time was lost."] * is_unknown
 
     def explain(self) -> Findings:
@@ -265,6 +268,8 @@ def compare(
             parts = _parts_to_time(bench, plans, bench.run(together))
         candidates = [Candidate(name, partial(timed, place)) for place, name in enumerate(names)]
         watch = LoadWatch()
+        if len(devices) == 1:  # then the run together is the run alone
+            candidates, samples[-1] = candidates[:1], samples[0]
         measure(candidates, _BUDGET._replace(repeats=repeats))
         return Comparison(samples, cold, list(watch.caveats()))
 

@@ -97,7 +97,7 @@ def row_of(measured: Sequence[Point], old: Point | None, tolerance: float, page:
     ratios = [median(each.samples) / max(median(old.samples), 1e-9) for each in measured]
     spelled = ", ".join(f"{each:.3g}×" for each in ratios)
     remark = f"Its measurements took {spelled} the baseline's time." * (len(measured) > 1)
-    now = _across(sorted(_timing(each.samples) for each in measured))
+    now = _across(sorted(_timing(each.samples) for each in measured), point.samples)
     speedup = Speedup.between(_timing(old.samples), now, tolerance)
     return Row(point, old, speedup, remark, page, speedup.is_slower or min(ratios) > 1 + tolerance)
 
@@ -110,14 +110,14 @@ def _timing(samples: Sequence[float]) -> Timing:
     return own
 
 
-def _across(timings: Sequence[Timing]) -> Timing:
+def _across(timings: Sequence[Timing], pooled: Sequence[float]) -> Timing:
     """The baseline may have been as lucky as the fastest of these is, against the next."""
     if len(timings) == 1:
         return timings[0]
     drift = min(timings[1].median / max(timings[0].median, 1e-9), _MOST_DRIFT)
     lows, highs = zip(*(each.bounds for each in timings), strict=True)
-    middle, runs = median(each.median for each in timings), sum(each.runs for each in timings)
-    return Timing(middle, min(lows) / drift, max(highs) * drift, runs)
+    runs = sum(each.runs for each in timings)
+    return Timing(median(pooled), min(lows) / drift, max(highs) * drift, runs)
 
 
 class Verdict(NamedTuple):

@@ -19,7 +19,8 @@ def explain_comparison(
     """`speedup` is the verdict on the runs together, against those of the best device."""
     found, has_rivals = explain(together), len(alone) > 1
     caveats, kept = [*found.caveats, *caveats], list(found)
-    if has_rivals and speedup.is_unknown:
+    # A plan that used one device is no rival of that device.
+    if speedup.is_unknown and len({chunk.device for chunk in together.chunks}) > 1:
         caveats.insert(0, f"Unknown: together is {speedup.than('the best device alone')}.")
         return Findings([each for each in kept if each.cause != "no-gain"], caveats, "")
     measured = list(_measured(alone, together, speedup)) if has_rivals else []
