@@ -271,6 +271,15 @@ def test_a_slow_night_does_not_become_its_own_baseline(report, measurements):
     assert report() is report("--baseline", "report") is None  # which accepts the slowdown
 
 
+@pytest.mark.parametrize(("before", "is_slower"), [(1.0, True), (1.1, False), (3.0, True)])
+def test_a_result_that_wanders_from_night_to_night_gets_room(
+    report, measurements, before, is_slower
+):
+    measurements += [{"x": [each] * 3} for each in (before, 0.999, 1.08, 1.08, 1.08)]
+    assert report() is report("--baseline", "report") is None
+    assert bool(report("--baseline", "report")) == is_slower
+
+
 def test_ctrl_c_leaves_the_baseline_and_no_page_that_says_passed(report, measurements, monkeypatch):
     measurements += [{"x": [1.0] * 3}] + [{"x": [2.0] * 3}] * 3
     report()

@@ -3,7 +3,7 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -51,6 +51,11 @@ def report(
     source = folder / _STANDARD if is_own and (folder / _STANDARD).exists() else baseline
     old = {point.place: point for point in read_points(source)} if source else {}
 
+    def judge(measured: list[Point], page: str) -> Row:
+        labels, place = measured[0].labels.items(), measured[0].place
+        nights = [each for each in history if labels <= each.labels.items()]
+        return row_of(measured, old.get(place), tolerance, page, nights)
+
     def publish(verdict: Verdict) -> None:
         write_csv(verdict.rows, folder / "results.csv")
         write_junit(verdict, notebook.path.stem, folder / "junit.xml")
@@ -65,7 +70,7 @@ def report(
         words = "-".join(map(str, [notebook.path.stem, number, *values]))
         output = folder / (re.sub(r"[^\w.+-]+", "_", words)[:120] + ".ipynb")
         with progress.within(f"notebook {number} of {len(settings)}"):
-            found = _measure(notebook, dict(zip(grid, values, strict=True)), output, old, tolerance)
+            found = _measure(notebook, dict(zip(grid, values, strict=True)), output, judge)
         append_points(folder / _UNFINISHED, [row.point for row in found])
         rows += found
 
@@ -94,8 +99,7 @@ def _measure(
     notebook: Notebook,
     parameters: dict[str, Any],
     output: Path,
-    old: Mapping[str, Point],
-    tolerance: float,
+    judge: Callable[[list[Point], str], Row],
 ) -> list[Row]:
     """The notebook is run again for as long as one of its results seems slower."""
     measured: dict[str, list[Point]] = {}
@@ -104,7 +108,7 @@ def _measure(
         progress.tell("running it again, since a result seems slower" if attempt else "running it")
         for point in notebook.run(parameters, None if attempt else output):
             measured.setdefault(point.place, []).append(point)
-        rows = [row_of(own, old.get(place), tolerance, page) for place, own in measured.items()]
+        rows = [judge(own, page) for own in measured.values()]
         if not attempt:
             first = rows
         # A result that was not in doubt keeps its first measurement.

@@ -18,6 +18,7 @@ from lab.records.units import counted, format_seconds
 MEASUREMENTS = 3  # of a result that seems slower
 _NOISE_OF_ONE_RUN = 1.07  # either way
 _MOST_DRIFT = 1.25  # so that noise cannot excuse any slowdown at all
+_NIGHTS, _MOST_NIGHTLY_DRIFT = 10, 1.15  # a night that was slower still had other code
 
 
 class Row(NamedTuple):
@@ -80,8 +81,17 @@ def name_of(point: Point) -> str:
     return ", ".join(filter(None, [str(result), *(f"{k}={v}" for k, v in labels.items())]))
 
 
-def row_of(measured: Sequence[Point], old: Point | None, tolerance: float, page: str) -> Row:
-    """`measured` are one result's measurements, which are pooled. Later ones confirm the first."""
+def row_of(
+    measured: Sequence[Point],
+    old: Point | None,
+    tolerance: float,
+    page: str,
+    nights: Sequence[Point] = (),
+) -> Row:
+    """`measured` are one result's measurements, which are pooled. Later ones confirm the first.
+
+    nights: that result in earlier reports, oldest first.
+    """
     old = old if old and old.samples else None
     if failed := next((each for each in measured if each.status != "ok"), None):
         return Row(failed, old, page=page)
@@ -98,7 +108,7 @@ def row_of(measured: Sequence[Point], old: Point | None, tolerance: float, page:
     spelled = ", ".join(f"{each:.3g}×" for each in ratios)
     remark = f"Its measurements took {spelled} the baseline's time." * (len(measured) > 1)
     now = _across(sorted(_timing(each.samples) for each in measured), point.samples)
-    speedup = Speedup.between(_timing(old.samples), now, tolerance)
+    speedup = Speedup.between(_over_nights(old, nights), now, tolerance)
     return Row(point, old, speedup, remark, page, speedup.is_slower or min(ratios) > 1 + tolerance)
 
 
@@ -108,6 +118,15 @@ def _timing(samples: Sequence[float]) -> Timing:
     if own.runs < FEWEST_RUNS:
         return Timing(own.median, own.low / _NOISE_OF_ONE_RUN, own.high * _NOISE_OF_ONE_RUN, 6)
     return own
+
+
+def _over_nights(old: Point, nights: Sequence[Point]) -> Timing:
+    """The baseline, with room for what the same code took in the reports that led up to it."""
+    own = _timing(old.samples)
+    last = max((i for i, each in enumerate(nights) if each.samples == old.samples), default=0)
+    usual = (median(each.samples) for each in nights[:last][-_NIGHTS:] if each.samples)
+    near = [each for each in usual if each <= _MOST_NIGHTLY_DRIFT * own.median]
+    return own._replace(high=max([own.high, *near]))
 
 
 def _across(timings: Sequence[Timing], pooled: Sequence[float]) -> Timing:
