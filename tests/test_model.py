@@ -13,6 +13,8 @@ from jobs import add_job
 from timelines import CPU, GPU, span, split, trace, via
 
 import lab
+from lab.analysis.findings.evidence import Evidence
+from lab.analysis.findings.plans import PlanRules
 from lab.analysis.model.graph import Edit, Graph
 from lab.analysis.model.model import Model, Saving
 from lab.analysis.periods import Periods
@@ -186,6 +188,12 @@ def test_predictions_hold_for_runs_that_were_recorded_on_a_cpu_and_a_gpu():
             close.append(abs(model.saved_by_fix(fix).middle - saved) <= tolerance)
     assert len(close) > 30
     assert sum(close) >= 0.85 * len(close)
+
+
+def test_a_chain_with_a_depth_of_one_is_told_to_drop_it():
+    trace = lab.run(lab.workload("stencil", "1Ki"), devices="cpu", depth=1).trace
+    rules = PlanRules(Evidence(trace), Model(trace, Periods()))
+    assert [each.fix for each in rules.settings()] == [{"depth": None}]
 
 
 def on_an_h100(name):

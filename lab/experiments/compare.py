@@ -252,12 +252,10 @@ def compare(
             bench.restore(plan := plans[place])
             fresh = afresh(bench.work(plan)), plan, RunOptions(WorkerPool())
             run = Run(run_work(*fresh).recording, plan)
+        elif place in parts:
+            run = _on_part(bench, plans[place], parts[place])
         else:
-            run = (
-                _on_part(bench, plans[place], parts[place])
-                if place in parts
-                else bench.run(plans[place])
-            )
+            run = bench.run(plans[place])
         samples[place].append(run)
         return run.wall
 
@@ -282,14 +280,12 @@ def _parts_to_time(bench: Bench, plans: Sequence[Plan], together: Run) -> dict[i
     sums = chunks.groupby("device")[["seconds", "size"]].sum()
     guesses = sums.seconds * chunks["size"].sum() / sums["size"]
     limit, parts = max(FAR_SLOWER * guesses.min(), _PART_SECONDS / _LARGEST_PART), {}
+    fastest = model_of(records[guesses.idxmin()])
     for place, record in enumerate(records):
-        if guesses.get(place, np.inf) < limit or model_of(record) == model_of(
-            records[guesses.idxmin()]
-        ):
+        if guesses.get(place, np.inf) < limit or model_of(record) == fastest:
             continue
         progress.tell(f"trying {record.label} on a part of the range")
-        run = _on_part(bench, plans[place], _SMALLEST_PART)
-        part = _SMALLEST_PART
+        run = _on_part(bench, plans[place], part := _SMALLEST_PART)
         while part < _LARGEST_PART and limit < run.wall < _PART_SECONDS / run.part:
             run = _on_part(bench, plans[place], part := min(4 * run.part, _LARGEST_PART))
         if run.part < 1 and run.wall > limit:

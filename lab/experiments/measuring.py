@@ -128,10 +128,8 @@ def _has_enough(each: Candidate, budget: Budget, is_clear: bool, is_loser: bool)
     runs, spent = len(each.samples), each.spent
     if runs >= budget.most or (spent >= budget.seconds and runs >= budget.fewest):
         return True
-    usual = budget.fewest if is_loser else _USUAL_RUNS
-    return is_clear and runs >= (
-        FEWEST_RUNS if spent >= budget.seconds / 3 else max(usual, FEWEST_RUNS)
-    )
+    is_ample = spent >= budget.seconds / 3 or runs >= (budget.fewest if is_loser else _USUAL_RUNS)
+    return is_clear and is_ample and runs >= FEWEST_RUNS
 
 
 def _clear(timings: Mapping[Candidate, Timing]) -> set[Candidate]:

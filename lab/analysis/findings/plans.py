@@ -107,7 +107,7 @@ class PlanRules:
         elif depth == 1 and most > 1 and self._could_overlap({}):
             text = "With depth=1, a device's uploads, kernels and downloads take turns."
             yield Change("no-overlap", text, {"depth": None})
-        elif depth and depth < most:
+        elif depth and (depth < most or (depth == 1 and self._plan.get("how") == "ahead")):
             text = f"With depth={depth}, a device waits for the host after each {depth} chunk(s)."
             yield Change("host", text, {"depth": None})
 

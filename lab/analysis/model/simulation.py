@@ -41,7 +41,8 @@ class Simulation:
 
     def _run(self, step: StepRates, ready: float) -> float:
         """Returns when the step ends. The one before it ended at `ready`."""
-        if self._schedule.how in ("wait", "roundtrip") or not self._schedule.is_replayed:
+        waits = self._schedule.how in ("wait", "roundtrip") or self._depth == 1
+        if waits or not self._schedule.is_replayed:
             self._host = max(self._host, ready)
         for device, stages in self._free.items():
             if whole := self._costs.before_step(step, device):

@@ -157,7 +157,6 @@ class _OfJob(Expectation[Answer]):
             refuse_beforehand(edited(self._work, edits), plan)
         split = Checked("", []) if edits else self._split_checked(plan)
         binding = prepare(edited(self._work, edits), plan if edits else self._copied(plan))
-        refuse_overruns(binding)
         trials, is_idle = self._trials(binding, plan, edits)
         progress.tell("checking the plan")
         runs = [self._checked(trial, plan) for trial in trials]
@@ -172,9 +171,8 @@ class _OfJob(Expectation[Answer]):
     def _trials(self, binding: Binding, plan: Plan, edits: Edits) -> tuple[list[Trial], bool]:
         job, first = self._bench.work(plan, edits), selectors.devices(plan.devices)[0]
         local = binding.geometry.local_size if binding.whole_groups and not job.local_size else None
-        job = (
-            afresh(replace(job, local_size=local)) if local else job
-        )  # the answer may depend on it
+        if local:  # the answer may depend on it
+            job = afresh(replace(job, local_size=local))
         # Drivers round differently, so without a reference each has its own unsplit launch.
         key = None if self._has_reference else (first.driver, None if edits else local)
         (cases, is_idle), source = self._answer(key, plan, edits)
