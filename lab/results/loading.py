@@ -3,6 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
+from lab.records import progress
 from lab.records.capturefolder import is_capture
 from lab.records.errors import LabError
 from lab.records.points import is_store
@@ -11,6 +12,7 @@ from lab.results.sweep import Sweep
 from lab.results.timeline import Timeline, load_timeline
 
 
+@progress.shown("load")
 def load(path: str | PathLike[str]) -> Timeline | Sweep | Capture:
     """A `Timeline` from the lab's or the Intercept Layer's trace, a `Sweep` from a store, or a
     `Capture` from its folder.
@@ -18,6 +20,7 @@ def load(path: str | PathLike[str]) -> Timeline | Sweep | Capture:
     It needs no OpenCL device, and runs no code.
     """
     file = Path(path).expanduser()
+    progress.tell(f"reading {file.name}")
     if is_capture(file):
         return load_capture(file)
     if is_store(file):
