@@ -90,6 +90,15 @@ def test_a_kernel_at_a_fixed_point_is_checked_and_tuned_on_other_data(pair, wrap
     assert not job.args[0].any()
 
 
+@pytest.mark.parametrize("declare", [np.asarray, lab.Out])
+def test_variants_that_turn_zeros_into_zeros_are_told_apart(declare):
+    source = """kernel void k(global float *y, global const float *x)
+        { y[get_global_id(0)] = FACTOR * x[get_global_id(0)]; }"""
+    y, x = np.zeros((2, 64), np.float32)
+    job = lab.Job(lab.Kernel(source, options="-DFACTOR=2"), 64, [declare(y), x])
+    assert sweep(job, {"-DFACTOR": [2, 3]}).table.status.tolist() == ["ok", "wrong"]
+
+
 def test_at_a_fixed_point_a_reference_still_finds_a_wrong_kernel():
     lab.verify(halving(reference=lambda x: np.multiply(x, 0.5, x)), devices="cpu")
     with pytest.raises(lab.WrongResult, match="random data was tried"):

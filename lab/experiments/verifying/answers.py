@@ -23,6 +23,8 @@ from lab.records.errors import LabError, RunTimeout, Stopped, WrongResult
 
 Arrays = list[NDArray[Any]]  # one for each of a binding's arguments
 
+_GLANCE_BYTES = 2**16
+
 
 class NothingWritten(WrongResult):
     """A kernel that changes nothing would agree with itself."""
@@ -35,7 +37,7 @@ class Case(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """is_idle: the job changes nothing on its own data, so that data proves little."""
+    """is_idle: the job's own data proves little, since it stays as it is or gives only zeros."""
 
     cases: list[Case]
     is_idle: bool = False
@@ -47,19 +49,20 @@ def answer_of(job: Job, binding: Binding, device: Device, timeout: float | None)
 
     progress.tell("running the reference" if job.reference else f"running {binding.name} unsplit")
     own = case([argument.array for argument in binding.arguments])
-    if any(not argument.reads for argument in binding.arguments) or differ(own.start, own.end):
-        return Answer([own])
+    is_written = any(not each.reads for each in binding.arguments) or differ(own.start, own.end)
 
     # The arrays may hold the answer already, from an earlier run. Any kernel would then pass, so
     # look for a start from which there is something to do.
     for place, argument in enumerate(binding.arguments):
-        if argument.writes and argument.array.flags.writeable:
+        if not is_written and argument.writes and argument.array.flags.writeable:
             wrong = poison(own.end[place], argument.element)
             spoiled = case([*own.start[:place], wrong, *own.start[place + 1 :]])
-            if differ([wrong], [spoiled.end[place]]):
-                return Answer([spoiled])
+            is_written = differ([wrong], [spoiled.end[place]])
+            own = spoiled if is_written else own
+    if is_written and not _is_all_zeros(binding, own):
+        return Answer([own])
 
-    # Or the data may be a fixed point, as zeros are for `x *= 0.5f`.
+    # The data may be a fixed point, as zeros are for `x *= 0.5f`.
     if binding.takes_any_data:
         start = [
             other_data(end, each.element, seed) if each.array.flags.writeable else each.array
@@ -74,12 +77,24 @@ def answer_of(job: Job, binding: Binding, device: Device, timeout: float | None)
         if differ(other.start, other.end):
             return Answer([own, other], is_idle=True)
     may_write = binding.reading and binding.reading.written
-    if job.reference or (may_write and not binding.takes_any_data):
+    if is_written or job.reference or (may_write and not binding.takes_any_data):
         return Answer([own], is_idle=True)
     raise NothingWritten(
         f"{binding.name} changed none of its arrays on {device.name}, even unsplit, so there "
         "is nothing to verify. Check its bounds tests, scalar arguments and -D options."
     )
+
+
+def _is_all_zeros(binding: Binding, case: Case) -> bool:
+    """Whether an input of zeros gives only zeros, as it would for many a wrong kernel too."""
+
+    def is_zero(array: NDArray[Any]) -> bool:
+        raw = as_bytes(np.ascontiguousarray(array))
+        return not (raw[:_GLANCE_BYTES].any() or raw.any())
+
+    outputs = (end for usage, end in zip(binding.usages, case.end, strict=True) if usage.writes)
+    inputs = (usage.argument.array for usage in binding.usages if usage.reads)
+    return all(map(is_zero, outputs)) and any(map(is_zero, inputs))
 
 
 def second_opinion(

@@ -63,7 +63,7 @@ class Checks(NamedTuple):
 class Checked(NamedTuple):
     """runs: those whose results were right. The last is the plan's own.
     doubt: a warning, if a second driver disagrees, or if no telling data could be tried.
-    is_idle: the work changes nothing on its own data.
+    is_idle: the work's own data proves little.
     nothing_written: of a step of a chain. That is a fault only if no step does anything.
     """
 
@@ -357,8 +357,8 @@ class _OfSequence(Expectation[Chain]):
 
 def _unproven(trials: Sequence[Trial], is_idle: bool) -> str:
     return (is_idle and len(trials) == 1) * (
-        f"{trials[0].binding.name} changes nothing on this data, which therefore proves little. "
-        "The lab cannot safely make up other data for it, so give it data that it changes."
+        f"{trials[0].binding.name} changes nothing or gives zeros, so this data proves little. "
+        "The lab cannot safely make up other data for it, so give it some yourself."
     )
 
 

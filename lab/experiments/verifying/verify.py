@@ -66,7 +66,7 @@ def verify(
     if doubt:
         warnings.warn(doubt, stacklevel=3)
     elif is_idle:
-        doubt = "It changes nothing on its own data, which proves little, so random data was tried."
+        doubt = "Its own data proves little, so random data was tried too."
     ran = {run.devices[chunk.device] for run in runs for chunk in run.chunks}
     labels = tuple(
         label for label, each in zip(devices.labels, devices, strict=True) if each in ran
