@@ -14,7 +14,7 @@ from lab.devices.discovery import discover
 from lab.devices.guard import checkpoint, driver_calls
 from lab.jobs.job import In, InOut, Job, Out
 from lab.jobs.work import Chain, Step, Until
-from lab.memory.blocks import by_block
+from lab.memory.blocks import by_block, fill_by_rows
 from lab.records import progress
 from lab.records.errors import LabError, listed
 from lab.records.files import KERNELS
@@ -78,11 +78,6 @@ def _uniform(shape: int | tuple[int, int], seed: int) -> Array:
     return np.random.default_rng(seed).random(shape, np.float32)
 
 
-def _by_rows(array: Array, function: Callable[[slice], object]) -> None:
-    """Fill an array with what the function gives for each block of its rows, on many threads."""
-    by_block(lambda rows: array.__setitem__(rows, function(rows)), len(array), array[:1].nbytes)
-
-
 def _padded(plate: Array, rows: slice, margin: int, mode: Literal["edge", "constant"]) -> Array:
     """Some rows of `np.pad(plate, margin, mode)`, with their margins."""
     first, end = max(rows.start - margin, 0), min(rows.stop + margin, len(plate))
@@ -103,7 +98,7 @@ def _round_up(n: int, multiple: int) -> int:
 
 def _vector_add(n: int) -> Job:
     def reference(a: Array, b: Array) -> None:
-        by_block(lambda rows: np.add(a[rows], b[rows], a[rows]) is None, len(a), a.itemsize)
+        by_block(lambda rows: np.add(a[rows], b[rows], a[rows]), len(a), a.itemsize)
 
     a = np.arange(n, dtype=np.int32)
     b = np.random.default_rng(0).integers(1, 1000, n, np.int32)
@@ -119,7 +114,7 @@ def _fill(n: int) -> Job:
 
 def _triad(n: int) -> Job:
     def reference(a: Array, b: Array, c: Array, scale: float) -> None:
-        _by_rows(a, lambda rows: b[rows] + c[rows] * scale)
+        fill_by_rows(a, lambda rows: b[rows] + c[rows] * scale)
 
     inputs = [In(_uniform(n, seed), rows=1) for seed in (0, 1)]
     args = [Out(np.full(n, 0, np.float32), rows=1), *inputs, 3.0]
@@ -166,11 +161,11 @@ def _mandelbrot(n: int) -> Job:
             re, im = np.meshgrid(c_re, c_im[rows])
             return _escape_steps(re.ravel(), im.ravel(), first).reshape(-1, width)
 
-        _by_rows(steps, first_steps)
+        fill_by_rows(steps, first_steps)
         y, x = np.divmod(np.flatnonzero(steps == first), width)
         rest = by_block(lambda own: _escape_steps(c_re[x[own]], c_im[y[own]], limit), len(x), 16)
         steps[y, x] = np.concatenate([np.empty(0, np.int32), *rest])
-        _by_rows(steps, lambda rows: np.where(steps[rows] < 0, limit, steps[rows]))
+        fill_by_rows(steps, lambda rows: np.where(steps[rows] < 0, limit, steps[rows]))
 
     side = isqrt(n)
     args = [Out(np.full((side, side), 0, np.int32), rows=1), side, -2.0, 2.5 / side, 2000]
@@ -213,7 +208,7 @@ def _blur(n: int) -> Job:
             columns: Any = sum(padded[dy : dy + rows.stop - rows.start] for dy in reach)
             return sum(columns[:, dx : dx + width] for dx in reach) / len(reach) ** 2
 
-        _by_rows(blurred, mean)
+        fill_by_rows(blurred, mean)
 
     side = isqrt(n)
     image = _uniform((side, side), 0)
@@ -289,7 +284,7 @@ def _fft(n: int) -> Chain:
 
 def _stencil(n: int) -> Chain:
     def reference(before: Array, after: Array, side: int) -> None:
-        _by_rows(after, lambda r: 0.2 * _neighbours(_padded(before, r, 1, "edge"), before[r]))
+        fill_by_rows(after, lambda r: 0.2 * _neighbours(_padded(before, r, 1, "edge"), before[r]))
 
     side, kernel = isqrt(n), _kernel("stencil")
     plates = _uniform((side, side), 0), np.full((side, side), 0, np.float32)
@@ -304,7 +299,9 @@ def _jacobi(n: int, most: int) -> Chain:
     batch, group, diagonal = 16, min(128, most), np.float32(4.25)
 
     def relax(heat: Array, before: Array, after: Array, side: int, inverse: float) -> None:
-        _by_rows(after, lambda r: _neighbours(_padded(before, r, 1, "constant"), heat[r]) * inverse)
+        fill_by_rows(
+            after, lambda r: _neighbours(_padded(before, r, 1, "constant"), heat[r]) * inverse
+        )
 
     def residual(before: Array, after: Array, largest: Array, cells: int, diagonal: float) -> None:
         def fill(groups: slice) -> None:

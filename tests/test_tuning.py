@@ -287,10 +287,8 @@ def test_a_search_finds_the_bottom_of_a_bowl_and_spends_little_on_slow_points(se
         for point, seconds in ((points[index], times[index]) for index in indices):
             is_slow = seconds > (effort.screening or {}).get("", np.inf)
             runs = effort.budget.repeats if effort.screening is None else 1 if is_slow else 3
-            point.samples, point.done = (
-                [seconds] * runs * (point.labels["a"] != 4),
-                True,
-            )  # it fails
+            fails = point.labels["a"] == 4
+            point.samples, point.done = [] if fails else [seconds] * runs, True
 
     search = Search([point.labels for point in points], seed)
     search_among(search, measure, points, 60, Effort(Budget(1, 20), seed))

@@ -133,9 +133,7 @@ def test_an_efficiency_over_one_and_noisy_samples_are_remarked_on():
 
 @pytest.mark.alone
 def test_a_busy_machine_is_remarked_on(monkeypatch):
-    monkeypatch.setattr(
-        measuring.psutil, "cpu_count", lambda: 1
-    )  # so that one other program is enough
+    monkeypatch.setattr(measuring.psutil, "cpu_count", lambda: 1)  # one other program is enough
     watch = measuring.LoadWatch()
     subprocess.run([sys.executable, "-c", "sum(range(3 * 10**7))"], check=True)
     assert "The machine was busy" in next(watch.caveats())

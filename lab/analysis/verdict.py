@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 MARGIN = 0.05
 CLEARLY_SLOW = 1.5  # times the best median: what takes so long is not worth many more runs
@@ -17,6 +17,19 @@ FEWEST_RUNS = 3  # fewer show nothing of their noise
 # The range of so few runs often misses the true median, so each end moves out by a part of it.
 _WIDENING = {3: 0.5, 4: 0.15}
 _SHORTEST_SECONDS = 1e-9
+
+
+class _Timed(Protocol):
+    @property
+    def wall(self) -> float: ...
+
+
+_Run = TypeVar("_Run", bound=_Timed)
+
+
+def median_run(runs: Sequence[_Run]) -> _Run:
+    """Of two in the middle, the faster."""
+    return sorted(runs, key=lambda run: run.wall)[(len(runs) - 1) // 2]
 
 
 class Timing(NamedTuple):

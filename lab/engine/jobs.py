@@ -95,7 +95,7 @@ class _AutoRun:
 
     def to_the_end(self) -> None:
         auto, request, recording, done = self._auto, self._request, self._request.recording, 0
-        while not done or done < request.recording.total:
+        while not done or done < recording.total:
             self._admit()
             placement = self._setup.placement("job", [self._job], auto.teams.chosen, request)
             recording.title = placement.tasks[0].binding.name
@@ -111,7 +111,7 @@ class _AutoRun:
                 chunks = runner.run_job(cut, team, done, self._would_regroup if is_sliced else None)
             is_warm = not (done or placement.unsettled or recording.has_set_up)
             wall = request.elapsed() if is_warm else None
-            done = done + sum(each.size for each in chunks) if chunks else request.recording.total
+            done = done + sum(each.size for each in chunks) if chunks else recording.total
             if not (wall and auto.repeated(wall)):
                 with recording.phases.timing("setup", "plan the next run"):
                     auto.learn(chunks or recording.timed_chunks(), wall)

@@ -61,7 +61,7 @@ class StepRunner:
 
     def __enter__(self) -> Self:
         placement, recording = self.placement, self._recording
-        self._request.recording.total = placement.ranges[0].total
+        recording.total = placement.ranges[0].total
         recording.routes = (
             recording.routes | placement.routes if recording.logs else placement.routes
         )

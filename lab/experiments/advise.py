@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from lab.analysis.verdict import MARGIN, Speedup, Timing
+from lab.analysis.verdict import MARGIN, Speedup, Timing, median_run
 from lab.engine.run import plan_for
 from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure, noisy
 from lab.experiments.scratch import Bench
@@ -56,7 +56,7 @@ class _Tried(Candidate):
 
     @property
     def typical(self) -> Run:
-        return sorted(self.runs, key=lambda each: each.wall)[(len(self.runs) - 1) // 2]
+        return median_run(self.runs)
 
     def _timed(self) -> float:
         self.runs.append(self._bench.run(self.plan))

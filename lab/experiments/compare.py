@@ -12,7 +12,7 @@ from lab.analysis.breakdown import doubts
 from lab.analysis.findings.comparison import explain_comparison
 from lab.analysis.headlines import comparison_headline, provenance
 from lab.analysis.losses import Losses, ideal_seconds, losses_of, work_fractions
-from lab.analysis.verdict import Speedup
+from lab.analysis.verdict import Speedup, median_run
 from lab.devices import selectors
 from lab.devices.pool import WorkerPool
 from lab.engine.request import RunOptions
@@ -80,7 +80,7 @@ class Comparison(Shown):
         self, samples: Sequence[Sequence[Run]], cold: bool, caveats: Iterable[str] = ()
     ) -> None:
         self.samples = [sorted(runs, key=lambda run: run.wall) for runs in samples]
-        *self.alone, self.run = (runs[(len(runs) - 1) // 2] for runs in self.samples)
+        *self.alone, self.run = map(median_run, self.samples)
         self.cold = cold
         self._labels = [device.label for device in self.run.devices]
         self._traces = [run.trace for run in self.alone]

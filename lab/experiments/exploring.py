@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lab.analysis.verdict import Speedup
+from lab.analysis.verdict import Speedup, median_run
 from lab.devices import selectors
 from lab.engine.run import plan_for
 from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure, noisy
@@ -114,7 +114,8 @@ class Exploration:
 
         def timed() -> float:
             runs.append(bench.run(plan))
-            watches.append(LoadWatch())  # not sooner: a driver may build in a process of its own
+            if not watches:  # not sooner: a driver may build in a process of its own
+                watches.append(LoadWatch())
             return runs[-1].wall
 
         def again(rival: Measured) -> Candidate:
@@ -127,8 +128,7 @@ class Exploration:
             _FOR_A_VERDICT if rivals else _ONE_MOVE,
             baseline=own if others else None,
         )
-        runs.sort(key=lambda run: run.wall)
-        run, walls = runs[(len(runs) - 1) // 2], [each.wall for each in runs]
+        run, walls = median_run(runs), sorted(own.samples)
         caveats = [*watches[0].caveats(run.trace.has_overlapped), *noisy({"they": walls})]
         return Measured(choice, run, walls, caveats, {k: v.samples for k, v in others.items()})
 
@@ -160,8 +160,7 @@ class Exploration:
 
     def _jobs(self, choice: Choice) -> dict[str, Job]:
         """One for each of its first kernels, with the data that it starts from."""
-        jobs = [*{id(job.kernel): job for job in reversed(jobs_of(self.work(choice)))}.values()][
-            ::-1
-        ]
+        firsts = {id(job.kernel): job for job in reversed(jobs_of(self.work(choice)))}
+        jobs = list(reversed(firsts.values()))
         names = distinct_labels([job.kernel.name or "kernel" for job in jobs])
         return {name: at_step(job, 0) for name, job in zip(names[:_MOST_JOBS], jobs, strict=False)}

@@ -30,6 +30,20 @@ def by_block(function: Callable[[slice], T], rows: int, row_bytes: int) -> list[
     return [results[start] for start in starts]
 
 
+def fill_by_rows(
+    array: NDArray[Any], function: Callable[[slice], object], row_bytes: int = 0
+) -> None:
+    """Fill an array with what the function gives for each block of its rows.
+
+    row_bytes: how far apart the rows lie, if there are gaps between them.
+    """
+
+    def fill(rows: slice) -> None:
+        array[rows] = function(rows)
+
+    by_block(fill, len(array), row_bytes or array[:1].nbytes)
+
+
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
     """`target[...] = source`, for arrays of one shape."""
     if not target.ndim or (target.flags.c_contiguous and source.flags.c_contiguous):

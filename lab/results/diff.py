@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.headlines import diff_headline
-from lab.analysis.verdict import Speedup
+from lab.analysis.verdict import Speedup, median_run
 from lab.records.errors import LabError
 from lab.results.capture import Capture
 from lab.results.display import Shown
@@ -58,8 +58,8 @@ def diff(before: Any, after: Any) -> Diff:
 
     One run says nothing of its noise. For a verdict, give comparisons, or lists of runs.
     """
-    sides = [sorted(map(_timeline, _runs(each)), key=lambda t: t.wall) for each in (before, after)]
-    first, second = (runs[(len(runs) - 1) // 2] for runs in sides)
+    sides = [list(map(_timeline, _runs(each))) for each in (before, after)]
+    first, second = map(median_run, sides)
     return Diff(first, second, speedup(*sides))
 
 

@@ -16,10 +16,10 @@ def speedup(before: Any, after: Any) -> Speedup:
     Each is a comparison, whose runs together count; a row of a sweep's table; or a list of
     seconds or of runs.
     """
-    return Speedup.between(timing_of(before), timing_of(after))
+    return Speedup.between(_timing_of(before), _timing_of(after))
 
 
-def timing_of(timed: Any) -> Timing:
+def _timing_of(timed: Any) -> Timing:
     if isinstance(timed, pd.Series) and "median" in timed:
         if not timed["runs"]:
             raise LabError(f"That point of the sweep was not timed. {timed['message']}".rstrip())

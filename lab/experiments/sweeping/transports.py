@@ -84,12 +84,9 @@ class Here:
 
         if effort.screening is None:
             measure(list(candidates), effort.budget, seed=effort.seed, changed=changed)
-        for each in candidates if effort.screening is not None else ():
-            measure([each], Budget(0, repeats=1))
-            limit = effort.screening.get(str(each.group)) if effort.screening else None
-            is_slow = limit and each.samples and each.samples[0] > limit
-            each.is_done = False
-            measure([each], Budget(0, repeats=1 if is_slow else SCREENING_RUNS), changed=changed)
+        else:
+            for each in candidates:
+                _screen(each, effort.screening.get(str(each.group)), changed)
         task.remember([task.points[index] for index in indices])
 
     def close(self) -> None:
@@ -156,6 +153,13 @@ class OnExecutor:
         if not point.trace and point.status == "ok" and (stored := self._task.stored(point)):
             point.trace = stored.trace
         self._task.changed(point)
+
+
+def _screen(each: Candidate, limit: float | None, changed: Callable[[Candidate], object]) -> None:
+    measure([each], Budget(0, repeats=1))
+    is_slow = limit and each.samples and each.samples[0] > limit
+    each.is_done = False  # so that `changed` is told of its end, even if that run was its last
+    measure([each], Budget(0, repeats=1 if is_slow else SCREENING_RUNS), changed=changed)
 
 
 def _measured(

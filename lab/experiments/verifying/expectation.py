@@ -187,9 +187,8 @@ class _OfJob(Expectation[Answer]):
             recording = trial.check(plan, around)
             is_clean = all(np.may_share_memory(start, own.array) for start, own in starts)
         finally:
-            for argument in () if is_clean else trial.binding.arguments:
-                array = np.atleast_1d(data_of(trial.job.args[argument.positions[0]]))
-                if array.flags.writeable:
+            for argument, array in zip(trial.binding.arguments, trial.copies, strict=True):
+                if not is_clean and array.flags.writeable:
                     copy_into(array, argument.array)
         return recording
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.memory.blocks import by_block
+from lab.memory.blocks import by_block, fill_by_rows
 from lab.memory.elements import as_bits, as_bytes, fields_of
 
 Array = NDArray[Any]
@@ -58,11 +58,7 @@ def other_data(array: Array, element: np.dtype[Any], seed: int) -> Array:
 def _spoiled(array: Array, element: np.dtype[Any], spoiler: Callable[[Array], Spoiler]) -> Array:
     def fill(target: Array, source: Array) -> None:
         spoil = spoiler(source)
-        by_block(
-            lambda rows: target.__setitem__(rows, spoil(source[rows])),
-            len(source),
-            element.itemsize,
-        )
+        fill_by_rows(target, lambda rows: spoil(source[rows]), element.itemsize)
 
     wrong = np.empty_like(array)
     for field in fields_of(element):

@@ -39,18 +39,17 @@ class Trial:
     against: str
     hint: str = ""
 
+    @property
+    def copies(self) -> list[NDArray[Any]]:
+        """The array that the job runs on, for each of the binding's arguments."""
+        given = (self.job.args[argument.positions[0]] for argument in self.binding.arguments)
+        return [np.atleast_1d(data_of(each)) for each in given]
+
     def check(self, plan: Plan, around: Callable[..., NDArray[Any]] | None = None) -> Recording:
         """`around` makes the poison that each chunk finds outside its slices."""
-        isolated, geometry, (starts, ends, is_made_up) = (
-            bool(around),
-            self.binding.geometry,
-            self.case,
-        )
-        copies = [
-            np.atleast_1d(data_of(self.job.args[argument.positions[0]]))
-            for argument in self.binding.arguments
-        ]
-        arrays = list(zip(self.binding.arguments, copies, starts, ends, strict=True))
+        isolated, geometry = bool(around), self.binding.geometry
+        starts, ends, is_made_up = self.case
+        arrays = list(zip(self.binding.arguments, self.copies, starts, ends, strict=True))
         canaries = {}
         for usage, (argument, array, start, end) in zip(self.binding.usages, arrays, strict=True):
             if array.flags.writeable:
