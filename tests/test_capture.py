@@ -301,6 +301,7 @@ def test_ctrl_c_while_a_capture_ends_harms_no_later_one(monkeypatch, interrupts)
     assert (cl.enqueue_nd_range_kernel, cl.Event.wait) == before
 
 
+@pytest.mark.alone
 def test_each_command_has_the_users_line_in_findings_and_in_its_bar():
     x = np.ones(2**22, np.float32)
     with lab.capture() as captured:

@@ -7,6 +7,8 @@ import pytest
 from jobs import job_of
 
 import lab
+from lab.experiments.scratch import Bench
+from lab.experiments.verifying.expectation import Checks, expectation_of
 from lab.experiments.verifying.trial import Trial
 
 SHARES = {"share": [0.2, 0.4, 0.6]}
@@ -137,3 +139,12 @@ def test_mandelbrot_s_reference_takes_short_cuts_that_change_no_count(n):
     job.reference(wanted := np.empty_like(job.args[0].array), *job.args[1:])
     lab.run(job, devices="cpu")
     assert np.array_equal(job.args[0].array, wanted)
+
+
+@pytest.mark.parametrize(("size", "share"), [("64Ki", 1 / 2), ("1Mi", 1 / 8)])
+def test_beside_a_gpu_a_cpu_checks_less_of_a_large_job(size, share):
+    cpu, other = lab.devices("cpu/2")
+    job, devices = lab.workload("vector_add", size), [cpu, replace(other, kind="gpu")]
+    split = expectation_of(Bench(job), Checks()).check(lab.Plan(devices=devices)).runs[0]
+    assert len(split.chunks) == 6
+    assert sum(each.size for each in split.chunks if each.device == 0) == share * split.total

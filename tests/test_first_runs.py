@@ -222,3 +222,22 @@ last = Last()
 def test_every_public_name_loads():
     assert all(hasattr(lab, name) for name in lab.__all__)
     assert not hasattr(lab, "nothing")
+
+
+def test_a_capture_leaves_out_a_device_that_was_still_getting_ready(slow_intel):
+    lab.run(unseen_spin_job(), devices="pocl+intel")
+    with lab.capture() as captured:
+        slow_intel.set()
+        finish_background()
+    assert captured.timeline.spans.empty
+
+
+def test_a_run_may_start_on_a_device_in_the_middle_of_its_rehearsal(pair):
+    """Before version 7, PoCL aborts if two queues run one binary with and without an offset."""
+    for _ in range(3):
+        job, a, expected = add_job(2**16)
+        job, start = replace(job, kernel=unseen(job.kernel)), a.copy()
+        for plan in [{}, *[{"chunks": 6, "transfer": "copy"}] * 3, {"devices": "cpu"}]:
+            a[:] = start
+            lab.run(job, **{"devices": pair, **plan})
+            assert np.array_equal(a, expected)

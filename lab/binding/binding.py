@@ -145,13 +145,11 @@ def start_builds(
     """copied: the kernel's name and the pointers to shift, if it may need copies."""
     source, style = job.kernel.assembled, style_of(job)
     long_size = job.global_size if style == "long" else None
-    futures, siblings = {}, dict[str, list[Worker]]()
+    futures = {}
     for worker in workers:
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)
-        own = siblings.setdefault(worker.device.platform, [])
-        own += [worker.owner] * (worker.owner not in own)
-        apart = quirks.options_to_keep_apart(worker.device.handle, own.index(worker.owner))
+        apart = worker.owner.own_options
         count = copied and not source.binary and (worker.device.replicas or len(copied[1]) > 0)
         copies = (copied[0], int(count), tuple(copied[1])) if copied and count else None
         built = replace(source, options=source.options + apart) if apart else source

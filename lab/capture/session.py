@@ -1,16 +1,18 @@
 """Beginning and ending the capture of this process's own pyopencl calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 
 import pyopencl as cl
 
 from lab.capture.interception import Interception, with_profiling
 from lab.capture.log import CaptureLog
-from lab.capture.patching import Patches
+from lab.capture.patching import Function, Patches, Wrappers
 from lab.capture.snapshots import Snapshots
 from lab.devices import loader, quirks
+from lab.devices.threads import has_background_work, is_background
 from lab.records.errors import LabError
 
 _for_capture, _for_profiling = Patches(), Patches()
@@ -25,8 +27,8 @@ def recording(log: CaptureLog) -> Iterator[None]:
     snapshots = Snapshots(log.journal, interception).wrappers() if log.journal else {}
     try:
         with quirks.users_own_environment(), loader.wheel_driver_registered():
-            _for_capture.apply(interception.wrappers())
-            _for_capture.apply(snapshots)
+            for wrappers in interception.wrappers(), snapshots:
+                _for_capture.apply(_in_foreground(wrappers) if has_background_work() else wrappers)
             log.is_on, log.origin = True, perf_counter()
             try:
                 yield
@@ -39,6 +41,16 @@ def recording(log: CaptureLog) -> Iterator[None]:
         finally:  # again, after a Ctrl-C
             _for_capture.undo()
             _latest.clear()
+
+
+def _in_foreground(wrappers: Wrappers) -> Wrappers:
+    """A device that an earlier `lab.run` left getting ready is no part of the captured program."""
+
+    def wrap(make: Callable[[Function], Function], original: Function) -> Function:
+        stand_in = make(original)
+        return lambda *args, **named: (original if is_background() else stand_in)(*args, **named)
+
+    return {place: partial(wrap, make) for place, make in wrappers.items()}
 
 
 def mark(name: str, start: float) -> None:

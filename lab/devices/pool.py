@@ -2,8 +2,10 @@
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,6 +23,8 @@ from lab.records.units import Bytes
 BLOCK_BYTES = 8 * 2**20
 _DEVICE_QUEUE_BYTES = 2**22
 _PROPERTIES = cl.command_queue_properties
+# Equal in every pool, so that a cold run finds its binaries in the driver's cache.
+_numbers = defaultdict[object, int](count().__next__)
 
 
 class Pin:
@@ -62,7 +66,10 @@ class Context:
 
 
 class Worker:
-    """A device with a queue each for uploads, kernels and downloads, so that they can overlap."""
+    """A device with a queue each for uploads, kernels and downloads, so that they can overlap.
+
+    own_options: to build with, on a driver where no other queue may run the same binary.
+    """
 
     def __init__(self, device: Device, context: Context, owner: "Worker | None" = None) -> None:
         """A replica has one queue of its own, and the memory and the uploads of its `owner`."""
@@ -75,8 +82,11 @@ class Worker:
         self.downloads: cl.CommandQueue = self.kernels if owner else new_queue()
         self.alignment = quirks.alignment_in_place(self.kernels) if device.shares_host_memory else 0
         self.in_host_memory = bool(self.alignment)
+        self.own_options: tuple[str, ...] = ()
         if not owner:
             calibrate(self.kernels)
+            if quirks.confuses_launches_of_one_binary(device.handle):
+                self.own_options = (f"-DLAB_WORKER={_numbers[device, context.handle.num_devices]}",)
         self._staging: Staging | None = None
         self._device_queue: tuple[int, cl.CommandQueue] | None = None
 
@@ -137,7 +147,7 @@ class WorkerPool:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._contexts: dict[tuple[Device, ...], Context] = {}
+        self._contexts: dict[tuple[cl.Device, ...], Context] = {}
         self._workers: dict[tuple[Device, tuple[Device, ...]], Worker] = {}
 
     def worker(self, device: Device, phases: Phases, among: tuple[Device, ...] = ()) -> Worker:
@@ -148,7 +158,8 @@ class WorkerPool:
         owner = self.worker(device.whole, phases, among) if device.whole else None
         with self._lock, phases.timing("setup", f"context and queues for {device.name}"):
             if (device, among) not in self._workers:
-                context = self._contexts[among] = self._contexts.get(among) or Context(among)
+                key = tuple(each.handle for each in among)  # a GPU allows only so many contexts
+                context = self._contexts[key] = self._contexts.get(key) or Context(among)
                 self._workers[device, among] = Worker(device, context, owner)
         return self._workers[device, among]
 

@@ -89,14 +89,11 @@ def _major_version(device: cl.Device) -> int:
     return min(int(device.version.split()[1].partition(".")[0]), int(cl.get_cl_header_version()[0]))
 
 
-def options_to_keep_apart(device: cl.Device, place: int) -> tuple[str, ...]:
-    """Build options for a run's worker number `place`.
-
-    Before version 7, PoCL aborts when sub-devices run one binary at once, with and without an
-    offset. It tells binaries apart by their options.
+def confuses_launches_of_one_binary(device: cl.Device) -> bool:
+    """Before version 7, PoCL aborts when two queues run one binary at once, with and without an
+    offset. It tells binaries apart by their build options.
     """
-    is_old_pocl = _is_pocl(device) and re.match(r"[0-6]\.", device.driver_version)
-    return (f"-DLAB_WORKER={place}",) if place and is_old_pocl else ()
+    return _is_pocl(device) and bool(re.match(r"[0-6]\.", device.driver_version))
 
 
 def largest_group(kernel: cl.Kernel, device: cl.Device) -> int:

@@ -18,6 +18,7 @@ from lab.devices.guard import NAP_SECONDS, checkpoint
 T = TypeVar("T")
 
 COPY_THREADS = min(12, os.cpu_count() or 1)  # more only queue for the interpreter lock
+_BACKGROUND = "splitlab background"
 _unfinished = set[Future[Any]]()  # the work that is in the background
 
 
@@ -56,7 +57,7 @@ def in_background(function: Callable[..., T], *args: Any, driver: str = "") -> F
     try:
         own = idle.pop()
     except IndexError:
-        own = Helper("splitlab background")
+        own = Helper(_BACKGROUND)
 
     def call() -> None:
         try:
@@ -76,6 +77,15 @@ def in_background(function: Callable[..., T], *args: Any, driver: str = "") -> F
 def _leave_background_work() -> None:
     if _unfinished and not quirks.exit_without_waiting(_unfinished):
         wait(list(_unfinished))  # a compiler crashes if its library is unloaded under it
+
+
+def has_background_work() -> bool:
+    return bool(_unfinished)
+
+
+def is_background() -> bool:
+    """Whether this is a thread of `in_background`."""
+    return threading.current_thread().name == _BACKGROUND
 
 
 def finish_background() -> None:

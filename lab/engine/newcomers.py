@@ -219,7 +219,9 @@ def _rehearse(
 
 def _time_sample(binding: Binding, worker: Worker, sample: _Sample) -> DeviceCost:
     kernel, geometry, flags = binding.kernels[worker], binding.geometry, cl.mem_flags
-    queue = cl.CommandQueue(worker.context.handle, worker.device.handle, worker.kernels.properties)
+    queue = worker.kernels
+    if not worker.owner.own_options:  # a run need not wait behind a rehearsal
+        queue = cl.CommandQueue(queue.context, queue.device, queue.properties)
     how = flags.USE_HOST_PTR if worker.in_host_memory else flags.COPY_HOST_PTR
     memories = {id(raw): cl.Buffer(queue.context, how, hostbuf=raw) for raw in sample.arrays}
     before = []

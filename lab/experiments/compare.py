@@ -15,6 +15,7 @@ from lab.analysis.losses import Losses, ideal_seconds, losses_of, work_fractions
 from lab.analysis.verdict import Speedup, median_run
 from lab.devices import selectors
 from lab.devices.pool import WorkerPool
+from lab.devices.threads import finish_background
 from lab.engine.request import RunOptions
 from lab.engine.run import plan_for, refuse_beforehand, run_work
 from lab.experiments.measuring import FAR_SLOWER, Budget, Candidate, LoadWatch, measure, noisy
@@ -33,7 +34,7 @@ from lab.results.text import seconds_table
 
 _SUSPICIOUS = 1.05  # an efficiency above it needs a word
 _BUDGET, _COLD_RUNS = Budget(0.5, most=40), 3
-_SMALLEST_PART, _LARGEST_PART, _PART_SECONDS = 1 / 512, 1 / 8, 0.04
+_SMALLEST_PART, _LARGEST_PART, _PART_SECONDS = 1 / 512, 1 / 8, 0.15
 
 
 class Estimate(Run):
@@ -249,6 +250,7 @@ def compare(
 
     def timed(place: int) -> float:
         if cold:
+            finish_background()  # what the last run left to build
             bench.restore(plan := plans[place])
             fresh = afresh(bench.work(plan)), plan, RunOptions(WorkerPool())
             run = Run(run_work(*fresh).recording, plan)

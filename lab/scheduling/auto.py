@@ -30,7 +30,7 @@ _LAUNCH_SECONDS = 40e-6  # what one more chunk costs a device, besides its kerne
 _HOST_SECONDS = 400e-6  # under rule 4, a shorter chunk is over before the host has queued the next
 _GROWTH = 32  # from the largest chunk so far to the next
 _SMALL_BYTES = 2**18  # copies of less are all latency, which more chunks only repeat
-_MOST_PIECES, _STAGED_PIECES = 64, 8  # for rule 3; staging is at its fastest in large pieces
+_MOST_PIECES, _STAGED_PIECES = 64, 2  # for rule 3; staged copies both ways share the same threads
 _MOST_RECUTS = 5
 _EVEN_ENOUGH, _SURPRISING = 0.04, 0.2  # how much sooner one device ends than another
 
@@ -279,7 +279,7 @@ class _Guided:
         work = min(seconds, LONGEST_SECONDS) / track.seconds * (1 + 1e-9)
         items = self._profile.place_at(done + work) * total - offset
         if self._is_first_run:  # the rest of the range may cost far more
-            items = min(items, track.largest * _GROWTH, total / 8)
+            items = min(items, track.largest * _GROWTH, max(total / 8, 2 * offset))
         return max(round(items / fill), 1) * fill if items < state.remaining else items
 
     def _catch_up(self, state: State) -> None:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,7 +37,7 @@ from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.poison import poison, quiet_poison
 from lab.experiments.verifying.trial import Trial
 from lab.jobs.job import Job, data_of
-from lab.jobs.work import Chain, afresh, at_step, is_plain_job, jobs_of
+from lab.jobs.work import Chain, Work, afresh, at_step, is_plain_job, jobs_of
 from lab.memory.blocks import compact_copy, copy_into
 from lab.memory.buffer import Resident
 from lab.records import progress
@@ -46,6 +47,7 @@ from lab.records.plan import Plan
 T = TypeVar("T")
 
 _CHUNKS_PER_DEVICE = 3  # so that even one device has edges between chunks to read across
+_LARGE_ITEMS, _GPU_WEIGHT = 2**20, 7
 _MACRO_HINT = "If the macro is meant to change the answer, name it in changes_answer=."
 
 
@@ -138,6 +140,7 @@ class Expectation(ABC, Generic[T]):
         return Plan(
             devices=wholes,
             policy="static",
+            share=_shares_to_check(wholes, work),
             chunks=_CHUNKS_PER_DEVICE * len(wholes) if is_split else 1,
             transfer="copy",
             depth=1,
@@ -352,6 +355,17 @@ class _OfSequence(Expectation[Chain]):
                 f"{list(mismatch.first)}: {got[mismatch.first]!s}, not {wanted[mismatch.first]!s}. "
                 "Check each rows= and halo=, and what the later repetitions do."
             )
+
+
+def _shares_to_check(devices: Sequence[Device], work: Work) -> tuple[float, ...] | None:
+    """Beside a GPU, a CPU would take seconds over half of a large job, so its chunks are smaller.
+
+    There are as many edges between chunks either way, and every element is checked.
+    """
+    weights = [_GPU_WEIGHT if each.kind == "gpu" else 1 for each in devices]
+    if len({*weights}) == 1 or min(prod(job.global_size) for job in jobs_of(work)) < _LARGE_ITEMS:
+        return None
+    return tuple(each / sum(weights) for each in weights)
 
 
 def _unproven(trials: Sequence[Trial], is_idle: bool) -> str:
