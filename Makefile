@@ -11,7 +11,7 @@ export PATH := $(ENV)/bin:$(PATH)
 export CONDA_ALWAYS_YES := true
 export MAMBA_ALWAYS_YES := true
 
-.PHONY: run lab test test-browser lint bench clean
+.PHONY: run lab test test-browser test-sycl lint bench clean
 
 run: .conda/ready
 	$(PYTHON) -m lab run vector_add --policy static --compare --check $(ARGS)
@@ -23,7 +23,7 @@ test: .conda/ready-dev
 ifdef ARGS
 	$(PYTHON) -m pytest $(ARGS)
 else
-	$(PYTHON) -m pytest -m "not alone and not browser" --numprocesses 2 --dist worksteal
+	$(PYTHON) -m pytest -m "not alone and not browser and not sycl" --numprocesses 2 --dist worksteal
 	$(PYTHON) -m pytest -m alone
 endif
 
@@ -31,6 +31,10 @@ endif
 test-browser: .conda/ready-dev
 	command -v chromium || command -v chromium-browser || $(PYTHON) -m playwright install chromium
 	$(PYTHON) -m pytest -m browser $(ARGS)
+
+# SYCLCXX names a compiler that takes -fsycl, in a shell that is set up for it.
+test-sycl: .conda/ready-dev
+	SYCLCXX="$(or $(SYCLCXX),icpx)" $(PYTHON) -m pytest -m sycl $(ARGS)
 
 lint: .conda/ready-dev
 	$(PYTHON) -m ruff check .

@@ -18,6 +18,7 @@ from benchmarks import (
     nightly,
     overhead,
     plain,
+    replays,
     soak,
     solvers,
     strangers,
@@ -28,7 +29,7 @@ from benchmarks import (
 from benchmarks.report import Report
 from lab.workloads import WORKLOADS
 
-_ONLY_BY_NAME = ("soak-short", "tuning", "libraries", "report")
+_ONLY_BY_NAME = ("soak-short", "tuning", "libraries", "replays", "report")
 
 
 def main(
@@ -78,6 +79,8 @@ def main(
         "findings": lambda: advice.random_plans(report, device or "pair", seed),
         "capture": lambda: tracing.tracing(report, device or "all"),
         "layer": lambda: tracing.layer(report, device or "all"),
+        "replays": lambda: replays.random_programs(report, device or "pair"),
+        "chain-making": lambda: replays.making_a_chain(report),
         "libraries": lambda: libraries.captured_kernels(report, device or "pair", workload),
         "chains": lambda: chains.chains(report, device),
         "solvers": lambda: solvers.solvers(report),

@@ -13,7 +13,8 @@ import pandas as pd
 import lab
 from benchmarks.report import Report
 from lab.engine.run import plan_for
-from lab.experiments.scratch import Scratch, warm_run
+from lab.experiments.bench import warm_run
+from lab.jobs.scratch import Scratch
 from lab.jobs.work import Work, written_in
 from lab.workloads import CHAINS, WORKLOADS
 

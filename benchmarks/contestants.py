@@ -12,7 +12,7 @@ from benchmarks.race import Contestant, KnownAnswer, Track, fastest
 from lab.devices.discovery import Device
 from lab.devices.selectors import leaving_cores_for
 from lab.engine.run import plan_for
-from lab.experiments.scratch import warm_run
+from lab.experiments.bench import warm_run
 from lab.jobs.work import Work, afresh
 
 

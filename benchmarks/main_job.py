@@ -8,7 +8,8 @@ from benchmarks import contestants
 from benchmarks.handwritten import Host
 from benchmarks.race import Contestant, Track, race
 from benchmarks.report import Report
-from lab.experiments.scratch import Scratch, warm_run
+from lab.experiments.bench import warm_run
+from lab.jobs.scratch import Scratch
 
 _PAID_ONCE = ("build", "alloc", "stage")
 SIZE = "200Mi"

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 import lab
 from benchmarks.handwritten import Call, Host, is_array
-from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.poison import poison
+from lab.memory.mismatch import Tolerance, find_mismatch
 
 _FEWEST_SAMPLES = 3
 _BLOCK_BYTES = 16 * 2**20

@@ -17,7 +17,6 @@ from benchmarks.race import Contestant, race
 from benchmarks.report import Report
 from lab.devices.discovery import Device
 from lab.devices.quirks import users_own_environment
-from lab.results.capture import capture_executable
 
 _MILLION = 10**6
 _LOOP = Path(__file__).with_name("empty_kernels.c")
@@ -53,7 +52,7 @@ def layer(report: Report, devices: str) -> None:
             seconds: dict[bool, list[float]] = {}
             for is_captured in (False, True) * 3:
                 if is_captured:
-                    captured, _ = capture_executable(command, False, 1)
+                    captured = lab.Program(command).capture()
                     assert (
                         captured.timeline.spans.query("kind == 'kernel'").valid.sum() == count + 1
                     )

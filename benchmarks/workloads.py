@@ -12,7 +12,7 @@ from benchmarks.handwritten import Host
 from benchmarks.race import Track, race
 from benchmarks.report import Report
 from lab.devices.discovery import Device
-from lab.experiments.scratch import warm_run
+from lab.experiments.bench import warm_run
 from lab.workloads import WORKLOADS
 
 _LEAST_SECONDS = 0.020

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 from lab.compiler.kernel import Kernel
 from lab.devices.discovery import Device
 from lab.devices.selectors import devices
-from lab.jobs.job import In, InOut, Job, Out
+from lab.jobs.job import Image, In, InOut, Job, Out
 from lab.jobs.work import STEP, Chain, Step, Until
+from lab.memory.images import Sampler
 from lab.records.errors import BuildError, LabError, RunError, RunTimeout, SplitError, WrongResult
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Chunk
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from lab.experiments.verifying.verify import verify
     from lab.magic import load_ipython_extension
     from lab.records.finding import Finding
-    from lab.results.capture import Capture, capture, span
+    from lab.results.capture import Capture, Program, capture, span
     from lab.results.diff import diff
     from lab.results.loading import load
     from lab.results.speedup import speedup
@@ -48,6 +49,7 @@ __all__ = [
     "Comparison",
     "Device",
     "Finding",
+    "Image",
     "In",
     "InOut",
     "Job",
@@ -55,10 +57,12 @@ __all__ = [
     "LabError",
     "Out",
     "Plan",
+    "Program",
     "Roofline",
     "Run",
     "RunError",
     "RunTimeout",
+    "Sampler",
     "SplitError",
     "State",
     "Step",
@@ -100,15 +104,15 @@ _LATER = {
     "experiments.verifying.verify": ["verify"],
     "magic": ["load_ipython_extension"],
     "records.finding": ["Finding"],
-    "results.capture": ["Capture", "capture", "span"],
+    "results.capture": ["Capture", "Program", "capture", "span"],
     "results.diff": ["diff"],
     "results.loading": ["load"],
     "results.speedup": ["speedup"],
     "results.sweep": ["Sweep"],
     "workloads": ["workload"],
 }
-import_module("lab.capture")  # now, or loading the package later would hide the function
-del globals()["capture"]
+import_module("lab.capture.layer.standby").stand_by()
+del globals()["capture"]  # which is now the package, and would hide the function
 
 
 def _load(name: str) -> Any:

@@ -2,16 +2,18 @@
 
 import ast
 from contextlib import suppress
+from itertools import groupby
+from time import perf_counter
 from typing import Any
 
-from lab.capture.session import profile_new_queues
+from lab.capture.session import mark, profile_new_queues
 from lab.records.errors import LabError
-from lab.results.capture import capture
+from lab.results.capture import capture_cell
 
 
 def load_ipython_extension(shell: Any) -> None:
     def lab(line: str, cell: str) -> object:
-        """Capture the cell's pyopencl calls, and show the timeline and its findings.
+        """Capture the cell's OpenCL calls, and show the timeline and its findings.
 
         `%%lab name` also keeps the timeline in that variable.
         """
@@ -20,9 +22,13 @@ def load_ipython_extension(shell: Any) -> None:
         name = line.strip()
         if name and not name.isidentifier():
             raise LabError(f"%%lab takes a variable's name for the timeline, not {name!r}.")
-        statements, last = _compiled(shell, cell)
-        with capture("The cell") as captured:
-            exec(statements, shell.user_global_ns, shell.user_ns)
+        parts, last = _compiled(shell, cell)
+        with capture_cell() as captured:
+            for statements, are_imports in parts:
+                start = perf_counter()
+                exec(statements, shell.user_global_ns, shell.user_ns)
+                if are_imports:
+                    mark("imports", start, "setup")
             value = eval(last, shell.user_global_ns, shell.user_ns)
         if name:
             shell.user_ns[name] = captured.timeline
@@ -41,15 +47,17 @@ def load_ipython_extension(shell: Any) -> None:
         profile_new_queues(True)
 
 
-def _compiled(shell: Any, cell: str) -> tuple[Any, Any]:
-    """A cell's statements, and apart from them the expression that it ends with."""
+def _compiled(shell: Any, cell: str) -> tuple[list[tuple[Any, bool]], Any]:
+    """A cell's statements, in runs that are imports or not, and its closing expression."""
     blank_lines = len(cell) - len(cell.lstrip("\n"))  # which IPython drops
     code = "\n" * (1 + blank_lines) + shell.transform_cell(cell)  # and one for the magic's own
     file = shell.compile.cache(code, _cell_number(shell))
     tree = shell.compile.ast_parse(code, file)
     has_value = tree.body and isinstance(tree.body[-1], ast.Expr)
     last = ast.Expression(tree.body.pop().value) if has_value else "None"
-    return shell.compile(tree, file, "exec"), shell.compile(last, file, "eval")
+    runs = groupby(tree.body, lambda each: isinstance(each, ast.Import | ast.ImportFrom))
+    parts = [(shell.compile(ast.Module([*own], []), file, "exec"), key) for key, own in runs]
+    return parts, shell.compile(last, file, "eval")
 
 
 def _cell_number(shell: Any) -> int:

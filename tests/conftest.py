@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import lab
+from benchmarks.replays import RECORDERS, recording_with
+from lab.capture.layer.standby import layer_in_process
 from lab.devices import loader
 
 matplotlib.use("Agg")
@@ -47,6 +49,15 @@ def pair(request):
     if request.param == "pocl+intel" and "Intel" not in [d.driver for d in lab.devices()]:
         pytest.skip("this machine has no Intel runtime")
     return present(request.param)
+
+
+@pytest.fixture(params=RECORDERS)
+def recorder(request):
+    """The layer, and the recorder of pyopencl's calls that stands in where there is none."""
+    if request.param == "layer" and not layer_in_process():
+        pytest.skip("this process has no layer")
+    with recording_with(request.param):
+        yield request.param
 
 
 @pytest.fixture

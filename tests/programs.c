@@ -1,5 +1,7 @@
 // programs SCENE DEVICE: OpenCL programs for the layer to capture. A failed call aborts.
+#define CL_ENABLE_BETA_EXTENSIONS
 #include <CL/cl.h>
+#include <CL/cl_ext.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -15,6 +17,7 @@
 static const char *source =
     "kernel void twice(global int *x) { x[get_global_id(0)] *= 2; }\n"
     "kernel void paint(write_only image2d_t image) { write_imagef(image, (int2)0, 1); }\n";
+static cl_platform_id platform;
 static cl_device_id device;
 static cl_context context;
 static cl_command_queue queue;
@@ -204,6 +207,176 @@ static void unawaited(void)
     exit(7);
 }
 
+// It exits with 77 where the driver has no such function.
+#define EXTENSION(name)                                                         \
+    name##_fn name = clGetExtensionFunctionAddressForPlatform(platform, #name); \
+    if (!name)                                                                  \
+    exit(77)
+
+static void show(cl_mem buffer)
+{
+    MUST(clEnqueueReadBuffer(queue, buffer, 1, 0, sizeof host, host, LAST));
+    printf("%d\n", host[3]);
+}
+
+static cl_kernel built(const char *text)
+{
+    cl_program own = clCreateProgramWithSource(context, 1, &text, NULL, NULL);
+    MUST(clBuildProgram(own, 0, NULL, "", NULL, NULL));
+    return clCreateKernel(own, "k", NULL);
+}
+
+static cl_kernel relayed;
+static _Atomic int relays_left = 10;
+
+static void CL_CALLBACK relay(cl_event ended, cl_int status, void *unused)
+{
+    cl_event next;
+    if (relays_left > 1) {
+        MUST(clEnqueueNDRangeKernel(queue, relayed, 1, NULL, &n, NULL, 0, NULL, &next));
+        MUST(clSetEventCallback(next, CL_COMPLETE, relay, NULL) || clFlush(queue));
+    }
+    relays_left--;
+}
+
+static void callbacks(void)
+{
+    cl_mem buffer = new_buffer(0);
+    relayed = twice(buffer);
+    relay(NULL, 0, NULL);
+    while (relays_left > 0)
+        usleep(1000);
+    show(buffer);
+}
+
+static void reused_handles(void)
+{
+    for (int round = 0; round < 20; round++) {
+        cl_mem buffer = new_buffer(0);
+        cl_kernel kernel = twice(buffer);
+        launch(queue, kernel, 1);
+        MUST(clFinish(queue) || clReleaseKernel(kernel) || clReleaseMemObject(buffer));
+        kernel = clCreateKernel(program, "twice", NULL);
+        MUST(!clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &n, NULL, LAST));
+        MUST(clReleaseKernel(kernel));
+    }
+}
+
+static void *new_queues(void *gate)
+{
+    pthread_barrier_wait(gate);
+    for (int i = 0; i < 20; i++) {
+        cl_command_queue own = clCreateCommandQueue(context, device, 0, NULL);
+        launch(own, twice(new_buffer(0)), 1);
+        MUST(clFinish(own));
+    }
+    return NULL;
+}
+
+static void racing_queues(void)
+{
+    pthread_t threads[4];
+    pthread_barrier_t gate;
+    pthread_barrier_init(&gate, NULL, 4);
+    for (int i = 0; i < 4; i++)
+        pthread_create(&threads[i], NULL, new_queues, &gate);
+    for (int i = 0; i < 4; i++)
+        pthread_join(threads[i], NULL);
+}
+
+static void CL_CALLBACK set_to_100(void *block)
+{
+    for (int i = 0; i < N; i++)
+        (*(int **)block)[i] = 100;
+}
+
+static void native_kernel(void)
+{
+    cl_mem buffer = new_buffer(0), block = buffer;
+    const void *place = &block;
+    launch(queue, twice(buffer), 1);
+    if (clEnqueueNativeKernel(queue, set_to_100, &block, sizeof block, 1, &buffer, &place, LAST))
+        exit(77);
+    launch(queue, twice(buffer), 1);
+    show(buffer);
+}
+
+static void command_buffer(void)
+{
+    EXTENSION(clCreateCommandBufferKHR);
+    EXTENSION(clCommandNDRangeKernelKHR);
+    EXTENSION(clFinalizeCommandBufferKHR);
+    EXTENSION(clEnqueueCommandBufferKHR);
+    cl_mem buffer = new_buffer(0);
+    cl_command_buffer_khr commands = clCreateCommandBufferKHR(1, &queue, NULL, NULL);
+    if (!commands)
+        exit(77);
+    for (int i = 0; i < 2; i++)
+        MUST(clCommandNDRangeKernelKHR(commands, NULL, NULL, twice(buffer), 1, NULL, &n, NULL, LAST,
+                                       NULL));
+    MUST(clFinalizeCommandBufferKHR(commands));
+    launch(queue, twice(buffer), 1);
+    MUST(clEnqueueCommandBufferKHR(0, NULL, commands, LAST));
+    launch(queue, twice(buffer), 1);
+    show(buffer);
+}
+
+static void usm(void)
+{
+    EXTENSION(clDeviceMemAllocINTEL);
+    EXTENSION(clEnqueueMemcpyINTEL);
+    EXTENSION(clEnqueueMemFillINTEL);
+    EXTENSION(clSetKernelArgMemPointerINTEL);
+    int *memory = clDeviceMemAllocINTEL(context, device, NULL, 2 * sizeof host, 0, NULL), one = 1;
+    cl_kernel kernel = built(
+        "kernel void k(global int *x) {"
+        "    x[get_global_id(0)] += x[(int)get_global_id(0) - 1024]; }");
+    MUST(clEnqueueMemFillINTEL(queue, memory + N, &one, 4, sizeof host, LAST));
+    MUST(clEnqueueMemcpyINTEL(queue, 1, memory, host, sizeof host, LAST));
+    MUST(clSetKernelArgMemPointerINTEL(kernel, 0, memory + N));
+    launch(queue, kernel, 2);
+    MUST(clEnqueueMemcpyINTEL(queue, 1, host, memory + N, sizeof host, LAST));
+    printf("%d\n", host[3]);
+}
+
+static void linked_list(void)
+{
+    void **nodes = clSVMAlloc(context, CL_MEM_READ_WRITE, 64, 0), *link = nodes + 1;
+    cl_kernel kernel = built("kernel void k(global ulong *x) { *(global int *)x[0] = 1; }");
+    MUST(clEnqueueSVMMemcpy(queue, 1, nodes, &link, sizeof link, LAST));
+    MUST(clSetKernelArgSVMPointer(kernel, 0, nodes) || clEnqueueTask(queue, kernel, LAST));
+    MUST(clFinish(queue));
+}
+
+static void wait_list(void)
+{
+    cl_command_queue other = clCreateCommandQueue(context, device, 0, NULL);
+    cl_mem buffer = new_buffer(0);
+    cl_event doubled;
+    MUST(clEnqueueNDRangeKernel(queue, twice(buffer), 1, NULL, &n, NULL, 0, NULL, &doubled));
+    MUST(clFlush(queue));
+    MUST(clEnqueueReadBuffer(other, buffer, 1, 0, sizeof host, host, 1, &doubled, NULL));
+}
+
+// The first run builds the kernel and saves its binary in the file $CACHE. Later runs load that.
+static void cached(void)
+{
+    static unsigned char binary[1 << 22];
+    unsigned char *start = binary;
+    FILE *file = fopen(getenv("CACHE"), "a+b");
+    size_t size = fread(binary, 1, sizeof binary, file);
+    if (!size) {
+        MUST(clGetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, NULL));
+        MUST(clGetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof start, &start, NULL));
+        fwrite(binary, 1, size, file);
+    }
+    program = clCreateProgramWithBinary(context, 1, &device, &size, (void *)&start, NULL, NULL);
+    MUST(clBuildProgram(program, 0, NULL, "", NULL, NULL));
+    cl_mem buffer = new_buffer(0);
+    launch(queue, twice(buffer), 1);
+    show(buffer);
+}
+
 int main(int count, char **words)
 {
     cl_platform_id platforms[16];
@@ -212,6 +385,7 @@ int main(int count, char **words)
     for (int i = 0; strncmp(name, words[2], strlen(words[2])); i++)
         if (!clGetDeviceIDs(platforms[i], CL_DEVICE_TYPE_ALL, 1, &device, NULL))
             clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
+    clGetDeviceInfo(device, CL_DEVICE_PLATFORM, sizeof platform, &platform, NULL);
     context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
     queue = clCreateCommandQueue(context, device, 0, NULL);
     program = clCreateProgramWithSource(context, 1, &source, NULL, NULL);
@@ -228,4 +402,13 @@ int main(int count, char **words)
     SCENE(roundtrip);
     SCENE(crash);
     SCENE(unawaited);
+    SCENE(callbacks);
+    SCENE(reused_handles);
+    SCENE(racing_queues);
+    SCENE(native_kernel);
+    SCENE(command_buffer);
+    SCENE(usm);
+    SCENE(linked_list);
+    SCENE(wait_list);
+    SCENE(cached);
 }

@@ -218,7 +218,7 @@ def test_a_pipe_is_named_although_the_driver_calls_it_a_pointer(able, monkeypatc
 
 
 def test_what_cannot_be_split_is_named():
-    with pytest.raises(lab.SplitError, match="'picture' is an image"):
+    with pytest.raises(lab.LabError, match=r"picture` takes lab.Image\(array\)"):
         lab.run(job_of("kernel void k(read_only image2d_t picture) {}", 1, [INTS]), devices="cpu")
     context = cl.Context([lab.devices("cpu")[0].handle])
     shared = cl.csvm_empty(context, 1024, np.int32)

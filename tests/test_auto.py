@@ -7,7 +7,7 @@ import pytest
 from jobs import add_job, job_of, unseen_spin_job
 
 import lab
-from lab.experiments.scratch import warm_run
+from lab.experiments.bench import warm_run
 from lab.records.trace import Chunk
 from lab.scheduling.auto import AutoJob
 from lab.scheduling.balancer import Balancer, Traffic

@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +19,10 @@ from lab.capture import patching
 from lab.charts.frames import frame
 from lab.devices import loader
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning"),
+    pytest.mark.usefixtures("recorder"),
+]
 CONTEXTS = []  # Intel forgets a context that only its queues refer to
 TWICE = "kernel void twice(global int *x) { x[get_global_id(0)] *= 2; }"
 
@@ -35,7 +39,7 @@ def commands(timeline):
     return timeline.spans.query("device >= 0")
 
 
-def test_every_kind_of_command_is_recorded_on_each_device(pair, tmp_path):
+def test_every_kind_of_command_is_recorded_on_each_device(pair, recorder, tmp_path):
     x = np.zeros(1024, np.int32)
     with lab.capture() as captured:
         for device in lab.devices(pair):
@@ -56,7 +60,8 @@ def test_every_kind_of_command_is_recorded_on_each_device(pair, tmp_path):
         assert own.kind.tolist() == ["fill", "upload", "kernel", "copy", "map", "map", "download"]
         assert own.bytes.tolist() == [4096, 4096, 0, 4096, 32, 0, 4096]
     host = timeline.spans.query("device < 0")
-    assert {("build", "twice"), ("work", "think"), ("wait", "event.wait")} <= set(
+    wait = "clWaitForEvents" if recorder == "layer" else "event.wait"
+    assert {("build", "twice"), ("work", "think"), ("wait", wait)} <= set(
         zip(host.kind, host.name, strict=True)
     )
     assert len(timeline.devices) == 2
@@ -279,21 +284,19 @@ def test_valid_code_means_the_same_under_a_capture():
     assert (captured.timeline.spans.kind == "alloc").sum() == 2
 
 
-@pytest.mark.parametrize("interrupts", [1, 2])
-def test_ctrl_c_while_a_capture_ends_harms_no_later_one(monkeypatch, interrupts):
-    before, swap, left = (cl.enqueue_nd_range_kernel, cl.Event.wait), patching._swap, [interrupts]
+@pytest.mark.parametrize("moment", ["apply", "undo"])
+def test_ctrl_c_as_a_capture_starts_or_ends_is_kept_and_harms_no_later_one(monkeypatch, moment):
+    before, act = (cl.enqueue_nd_range_kernel, cl.Event.wait), getattr(patching.Patches, moment)
 
-    def interrupted(pairs):
-        left[0] -= 1
-        if left[0] >= 0:
-            raise KeyboardInterrupt
-        swap(pairs)
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        act(*args)
 
-    monkeypatch.setattr(patching, "_swap", lambda pairs: (interrupted if ending else swap)(pairs))
-    ending = False
-    with pytest.raises(KeyboardInterrupt), lab.capture():
-        ending = True
-    assert interrupts == 2 or (cl.enqueue_nd_range_kernel, cl.Event.wait) == before
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patches.setattr(patching.Patches, moment, interrupted)
+        with lab.capture():
+            pass
+    assert (cl.enqueue_nd_range_kernel, cl.Event.wait) == before
     with lab.capture() as captured:
         queue, kernel, memory = kit()
         kernel(queue, (1,), None, memory)

@@ -7,7 +7,7 @@ import pytest
 from jobs import job_of
 
 import lab
-from lab.experiments.scratch import Bench
+from lab.experiments.bench import Bench
 from lab.experiments.verifying.expectation import Checks, expectation_of
 from lab.experiments.verifying.trial import Trial
 
@@ -125,11 +125,11 @@ def test_no_data_is_made_up_that_could_crash_or_hang(body):
 @pytest.mark.parametrize("ask", [lab.verify, lab.compare])
 def test_a_refusal_comes_before_any_work(ask, monkeypatch):
     tickets = "kernel void k(global int *n, global int *x) { x[atomic_inc(n)] = get_global_id(0); }"
-    last = job_of(tickets, 64, [np.zeros(1, np.int32), np.zeros(64, np.int32)])
     work = []
+    last = job_of(tickets, 64, [np.zeros(1, np.int32), np.zeros(64, np.int32)])
     monkeypatch.setattr("lab.engine.steps.StepRunner.__enter__", work.append)
     with pytest.raises(lab.SplitError):
-        ask(lab.Chain([counted(lab.workload("fill", 64), work), last]), devices="cpu/2")
+        ask(last, devices="cpu/2")
     assert not work
 
 

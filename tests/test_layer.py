@@ -10,10 +10,26 @@ import numpy as np
 import pytest
 
 import lab
-from benchmarks.c_programs import built
-from lab.results.capture import capture_executable
+from benchmarks.c_programs import built, loader_of_pyopencl
+from lab.capture import origins
+from lab.capture.layer.building import compile_c
+from lab.devices import loader
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the layer is for Linux")
+UNLOADING = """import _ctypes, ctypes, sys
+from ctypes import byref, c_size_t as size, c_void_p as handle
+cl, platform, device = ctypes.CDLL(sys.argv[1]), handle(), handle()
+cl.clCreateContext.restype = cl.clCreateCommandQueue.restype = cl.clCreateBuffer.restype = handle
+cl.clGetPlatformIDs(1, byref(platform), None)
+cl.clGetDeviceIDs(platform, size(2**32 - 1), 1, byref(device), None)
+context = handle(cl.clCreateContext(None, 1, byref(device), None, None, None))
+queue = handle(cl.clCreateCommandQueue(context, device, size(0), None))
+buffer = handle(cl.clCreateBuffer(context, size(0), size(8), None, None))
+for _ in range(20_000):
+    cl.clEnqueueFillBuffer(queue, buffer, b"x", size(1), size(0), size(8), 0, None, None)
+cl.clFinish(queue)
+_ctypes.dlclose(cl._handle)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +38,10 @@ def program(tmp_path_factory):
 
 
 def scene(program, name, device, jobs=False, status=0, limit="1Gi"):
-    captured, ended = capture_executable([program, name, device.name], jobs, limit)
-    assert ended == status
+    captured = lab.Program([program, name, device.name]).capture(jobs, snapshot_limit=limit)
+    if captured.status == 77:
+        pytest.skip("this driver has no such extension")
+    assert captured.status == status
     return captured
 
 
@@ -49,13 +67,14 @@ def test_every_kind_of_command_with_its_direction_and_bytes(program, device):
     assert np.allclose(captured.timeline.breakdown().sum(axis=1), captured.timeline.wall)
 
 
-def test_images_and_svm_are_refused_by_name(program, device):
-    reasons = scene(program, "zoo", device, jobs=True).launches.reason.tolist()
-    assert reasons == [
-        "",
-        "argument 0 is an image or a pipe",
-        "argument 0 is shared virtual memory (SVM)",
-    ]
+def test_launches_with_images_and_svm_replay_as_the_program_ran_them(program, device):
+    captured = scene(program, "zoo", device, jobs=True)
+    assert captured.summary == "All of the 3 launches can be jobs."
+    for name, call in ("paint", 0), ("twice", 1):
+        assert "the program's own result" in repr(
+            lab.verify(captured.job(name, call), devices="pair")
+        )
+    assert "the program's own result" in repr(lab.verify(captured.chain(), devices="pair"))
 
 
 def test_the_chain_of_a_c_program_computes_what_it_did(program, device, capfd, tmp_path):
@@ -100,6 +119,110 @@ def test_data_is_recognised_as_in_a_python_capture(program):
     assert (moves.content > 0).tolist() == [True, False, False] * 20
 
 
+def printed_by_its_chain(captured, capfd, index=3):
+    """What the program printed, and that element of its replay."""
+    printed = int(capfd.readouterr().out)
+    lab.run(chain := captured.chain(), devices="pair", share=0.5)
+    return printed, chain.jobs[-1].args[0][index]
+
+
+def test_a_program_that_enqueues_from_callbacks_ends(program, device, capfd):
+    captured = scene(program, "callbacks", device, jobs=True)
+    assert capfd.readouterr().out == f"{3 * 2**9}\n"
+    assert "enqueued from a callback" in captured.summary
+
+
+def test_a_kernel_at_a_released_one_s_address_has_none_of_its_arguments(program, device):
+    captured = scene(program, "reused_handles", device, jobs=True)
+    assert captured.summary == "All of the 20 launches can be jobs."
+
+
+def test_threads_that_make_queues_at_once(program, device):
+    kernels = commands(scene(program, "racing_queues", device)).query("kind == 'kernel'")
+    assert kernels.lane.nunique() == kernels.valid.sum() == 80
+
+
+def test_a_chain_has_what_a_native_kernel_wrote(program, device, capfd):
+    captured = scene(program, "native_kernel", device, jobs=True)
+    assert printed_by_its_chain(captured, capfd) == (200, 200)
+
+
+def test_a_command_buffer_s_launches_are_jobs(program, device, capfd):
+    captured = scene(program, "command_buffer", device, jobs=True)
+    assert captured.summary == "All of the 4 launches can be jobs."
+    assert printed_by_its_chain(captured, capfd) == (48, 48)
+
+
+def test_usm_is_on_the_timeline_and_a_kernel_may_reach_before_its_pointer(program, device, capfd):
+    captured = scene(program, "usm", device, jobs=True)
+    assert commands(captured).kind.tolist() == ["fill", "upload", "kernel", "kernel", "download"]
+    assert printed_by_its_chain(captured, capfd, 1024 + 3) == (7, 7)
+
+
+def test_memory_that_holds_pointers_is_refused(program, device):
+    with pytest.raises(lab.LabError, match="argument 0 holds pointers"):
+        scene(program, "linked_list", device, jobs=True).job("k")
+
+
+def test_a_wait_list_is_recorded(program, device):
+    timeline = scene(program, "wait_list", device).timeline
+    ((span, after),) = timeline.waits[["span", "after"]].values
+    assert timeline.spans.kind[[span, after]].tolist() == ["download", "kernel"]
+
+
+@pytest.mark.parametrize("is_first_run_seen", [True, False])
+def test_a_cached_binary_is_followed_to_its_source_or_runs_whole(
+    program, device, tmp_path, monkeypatch, is_first_run_seen
+):
+    monkeypatch.setenv("CACHE", str(tmp_path / "binary"))
+    monkeypatch.setattr(origins, "user_cache_path", lambda _: tmp_path)
+    if is_first_run_seen:
+        scene(program, "cached", device)
+    else:
+        subprocess.run([program, "cached", device.name], check=True)
+    captured = scene(program, "cached", device, jobs=True)
+    assert ("The source is not known" in captured.summary) != is_first_run_seen
+    job, plan = (
+        captured.job("twice"),
+        {"devices": "pair", "share": 0.5} if is_first_run_seen else {},
+    )
+    assert "the program's own result" in repr(lab.verify(job, **plan))
+    run = lab.run(job, **plan)
+    assert run.chunks.device.nunique() == 1 + is_first_run_seen
+    assert job.args[0][3] == 6
+
+
+def test_a_program_that_unloads_opencl_exits_cleanly(tmp_path):
+    (script := tmp_path / "unload.py").write_text(UNLOADING)
+    captured = lab.Program([script, loader_of_pyopencl()]).capture()
+    assert captured.status == 0
+    assert len(commands(captured)) == 20_000
+
+
+def test_a_loader_that_ignores_layers_is_replaced(tmp_path, monkeypatch):
+    (source := tmp_path / "loader.c").write_text("int clGetPlatformIDs() { return -1001; }")
+    compile_c(["-shared", "-fPIC", source], tmp_path / "libOpenCL.so.1")
+    (source := tmp_path / "app.c").write_text(
+        "#include <dlfcn.h>\nint main() { int count, (*ask)(int, void *, int *) = dlsym(dlopen("
+        '"libOpenCL.so.1", RTLD_NOW), "clGetPlatformIDs"); return ask(0, 0, &count) != 0; }'
+    )
+    compile_c([source], app := tmp_path / "app")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(loader.vendor_folders()[-1]))
+    assert subprocess.run([app]).returncode == 1
+    captured = lab.Program([app]).capture()
+    assert captured.status == 0
+    assert "never loaded" not in repr(captured.timeline)
+
+
+def test_a_script_s_other_libraries_are_seen_with_its_lines(tmp_path):
+    (script := tmp_path / "unload.py").write_text(UNLOADING.replace("20_000", "3"))
+    trace = tmp_path / "trace.json"
+    assert not splitlab("capture", "--trace", trace, script, loader_of_pyopencl()).returncode
+    (place,) = set(lab.load(trace).spans.query("kind == 'fill'").place)
+    assert "clEnqueueFillBuffer" in UNLOADING.splitlines()[int(place.rpartition(":")[2]) - 1]
+
+
 def splitlab(*words, **keywords):
     command = [sys.executable, "-m", "lab", *words]
     return subprocess.run(command, capture_output=True, encoding="utf-8", **keywords)
@@ -125,6 +248,6 @@ def test_the_command_passes_output_and_status_through_and_follows_children(progr
 
 
 def test_a_layer_that_is_never_loaded_is_reported():
-    captured, status = capture_executable(["true"], False, 1)
-    assert status == 0
+    captured = lab.Program(["true"]).capture()
+    assert captured.status == 0
     assert "ignores OPENCL_LAYERS" in repr(captured.timeline)

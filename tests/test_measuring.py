@@ -17,8 +17,8 @@ from timelines import split
 import lab
 from lab.experiments import advise as advising
 from lab.experiments import compare as comparing
+from lab.experiments.bench import Bench
 from lab.experiments.measuring import Budget, Candidate, measure
-from lab.experiments.scratch import Bench
 from lab.records import progress
 from lab.records.finding import Finding, Findings
 from lab.records.points import Point

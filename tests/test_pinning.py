@@ -10,7 +10,7 @@ import lab
 from lab.devices import quirks
 from lab.devices.pool import PROCESS_POOL
 from lab.engine import placement, workspace
-from lab.experiments.scratch import warm_run
+from lab.experiments.bench import warm_run
 from lab.jobs.work import afresh
 from lab.memory import store
 

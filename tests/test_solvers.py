@@ -6,7 +6,7 @@ from jobs import job_of, moved
 
 import lab
 from lab.engine.run import plan_for
-from lab.experiments.scratch import warm_run
+from lab.experiments.bench import warm_run
 
 COUNT = "kernel void count(global int *x) { x[get_global_id(0)] += 1; }"
 UNEVEN = lab.Kernel("""kernel void uneven(global uint *x, uint items, uint rises) {

@@ -1,9 +1,21 @@
 // Put before the user's source. A chunk is launched with a global offset, which shifts only
 // get_global_id; these make the other work-item functions answer as in the unsplit launch.
 
+#if __OPENCL_C_VERSION__ >= 120  // each unit of a linked program has this prelude
+#define LAB_STATIC static
+#else
+#define LAB_STATIC
+#endif
+
+#ifdef LAB_UNEVEN_GROUPS
+#define LAB_LOCAL_SIZE get_enqueued_local_size
+#else
+#define LAB_LOCAL_SIZE get_local_size
+#endif
+
 // PoCL 7 cannot link these calls with a variable dimension, which is also what its optimiser
 // would make of a branch for each; nor, without its optimiser, from a function not inlined.
-#define LAB_FUNCTION __attribute__((always_inline)) size_t
+#define LAB_FUNCTION LAB_STATIC __attribute__((always_inline)) size_t
 #define LAB_EACH(f) ((d == 0) * (f(0)) + (d == 1) * (f(1)) + (d == 2) * (f(2)))
 
 #if defined LAB_LOW_BITS
@@ -35,14 +47,14 @@
 #define LAB_SHIFT_2 0
 #endif
 
-#define LAB_GROUP(n) get_group_id(n) + (get_global_offset(n) + LAB_SHIFT_##n) / get_local_size(n)
+#define LAB_GROUP(n) get_group_id(n) + (get_global_offset(n) + LAB_SHIFT_##n) / LAB_LOCAL_SIZE(n)
 LAB_FUNCTION lab_group_id(uint d) { return LAB_EACH(LAB_GROUP); }
 LAB_FUNCTION lab_global_offset(uint d) { return 0; }
 
 #ifdef LAB_DIMENSIONS
 #define LAB_ID(n) get_global_id(n) + LAB_SHIFT_##n
 #define LAB_SIZE(n) LAB_SIZE_##n
-#define LAB_GROUPS(n) LAB_SIZE_##n / get_local_size(n)
+#define LAB_GROUPS(n) (LAB_SIZE_##n + LAB_LOCAL_SIZE(n) - 1) / LAB_LOCAL_SIZE(n)
 LAB_FUNCTION lab_global_id(uint d) { return LAB_EACH(LAB_ID); }
 LAB_FUNCTION lab_global_size(uint d) { return LAB_EACH(LAB_SIZE) + (d > 2); }
 LAB_FUNCTION lab_num_groups(uint d) { return LAB_EACH(LAB_GROUPS) + (d > 2); }

@@ -32,10 +32,16 @@ def doubts(trace: Trace) -> list[Doubt]:
         record, invalid = trace.devices[device], int((~own.valid).sum())
         if invalid:
             is_fatal = untimed(own, trace.wall).seconds > _LARGE * trace.wall or not own.valid.any()
-            text = (
-                f"Unknown: the driver gave impossible timestamps for {invalid} of the {len(own)} "
-                f"command(s) on {record.label}, so "
+            cut, of_all = (
+                min(record.unfinished, invalid),
+                f"of the {len(own)} command(s) on {record.label}",
             )
+            causes = {
+                f"{cut} {of_all} had not ended when the program stopped": cut,
+                f"the driver gave impossible timestamps for {invalid - cut} {of_all}": invalid
+                - cut,
+            }
+            text = f"Unknown: {', and '.join(filter(causes.get, causes))}, so "
             rest = "where its time went cannot be told." if is_fatal else "those are left out."
             found.append(Doubt(text + rest, is_fatal))
         if (error := record.clock_error or 0) > _LARGE * trace.wall:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from lab.records.names import unnumbered
 from lab.records.trace import HOST, LARGE_GRID, Sizes, Sources, Trace
 from lab.records.units import format_seconds
 
@@ -115,7 +116,7 @@ class Definition(NamedTuple):
 def awaited_by(trace: Trace, row: int) -> pd.DataFrame:
     """The commands that it had to follow, each with its `via`. The last to end comes first.
 
-    A capture does not record wait lists, so it gives only the command before it on its queue.
+    A timeline with no wait lists gives only the command before it on its queue.
     """
     spans, own = trace.spans, trace.spans.loc[row]
     if len(trace.waits):
@@ -139,7 +140,7 @@ def definitions_of(trace: Trace, row: int) -> dict[str, list[Definition]]:
     chunks = (each for each in trace.chunks if each.number == span.chunk)
     if programs and not is_parent and (chunk := next(chunks, None)):
         programs = [programs[chunk.offset if trace.work.kind == "list" else chunk.job]]
-    return {name: _definitions(name, programs) for name in names.split(", ")}
+    return {name: _definitions(unnumbered(name), programs) for name in names.split(", ")}
 
 
 def _definitions(name: str, programs: Sources) -> list[Definition]:

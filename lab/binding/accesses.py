@@ -58,7 +58,8 @@ def _row(binding: Binding, usage: Usage) -> list[str]:
         moves = "whole"
     reason, line = usage.false_declaration or ("", "")
     if not (usage.is_sliced or reason):
-        reason, line = usage.footprint.why_whole if usage.footprint else (binding.unreadable, "")
+        unknown = "it is an image" if argument.is_image else binding.unreadable
+        reason, line = usage.footprint.why_whole if usage.footprint else (unknown, "")
     is_declared = usage.is_declared or (
         argument.is_declared and not (usage.false_declaration or usage.is_sliced)
     )

@@ -13,23 +13,26 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from lab.compiler.signature import UNKNOWN, Parameter, Struct
+from lab.compiler.signature import IMAGE, SAMPLER, UNKNOWN, Parameter, Struct
 from lab.devices.quirks import SVM_TYPES
-from lab.jobs.job import Declaration, data_of
+from lab.jobs.job import Declaration, Image, data_of
 from lab.jobs.work import Step, step_value
 from lab.memory.buffer import Resident
 from lab.memory.elements import fields_of
+from lab.memory.images import Sampler
 from lab.memory.store import BufferView, Store
 from lab.records.errors import LabError, SplitError
 
 LocalMemory = cl.LocalMemory
 
 _DEVICE_OBJECTS: dict[Any, str] = {
-    cl.Image: "an image",
+    cl.Image: "a pyopencl image",
+    cl.Sampler: "a pyopencl sampler",
     cl.Pipe: "a pipe",
     SVM_TYPES: "shared virtual memory (SVM)",
     cl.MemoryObjectHolder: "a pyopencl buffer",
 }
+_INSTEAD = {cl.Image: "lab.Image(array)", cl.Sampler: "a lab.Sampler"}
 
 
 class Overlap(SplitError):
@@ -50,6 +53,7 @@ class ArrayArgument:
     halo: int = 0
     merge: str | None = None
     is_declared: bool = False
+    is_image: bool = False  # at one of its positions, at least
     store: Store | None = None  # if it outlasts the job; `array` then lies in its host memory
     offset: int = 0  # of the array in that store, in bytes
 
@@ -74,9 +78,12 @@ def match_arguments(
         _refuse_device_object(parameter, arg)
         parameter = _guessed(parameter, arg) if parameter.space == UNKNOWN else parameter
         is_array = isinstance(data_of(arg), np.ndarray | Resident | BufferView)
-        if parameter.space in ("global", "constant") and is_array:
+        if isinstance(arg, Image) != (parameter.space == IMAGE):
+            wanted = "lab.Image(array)" if parameter.space == IMAGE else "no lab.Image"
+            raise _mismatch(parameter, arg, wanted)
+        if parameter.space in ("global", "constant", IMAGE) and is_array:
             argument = _array_argument(parameter, position, arg)
-            if argument.array.size == 0:
+            if argument.array.size == 0 and not argument.is_image:
                 values[position] = None  # OpenCL has no empty buffers
                 continue
             identity = _identity(argument.array)
@@ -91,6 +98,9 @@ def match_arguments(
 
 def _guessed(parameter: Parameter, arg: object) -> Parameter:
     data = data_of(arg)
+    if isinstance(arg, Image | Sampler):
+        space = IMAGE if isinstance(arg, Image) else SAMPLER
+        return replace(parameter, space=space, type_name=getattr(arg, "kind", "sampler_t"))
     if isinstance(data, np.ndarray | Resident | BufferView | None):
         return replace(parameter, space="global")
     return replace(parameter, space="local" if isinstance(data, LocalMemory) else "private")
@@ -124,6 +134,8 @@ def _array_argument(parameter: Parameter, position: int, arg: object) -> ArrayAr
                 f"Argument {parameter.name!r} starts {argument.offset} bytes into its buffer, "
                 f"which is inside a {parameter.type_name}. Start the view at a whole one."
             )
+    if isinstance(arg, Image):
+        return replace(argument, writes=parameter.may_be_written, is_image=True)
     if not isinstance(arg, Declaration):
         # `const` alone proves nothing, since it can be cast away.
         only_read = parameter.space == "constant" or (
@@ -231,6 +243,7 @@ def _combined(first: ArrayArgument, second: ArrayArgument) -> ArrayArgument:
         halo=halo if sliced else 0,
         merge=first.merge or second.merge,
         is_declared=first.is_declared and second.is_declared,
+        is_image=first.is_image or second.is_image,
     )
 
 
@@ -251,7 +264,7 @@ def _refuse_device_object(parameter: Parameter, value: object) -> None:
         if isinstance(array, kind) or (kind is SVM_TYPES and isinstance(owner, kind)):
             raise SplitError(
                 f"Argument {parameter.name!r} is {what}, which belongs to one context and cannot "
-                "be split across devices. Pass an ordinary numpy array."
+                f"be split across devices. Pass {_INSTEAD.get(kind, 'an ordinary numpy array')}."
             )
 
 
@@ -260,6 +273,10 @@ def kernel_value(parameter: Parameter, value: Any) -> Any:
     if parameter.space == "local":
         if not isinstance(value, cl.LocalMemory):
             raise _mismatch(parameter, value, "pyopencl.LocalMemory(bytes)")
+        return value
+    if parameter.space == SAMPLER:
+        if not isinstance(value, Sampler):
+            raise _mismatch(parameter, value, "a lab.Sampler")
         return value
     if parameter.space != "private":
         if value is not None:
@@ -372,5 +389,5 @@ def _check_struct_size(parameter: Parameter, size: int) -> None:
 
 def _mismatch(parameter: Parameter, value: object, wanted: str) -> LabError:
     is_array = isinstance(value, Declaration | BufferView | np.ndarray)
-    given = "an array" if is_array else f"a {type(value).__name__}"
+    given = "an array" if is_array and not isinstance(value, Image) else f"a {type(value).__name__}"
     return LabError(f"Argument {parameter.name!r} is {given}, but `{parameter}` takes {wanted}.")

@@ -9,8 +9,21 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from lab.binding.arguments import ArrayArgument, can_change, kernel_value, match_arguments, view_of
-from lab.binding.geometry import Asks, Geometry, Limits, plan_geometries, style_of
+from lab.binding.arguments import (
+    ArrayArgument,
+    can_change,
+    kernel_value,
+    match_arguments,
+    view_of,
+)
+from lab.binding.geometry import (
+    Asks,
+    Geometry,
+    Limits,
+    has_uneven_groups,
+    plan_geometries,
+    style_of,
+)
 from lab.binding.usage import Usage, lay_out
 from lab.compiler import rewriting
 from lab.compiler.clang import Unreadable
@@ -18,18 +31,22 @@ from lab.compiler.preprocessor import written_kernel_names
 from lab.compiler.programs import BuiltProgram, Recipe, start_build
 from lab.compiler.reading import ParsedKernel, read_kernel, start_reading
 from lab.compiler.rewriting import Sizes
-from lab.compiler.signature import Parameter, cannot_be_split
+from lab.compiler.signature import IMAGE, SAMPLER, Parameter, cannot_be_split, described_in
+from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.discovery import Device, discover
 from lab.devices.events import Phases
 from lab.devices.guard import driver_calls
 from lab.devices.pool import PROCESS_POOL, Worker
 from lab.devices.threads import first_done
-from lab.jobs.job import Job
+from lab.jobs.job import Image, Job
 from lab.jobs.work import Step, at_step
+from lab.memory.images import Sampler, layout_of, sampler_in
 from lab.memory.store import BufferView
 from lab.records.counts import Resources
-from lab.records.errors import LabError
+from lab.records.errors import BuildError, LabError
+from lab.records.launches import ImageLayout
+from lab.records.names import demangled
 from lab.records.trace import LARGE_GRID
 from lab.records.units import format_bytes
 
@@ -38,7 +55,7 @@ from lab.records.units import format_bytes
 class Binding:
     """It serves any job that differs from its own only in scalars that decide no address."""
 
-    name: str
+    name: str  # as its author wrote it
     parameters: list[Parameter]
     usages: list[Usage]  # one for each array
     null_usages: list[Usage]  # of the pointers that get None or an empty array
@@ -54,7 +71,8 @@ class Binding:
     whole_groups: bool  # the answer may depend on the size of the work-groups
     has_barrier: bool  # or may have
     has_children: bool  # it enqueues kernels from the device
-    is_whole: bool  # it has no prelude, and so can only be launched whole
+    why_whole: str  # why it can only be launched whole, if so
+    images: dict[int, ImageLayout]  # by position
     may_wait: bool  # for another work-group, which must then be in the same launch
     shift_of: dict[int, int]  # for a pointer's position, that of the argument which moves it
     programs: dict[Worker, BuiltProgram]
@@ -71,6 +89,22 @@ class Binding:
         if not self.reading or self.reading.is_steered_by_data or self.has_children:
             return False
         return all(each and each.stays_inside for each in footprints)
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether it uses what an atomic returns, so that its results may come in any order."""
+        return bool(
+            self.reading and any(a.is_used for own in self.reading.atomics.values() for a in own)
+        )
+
+    def compared_as(self, argument: ArrayArgument) -> np.dtype[Any]:
+        """An array of bytes counts as floats if those are all that the kernel stores in it."""
+        if not self.reading or argument.element.itemsize > 1:
+            return argument.element
+        stored = self.reading.stored_floats(argument.positions)
+        return (
+            stored if stored and not argument.array.nbytes % stored.itemsize else argument.element
+        )
 
     def take_values(self, job: Job) -> bool:
         """Give the kernels the job's scalars as they are now. Returns False if it cannot serve."""
@@ -135,7 +169,7 @@ def read_ahead(job: Job) -> None:
     """Have clang begin on the kernel, so that it works while the drivers do."""
     kernel = job.kernel
     names = {kernel.name} if kernel.name else {*written_kernel_names(kernel.assembled.text)}
-    if len(names) == 1 and not kernel.runs_whole:
+    if len(names) == 1 and style_of(job):
         start_reading(kernel.assembled, *names)
 
 
@@ -149,10 +183,14 @@ def start_builds(
     for worker in workers:
         if source.enqueues:
             refuse_without_device_enqueue(worker.device)
+        if source.is_spirv and not quirks.takes_spirv(worker.device.handle):
+            raise BuildError(f"{worker.device.name} ({worker.device.driver}) does not take SPIR-V.")
         apart = worker.owner.own_options
+        if style and has_uneven_groups(job) and quirks.takes_uneven_groups(worker.device.handle):
+            apart += ("-DLAB_UNEVEN_GROUPS",)
         count = copied and not source.binary and (worker.device.replicas or len(copied[1]) > 0)
         copies = (copied[0], int(count), tuple(copied[1])) if copied and count else None
-        built = replace(source, options=source.options + apart) if apart else source
+        built = source.with_options(apart) if apart else source
         futures[worker] = start_build(worker.context, Recipe(built, style, long_size, copies))
     return futures
 
@@ -172,7 +210,8 @@ def bind(
     """
     source, workers = job.kernel.assembled, list(workers)
     name = job.kernel.name or _name(job, _built(job, workers[:1], None, phases))
-    shifts = {i: own.offset for i, a in enumerate(job.args) if (own := view_of(a)) and own.offset}
+    viewed = {i: view_of(arg) for i, arg in enumerate(job.args) if not isinstance(arg, Image)}
+    shifts = {i: own.offset for i, own in viewed.items() if own and own.offset}
     if shifts and source.binary:
         raise LabError("A binary's pointers cannot start inside a buffer. Pass whole arrays.")
     by_value = rewriting.values_of(source.text, name) if shifts else set()
@@ -185,17 +224,17 @@ def bind(
 
     parameters, readings, unreadable = _read(job, name, programs, phases)
     arguments, values = match_arguments(
-        name, parameters, (at_step(job, 0) if in_chain else job).args
+        demangled(name), parameters, (at_step(job, 0) if in_chain else job).args
     )
     shift_of = {position: len(parameters) + i for i, position in enumerate(shifts)}
     shifted = {shift_of[position]: np.int64(offset) for position, offset in shifts.items()}
     limits = [_limits(own, entries[worker], worker.device) for worker, own in programs.items()]
     for (worker, kernel), (_, local_bytes) in zip(kernels.items(), limits, strict=True):
         _check_local_memory(worker.device, local_bytes, values)
-        _set_arguments(kernel, parameters, values | shifted)
+        _set_arguments(kernel, worker, parameters, values | shifted)
 
     may_wait = any(a.may_wait for r in readings for own in r.atomics.values() for a in own)
-    hides_atomics = not readings and any(w in source.text for w in ("atom", "__sync"))
+    hides_atomics = not readings and any(w in source.all_text for w in ("atom", "__sync"))
     whole_groups = not readings or any(each.asks_about_group for each in readings)
     whole_groups |= any(argument.rows == "group" for argument in arguments)
     asks_range = not readings or any(each.asks_about_range for each in readings)
@@ -214,6 +253,8 @@ def bind(
     with phases.timing("setup", f"find what {name} touches"):
         question = parameters, arguments + empty, geometries, scalars, trusts_declarations
         try:
+            if geometries[0].is_uneven and whole_groups:
+                raise Unreadable("its last groups are smaller than the others")
             geometry, usages, deciding = lay_out(readings, *question)
         except Unreadable as reason:
             unreadable, (geometry, usages, deciding) = str(reason), lay_out([], *question)
@@ -228,8 +269,9 @@ def bind(
     variables = [variable for each in readings for variable in each.program_variables]
     for program in programs.values() if variables else ():
         program.holds_state = True
+    images = _images(job, parameters, readings)
     return Binding(
-        name=name,
+        name=demangled(name),
         parameters=parameters,
         usages=usages[: len(arguments)],
         null_usages=usages[len(arguments) :],
@@ -245,12 +287,39 @@ def bind(
         whole_groups=whole_groups,
         has_barrier=not readings or any(each.has_barrier for each in readings),
         has_children=source.enqueues,
-        is_whole=job.kernel.runs_whole,
+        why_whole=_why_whole(source, readings, unreadable, arguments),
+        images=images,
         may_wait=may_wait or (not readings and hides_atomics and len(workers) == 1),
         shift_of=shift_of,
         programs=programs,
         kernels=kernels,
     )
+
+
+def _images(
+    job: Job, parameters: Sequence[Parameter], readings: Sequence[ParsedKernel]
+) -> dict[int, ImageLayout]:
+    layouts = {}
+    for position, (parameter, arg) in enumerate(zip(parameters, job.args, strict=True)):
+        if isinstance(arg, Image):
+            array = view.array if (view := view_of(arg)) else arg.array
+            kind = parameter.type_name if parameter.space == IMAGE else arg.kind
+            calls = {call for each in readings for call in each.calls_with(position)}
+            layouts[position] = layout_of(parameter.name, array, kind, arg.format, calls)
+    return layouts
+
+
+def _why_whole(
+    source: Source, readings: Sequence[ParsedKernel], unreadable: str, arrays: list[ArrayArgument]
+) -> str:
+    if source.enqueues or (source.binary and not source.is_spirv):
+        return "it enqueues other kernels" if source.enqueues else "it is a binary with no source"
+    if written := [each.name for each in arrays if each.is_image and each.writes]:
+        return f"it writes the image {written[0]!r}"
+    if source.is_spirv and (unreadable or readings[0].chunk_shows):
+        call = unreadable or f"it calls {readings[0].chunk_shows[0] or 'an unknown function'}"
+        return f"it is SPIR-V, and a chunk might not act as in the whole launch, as {call}"
+    return ""
 
 
 @driver_calls()
@@ -267,7 +336,7 @@ def _built(
     futures = start_builds(job, workers, copied)
     for worker, future in futures.items():
         if not future.done():
-            with phases.timing("build", f"{job.kernel.name or 'kernel'} for {worker.device.name}"):
+            with phases.timing("build", f"{job.kernel.title} for {worker.device.name}"):
                 first_done([future])
     return {worker: future.result() for worker, future in futures.items()}
 
@@ -293,7 +362,7 @@ def _read(
     (worker, program), *_ = programs.items()
     entry = name if name in program.kernel_names else _entry(program, name, worker, False)
     parameters = program.signature(entry, asks_types=False)
-    with phases.timing("setup", f"read {name}"):
+    with phases.timing("setup", f"read {demangled(name)}"):
         ways = dict.fromkeys((each.marks, each.address_bits) for each in programs.values())
         found = list(dict.fromkeys(read_kernel(job.kernel.assembled, name, *way) for way in ways))
     readings = [each for each in found if isinstance(each, ParsedKernel)]
@@ -311,6 +380,15 @@ def _described(
     """A kernel's parameters, with the facts that the driver does not give."""
     for position in readings[0].function.pipes():
         raise cannot_be_split(program.signature(name, False)[position].name, "a pipe")
+    parameters = program.signature(name, False)
+    if readings[0].is_spirv:  # drivers say little of it, and not all the same
+        parameters = described_in(readings[0].function)
+    return with_facts(parameters, readings)
+
+
+def with_facts(
+    parameters: Sequence[Parameter], readings: Sequence[ParsedKernel]
+) -> list[Parameter]:
     return [
         replace(
             each,
@@ -318,12 +396,17 @@ def _described(
             alignment=max(own.alignments.get(i, 1) for own in readings),
             **readings[0].types.get(i, {}),
         )
-        for i, each in enumerate(program.signature(name, False))
+        if each.space not in (IMAGE, SAMPLER)
+        else each
+        for i, each in enumerate(parameters)
     ]
 
 
-def _set_arguments(kernel: cl.Kernel, parameters: list[Parameter], values: dict[int, Any]) -> None:
+def _set_arguments(
+    kernel: cl.Kernel, worker: Worker, parameters: list[Parameter], values: dict[int, Any]
+) -> None:
     for position, value in values.items():
+        value = sampler_in(worker.context.handle, value) if isinstance(value, Sampler) else value
         if position < len(parameters) and parameters[position].type_name == "queue_t":
             continue
         try:
@@ -343,7 +426,8 @@ def _limits(program: BuiltProgram, entry: str, device: Device) -> tuple[Limits, 
     )
     required = tuple(kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, handle))
     items, sides = quirks.largest_group(kernel, handle), tuple(handle.max_work_item_sizes)
-    limits = Limits(required if any(required) else None, items, sides, device.kind == "cpu")
+    abilities = device.kind == "cpu", quirks.takes_uneven_groups(handle)
+    limits = Limits(required if any(required) else None, items, sides, *abilities)
     return limits, kernel.get_work_group_info(info.LOCAL_MEM_SIZE, handle)
 
 

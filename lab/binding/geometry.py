@@ -15,6 +15,7 @@ from lab.records.errors import LabError
 
 _GPU_UNIT_ITEMS = 2048  # that a compute unit works on at once, to hide their latencies
 _GOOD_GROUP = 256
+_LATER_VERSIONS = ("-cl-std=CL2", "-cl-std=CL3", "-cl-std=CLC++")
 _GOOD_CPU_GROUP, _LARGE_RANGE = 2048, 2**22  # a CPU pays for each group, if only 3%
 _ENOUGH_GROUPS = 16  # along the axis, to leave something to share out
 
@@ -26,13 +27,15 @@ class Limits(NamedTuple):
     items: int
     per_dimension: tuple[int, ...]
     only_cpus: bool
+    takes_uneven: bool  # the last groups of a range may be smaller
 
     @classmethod
     def of(cls, each: Sequence["Limits"]) -> "Limits":
         """The limits of several devices together."""
-        required, items, sides, are_cpus = zip(*each, strict=True)
+        required, items, sides, are_cpus, uneven = zip(*each, strict=True)
         narrowest = tuple(map(min, zip(*sides, strict=False)))
-        return cls(max(filter(None, required), default=None), min(items), narrowest, all(are_cpus))
+        demanded = max(filter(None, required), default=None)
+        return cls(demanded, min(items), narrowest, all(are_cpus), all(uneven))
 
 
 class Asks(NamedTuple):
@@ -44,13 +47,16 @@ class Asks(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """tells_size: each launch must tell the kernel the size of the whole range."""
+    """tells_size: each launch must tell the kernel the size of the whole range.
+    is_uneven: the driver itself makes the last groups smaller.
+    """
 
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     axis: int
     launches_as: rewriting.Style = "plain"
     tells_size: bool = False
+    is_uneven: bool = False
 
     @property
     def total(self) -> int:
@@ -92,7 +98,7 @@ class Geometry:
         for dimension, local in enumerate(self.local_size):
             is_cut = dimension == self.axis
             first, count = (offset, size) if is_cut else (0, self.global_size[dimension])
-            rest = count % local
+            rest = 0 if self.is_uneven else count % local
             # Groups of one cost no new compile per size, but only a 1-D remainder is that small.
             rest_local = 1 if len(self.local_size) == 1 else rest
             parts = [(first, count - rest, local), (first + count - rest, rest, rest_local)]
@@ -111,22 +117,37 @@ class Geometry:
 def style_of(job: Job) -> rewriting.Style | None:
     """None if it gets no prelude."""
     source = job.kernel.assembled
-    return None if job.kernel.runs_whole else rewriting.launch_style(source.text, job.global_size)
+    if source.binary or source.enqueues:
+        return None
+    return rewriting.launch_style(source.all_text, job.global_size)
+
+
+def has_uneven_groups(job: Job) -> bool:
+    """Whether its groups do not divide its range, in a version of OpenCL C that allows that."""
+    source = job.kernel.assembled
+    if not any(
+        size % own for size, own in zip(job.global_size, job.local_size or (), strict=False)
+    ):
+        return False
+    is_new = source.binary or any(each.startswith(_LATER_VERSIONS) for each in source.options)
+    return bool(is_new) and "-cl-uniform-work-group-size" not in source.options
 
 
 def plan_geometries(
     job: Job, arguments: Sequence[ArrayArgument], limits: Limits, asks: Asks
 ) -> list[Geometry]:
     """One for each axis that the range could be cut along, the likeliest first."""
-    sizes, local = job.global_size, _given_local_size(job, limits)
+    sizes, local = job.global_size, _given_local_size(job, limits, asks)
+    is_uneven = bool(local) and has_uneven_groups(job)
     groups = [size // (local[d] if local else 1) for d, size in enumerate(sizes)]
     # The last is the slowest-varying in most kernels, so its pieces are compact.
     axes = sorted(range(len(sizes)), key=lambda d: (-min(groups[d], 4 * _ENOUGH_GROUPS), -d))
     way = style_of(job) or "plain"
     if way == "described" and max(sizes[1:], default=0) << rewriting.CODE_BITS >= rewriting.LONG:
         axes = [0]  # the offset of another would not fit beside the code
+    launching = way, asks.range, is_uneven
     geometries = [
-        Geometry(sizes, local or _chosen_local_size(sizes, d, limits, asks), d, way, asks.range)
+        Geometry(sizes, local or _chosen_local_size(sizes, d, limits, asks), d, *launching)
         for d in (axes if job.axis is None else [job.axis])
         if job.axis is not None or d == axes[0] or groups[d] > 1
     ]
@@ -138,8 +159,15 @@ def plan_geometries(
     return geometries
 
 
-def _given_local_size(job: Job, limits: Limits) -> tuple[int, ...] | None:
+def _given_local_size(job: Job, limits: Limits, asks: Asks) -> tuple[int, ...] | None:
     local, dimensions = job.local_size, len(job.global_size)
+    if has_uneven_groups(job) and not limits.takes_uneven:
+        if not (asks.group or limits.required):
+            return None  # the kernel cannot tell
+        raise LabError(
+            f"The local size {local} does not divide global_size {job.global_size}, and the "
+            "kernel depends on its groups. Choose devices that have non-uniform work-groups."
+        )
     if limits.required:
         if (*(local or limits.required[:dimensions]), 1, 1)[:3] != limits.required:
             raise LabError(
@@ -156,7 +184,7 @@ def _given_local_size(job: Job, limits: Limits) -> tuple[int, ...] | None:
             f"{limits.items} work-items in a group, and {limits.per_dimension} by dimension."
         )
     padded = tuple(-(-size // n) * n for size, n in zip(job.global_size, local, strict=True))
-    if padded != job.global_size:
+    if padded != job.global_size and not has_uneven_groups(job):
         raise LabError(
             f"global_size {job.global_size} is not a multiple of the local size {local}. "
             f"Pad it to {padded} and guard the kernel with `if (i < n)`, or give no local_size."

@@ -51,7 +51,7 @@ def constant_excesses(binding: Binding) -> Iterator[str]:
 def notes_on(binding: Binding, is_split: bool) -> Iterator[str]:
     """What deserves a word, but no refusal."""
     yield from constant_excesses(binding)
-    if binding.unreadable and not binding.is_whole:
+    if binding.unreadable and not binding.why_whole:
         yield (
             f"the lab cannot tell what {binding.name} touches, so only declarations count: "
             f"{binding.unreadable}"
@@ -70,11 +70,21 @@ def notes_on(binding: Binding, is_split: bool) -> Iterator[str]:
             )
 
 
+def why_unsplit(binding: Binding, has_one_memory: bool) -> str:
+    """Why work that must not be refused has to run whole, or nothing if it can be split."""
+    try:
+        refuse_unsplittable(binding, has_one_memory)
+    except SplitError as error:
+        return " ".join(str(error).split())
+    for usage in () if has_one_memory else binding.usages:
+        if usage.writes and usage.may_have_atomics and not (usage.is_sliced or usage.merge):
+            return f"It may use atomics on {usage.argument.name!r}. {way_out(usage)}"
+    return ""
+
+
 def refuse_unsplittable(binding: Binding, has_one_memory: bool) -> None:
     """`has_one_memory`: the devices are replicas on one, so there are no copies to merge."""
     name = binding.name
-    if binding.is_whole:
-        raise SplitError(f"{name} is a binary or enqueues kernels, so it runs on one device only.")
     _refuse_overlaps(binding)
     for usage in binding.usages:
         footprint = usage.footprint

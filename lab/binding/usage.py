@@ -96,6 +96,9 @@ def lay_out(
             solved, usages = tuple((each, each.solve(launch)) for each in readings), []
             deciding.update(*(solution.deciding for _, solution in solved))
             for argument in arguments:
+                if argument.is_image:  # the lab does not follow coordinates
+                    usages.append(_declared(argument, None, [], geometry))
+                    continue
                 atomics = [a for r in readings for i in argument.positions for a in r.atomics[i]]
                 own = [parameters[position] for position in argument.positions]
                 vectors = (each.size for each in own if each.size and each.scalar is not None)

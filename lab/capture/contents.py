@@ -1,18 +1,19 @@
 """Recognising data that is uploaded again, without reading all of it each time.
 
-Every copy is known by its size and a sample of its bytes. When those recur, all of its bytes are
-summed as well: the 2nd, 3rd, 5th, 9th time and so on. The data counts as unchanged only if at least
-two such sums were taken and all agree.
+Every copy is known by its size and a sample of its bytes. When those recur, a digest is taken of
+all its bytes: the 2nd, 3rd, 5th, 9th time and so on. The data counts as unchanged only if at least
+two such digests were taken and all agree.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lab.capture.programs import Unit
+from lab.capture.programs import Built
 from lab.records.trace import OTHER_ARRAY
 
 _FEWEST_BYTES = 2**12  # a smaller upload costs no more than any other command
@@ -20,34 +21,40 @@ _SAMPLED_WORDS = 256
 _MOST_CONTENTS, _RECENT_DOWNLOADS = 10_000, 16
 
 
+def as_array(memory: Any) -> NDArray[Any]:
+    """Any buffer, as bytes. numpy cannot read the format of some, such as a struct with a union."""
+    view = memoryview(memory)
+    return np.frombuffer(view, np.uint8) if view.c_contiguous else np.asarray(view)
+
+
 class HostData(NamedTuple):
-    """`sample` is false if the bytes are not known. `sum` may give None for the same reason."""
+    """`sample` is false if the bytes are not known. `digest` may give None for the same reason."""
 
     address: object
     size: int
     sample: object
-    sum: Callable[[], int | None]
+    digest: Callable[[], int | None]
 
     @classmethod
     def of(cls, memory: Any, has_arrived: bool = True) -> "HostData":
-        host = memory if isinstance(memory, np.ndarray) else np.asarray(memoryview(memory))
+        host = memory if isinstance(memory, np.ndarray) else as_array(memory)
         if not (has_arrived and host.flags.forc) or host.dtype.hasobject:
             return cls(host.ctypes.data, host.nbytes, None, lambda: None)
         raw = np.asarray(host).ravel("K").view(np.uint8)
         words = raw[: raw.size // 8 * 8].view(np.uint64)
         sampled = words[:: words.size // _SAMPLED_WORDS | 1].tobytes() + raw[-8:].tobytes()
-        return cls(host.ctypes.data, raw.size, (raw.size, crc32(sampled)), lambda: int(words.sum()))
+        return cls(host.ctypes.data, raw.size, (raw.size, crc32(sampled)), lambda: crc32(raw.data))
 
 
 @dataclass(eq=False)
 class Content:
     number: int
     uploads: int = 0
-    sums: list[int] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)
 
     @property
     def is_unchanged(self) -> bool:
-        return len(self.sums) > 1 and len(set(self.sums)) == 1
+        return len(self.digests) > 1 and len(set(self.digests)) == 1
 
 
 class Contents:
@@ -71,7 +78,7 @@ class Contents:
         return self._name(host.address)
 
     def uploaded(self, host: HostData) -> tuple[str, Content | None]:
-        address, size, sample, total = host
+        address, size, sample, digest = host
         if not sample:
             return self._name(address), None
         source = next((at for at, own in list(self._came_down.items()) if own == sample), None)
@@ -81,16 +88,15 @@ class Contents:
         name = self._name(source or address)
         if size < _FEWEST_BYTES or not (content := self._content(sample)):
             return name, None
-        is_due = content.uploads.bit_count() == 1 and len(set(content.sums)) < 2
-        if is_due and (found := total()) is not None:
-            content.sums.append(found)
+        is_due = content.uploads.bit_count() == 1 and len(set(content.digests)) < 2
+        if is_due and (found := digest()) is not None:
+            content.digests.append(found)
         content.uploads += 1
         return name, content
 
-    def built(self, what: str, units: Sequence[Unit]) -> Content | None:
-        key = hash((what, *((unit.text, unit.options) for unit in units)))
-        if content := units and all(unit.text for unit in units) and self._content(key):
-            content.sums = [0, 0]  # the whole of it is known
+    def built(self, what: str, built: Built) -> Content | None:
+        if content := built.has_source and self._content((what, built.identity)):
+            content.digests = [0, 0]  # the whole of it is known
         return content or None
 
     def _content(self, key: object) -> Content | None:

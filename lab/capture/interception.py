@@ -15,7 +15,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from lab.capture.contents import Content, HostData
-from lab.capture.log import BLOCKED_SECONDS, CaptureLog, SpanLabel, failed
+from lab.capture.log import BLOCKED_SECONDS, UNPROFILED, CaptureLog, SpanLabel, failed
 from lab.capture.patching import Function, Wrappers
 from lab.capture.places import Places
 from lab.capture.programs import Built, Unit
@@ -24,10 +24,7 @@ from lab.capture.transfers import COMMANDS, arguments_of, transfer_of
 from lab.devices.discovery import describe
 from lab.records.trace import NEW_BUFFERS, Sizes
 
-_UNPROFILED = (
-    "A queue made before the capture has no profiling, so its commands are missing. Make it inside "
-    "`with lab.capture():`, or with properties=cl.command_queue_properties.PROFILING_ENABLE."
-)
+_UNKNOWN = Built([Unit("")])
 
 
 def with_profiling(original: Function) -> Function:
@@ -56,10 +53,11 @@ def sizes_of(global_size: Any, local_size: Any, in_groups: bool) -> tuple[tuple[
 class Interception:
     """Each method that takes an `original` makes its stand-in."""
 
-    def __init__(self, log: CaptureLog) -> None:
-        self.log, self._here, self._lock = log, Places().here, threading.Lock()
+    def __init__(self, log: CaptureLog, places: Places) -> None:
+        self.log, self._here, self._lock = log, places.here, threading.Lock()
         self._lanes: dict[int, QueueLane] = {}  # by address, which the lane keeps in use
-        self._kept_programs: list[cl.Program] = []  # so that `program_of` can find them
+        self._programs: dict[int, dict[cl.Device, Built]] = {}  # by address, which may be reused
+        self._kept_programs: list[cl.Program] = []  # so that `kernel_of` can find them
 
     def wrappers(self) -> Wrappers:
         queue = partial(self._timed, "setup", "queue")
@@ -91,16 +89,20 @@ class Interception:
             label = SpanLabel(kind, name, lane, content=content, place=self._here())
             self.log.phase(label, start, end, size)
 
-    def program_of(self, kernel: cl.Kernel) -> Built:
-        """One that was built before the capture began is as its driver remembers it."""
-        programs = self.log.programs
+    def kernel_of(self, kernel: cl.Kernel, queue: cl.CommandQueue) -> tuple[str, Built]:
+        """The name that it is shown as, and its program on the queue's device.
+
+        One that was built before the capture began is as its driver remembers it.
+        """
         try:
             program = kernel.get_info(cl.kernel_info.PROGRAM)
         except cl.Error:  # Intel forgets a program that only its kernels refer to
-            return Built([])
-        built = programs.by_address.get(program.int_ptr) or Built([_unit_of(program)])
-        programs.by_address[program.int_ptr] = programs.by_kernel[kernel.function_name] = built
-        return built
+            built = Built([])
+        else:
+            known = self._programs.get(program.int_ptr) or _built_for_each(program)
+            self._programs[program.int_ptr] = known
+            built = known.get(queue.device) or next(iter(known.values()), Built([]))
+        return self.log.programs.name_of(kernel.function_name, built), built
 
     def _lane(self, queue: cl.CommandQueue) -> QueueLane:
         if known := self._lanes.get(queue.int_ptr):
@@ -111,8 +113,8 @@ class Interception:
                 if lane.is_profiled:
                     self.log.lanes.append(lane)
                 else:
-                    self.log.notes.append(_UNPROFILED)
-                    warnings.warn(_UNPROFILED, stacklevel=4)
+                    self.log.notes.append(UNPROFILED)
+                    warnings.warn(UNPROFILED, stacklevel=4)
             return self._lanes[queue.int_ptr]
 
     def _kernel(self, original: Function) -> Function:
@@ -120,10 +122,11 @@ class Interception:
         log, here = self.log, self._here
 
         @lru_cache(maxsize=256)
-        def label_of(kernel: cl.Kernel, size: Any, local: Any, in_groups: bool, place: str) -> int:
-            self.program_of(kernel)
-            sizes = sizes_of(size, local, in_groups)
-            return log.labels[SpanLabel("kernel", kernel.function_name, "", *sizes, place=place)]
+        def label_of(
+            kernel: cl.Kernel, lane: QueueLane, size: Any, local: Any, in_groups: bool, place: str
+        ) -> int:
+            (name, _), sizes = self.kernel_of(kernel, lane.queue), sizes_of(size, local, in_groups)
+            return log.labels[SpanLabel("kernel", name, "", *sizes, place=place)]
 
         latest: tuple[Any, ...] = (None,) * 7  # a loop mostly repeats its last launch
 
@@ -157,7 +160,7 @@ class Interception:
                     size = tuple(map(int, global_work_size))
                     local = None if local_work_size is None else tuple(map(int, local_work_size))
                     lane = self._lane(queue)
-                    label = label_of(kernel, size, local, g_times_l, place)
+                    label = label_of(kernel, lane, size, local, g_times_l, place)
                     # A list may be changed in place, so only a tuple can be known again.
                     size = global_work_size if type(global_work_size) is tuple else size
                     local = local_work_size if type(local_work_size) is tuple else local
@@ -237,10 +240,11 @@ class Interception:
             start = perf_counter()
             original(memory, *args, **keywords)
             end, log = perf_counter(), self.log
-            copies = bool(place and memory.flags & cl.mem_flags.COPY_HOST_PTR)
+            host = args[place] if 0 < place < len(args) else keywords.get("hostbuf")
+            # An image that is made from a buffer has the buffer's flags, but no host data.
+            copies = host is not None and bool(memory.flags & cl.mem_flags.COPY_HOST_PTR)
             self.phase("alloc", name + " with COPY_HOST_PTR" * copies, start, memory.size)
             if copies and log.is_on:  # an upload with no event, to the context's first device
-                host = args[place] if place < len(args) else keywords["hostbuf"]
                 array, content = log.contents.uploaded(HostData.of(host))
                 device = describe(memory.context.devices[0])
                 label = SpanLabel(
@@ -257,14 +261,19 @@ class Interception:
             try:
                 program = original(first, *args, **keywords)
                 if what == "link":
-                    units = log.programs.units_of([each.int_ptr for each in args[0]])
+                    inputs = [self._programs.get(each.int_ptr, {}) for each in args[0]]
+                    known = {
+                        device: Built([u for e in inputs for u in e.get(device, _UNKNOWN).units])
+                        for device in program.get_info(cl.program_info.DEVICES)
+                    }
                 else:
                     headers = args[2] if what == "compile" and args[2:] else keywords.get("headers")
-                    units = [_unit_of(program, headers or ())]
+                    known = _built_for_each(program, headers or ())
                 names = ""
                 with suppress(cl.Error):  # it is not an executable
                     names = "" if what == "compile" else program.kernel_names
-                label = log.built(what, program.int_ptr, units, names)
+                self._programs[program.int_ptr] = known
+                label = log.built(what, next(iter(known.values()), _UNKNOWN), names)
                 self._kept_programs += [program] if log.journal else []
                 return program
             finally:
@@ -276,12 +285,16 @@ class Interception:
         return link if what == "link" else build
 
 
-def _unit_of(program: Any, headers: Iterable[tuple[str, cl.Program]] = ()) -> Unit:
-    options = ""
-    for device in program.get_info(cl.program_info.DEVICES):  # it may be built for only one
+def _built_for_each(
+    program: Any, headers: Iterable[tuple[str, cl.Program]] = ()
+) -> dict[cl.Device, Built]:
+    """By device. It may have been built for only some, and with other options for each."""
+    text, named, found = _text_of(program), {n: _text_of(p) for n, p in headers}, {}
+    for device in program.get_info(cl.program_info.DEVICES):
         with suppress(cl.Error, UnicodeError):
-            options = options or program.get_build_info(device, cl.program_build_info.OPTIONS)
-    return Unit(_text_of(program), options, os.getcwd(), {n: _text_of(p) for n, p in headers})
+            options = program.get_build_info(device, cl.program_build_info.OPTIONS)
+            found[device] = Built([Unit(text, options, os.getcwd(), named).with_files()])
+    return found
 
 
 def _text_of(program: Any) -> str:

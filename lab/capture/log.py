@@ -5,17 +5,22 @@ Commands are flat arrays of numbers, since there may be millions.
 
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
 from lab.capture.contents import Content, Contents
 from lab.capture.journal import Journal
-from lab.capture.programs import Programs, Unit, kernels_in
+from lab.capture.programs import Built, Programs, kernels_in
 from lab.devices.discovery import Device
 from lab.records.trace import Sizes
 
 BLOCKED_SECONDS = 50e-6  # an enqueue that took longer also waited
+PATIENCE_SECONDS = 5.0  # for a command that has not even started, as behind a user event
+UNPROFILED = (
+    "A queue made before the capture has no profiling, so its commands are missing. Make it inside "
+    "`with lab.capture():`, or with properties=cl.command_queue_properties.PROFILING_ENABLE."
+)
 
 
 class QueueLog:
@@ -24,9 +29,13 @@ class QueueLog:
     def __init__(self, name: str, device: Device, process: int = 0) -> None:
         self.name, self.device, self.process = name, device, process
         self.rows, self.brackets = array("Q"), array("d")  # 4 stamps, label, bytes; before, after
+        self.is_profiled, self.unfinished = True, 0  # commands that were not seen to end
 
     def finish(self) -> None:
         """Complete its rows."""
+
+
+Command = tuple[QueueLog, int]  # by its place among the queue's
 
 
 class SpanLabel(NamedTuple):
@@ -62,25 +71,30 @@ class CaptureLog:
     """All that one capture has seen. Its times are those of `perf_counter`.
 
     It has a journal only if the capture is to give jobs.
+
+    finish: it takes in what the recorder still holds, once the capture has ended.
+    hint: a note for the case that no command was seen.
     """
 
-    def __init__(self, title: str, snapshot_limit: int | None) -> None:
-        self.title, self.is_on = title, False
+    def __init__(self, title: str, journal: Journal | None) -> None:
+        self.title, self.is_on, self.is_cell, self.hint = title, False, False, ""
+        self.finish: Callable[[CaptureLog], None] | None = None
         self.origin = self.ended = perf_counter()
         self.lanes: list[QueueLog] = []
         self.labels, self.contents, self.programs = SpanLabels(), Contents(), Programs()
-        self.journal = None if snapshot_limit is None else Journal(snapshot_limit)
+        self.journal = journal
+        self.waits: list[tuple[Command, Command]] = []  # a command, and one in its wait list
         self.phases = array("d")  # label, start, end, bytes
         self.notes: list[str] = []
 
     def phase(self, label: SpanLabel, start: float, end: float, size: int = 0) -> None:
         self.phases.extend((self.labels[label], start, end, size))
 
-    def built(self, what: str, address: object, units: Sequence[Unit], names: str) -> SpanLabel:
+    def built(self, what: str, built: Built, names: str) -> SpanLabel:
         """Remember a program that a build, a compile or a link made. Returns that span's label."""
-        self.programs.add(address, units, names)
+        self.programs.every.setdefault(built.identity, built)
         title = ", ".join(kernels_in(names)) or "a program"
-        return _build_label(what, title)._replace(content=self.contents.built(what, units))
+        return _build_label(what, title)._replace(content=self.contents.built(what, built))
 
 
 def failed(what: str) -> SpanLabel:

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,15 +14,20 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 class Places:
-    """A cache of places. It keeps each code object alive, so that no other can reuse its id."""
+    """A cache of places. It keeps each code object alive, so that no other can reuse its id.
+
+    by_id: the places by their addresses, which is how the layer records them.
+    threads: the names of the threads that have been seen, by the system's ids.
+    """
 
     def __init__(self) -> None:
         self._code: list[CodeType] = []
+        self.by_id, self.threads = dict[int, str](), dict[int, str]()
         self._known: dict[int, dict[int, str] | None] = {}  # by instruction; None for a library
 
     def here(self) -> str:
         """Such as "solver.py:12", or nothing on a thread that runs only libraries' code."""
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe().f_back
         while frame:
             try:
                 lines = self._known[id(frame.f_code)]
@@ -29,9 +35,14 @@ class Places:
                 self._code.append(frame.f_code)
                 lines = self._known[id(frame.f_code)] = {} if _is_users(frame) else None
             if lines is not None:
-                return lines.get(frame.f_lasti) or lines.setdefault(frame.f_lasti, _spelled(frame))
+                return lines.get(frame.f_lasti) or lines.setdefault(frame.f_lasti, self._new(frame))
             frame = frame.f_back
         return ""
+
+    def _new(self, frame: FrameType) -> str:
+        self.threads[threading.get_native_id()] = threading.current_thread().name
+        place = _spelled(frame)
+        return self.by_id.setdefault(id(place), place)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from lab.capture.log import QueueLog
+from lab.capture.log import PATIENCE_SECONDS, QueueLog
 from lab.devices.discovery import describe
 from lab.devices.timestamps import read_many, read_timestamps
 
@@ -17,7 +17,6 @@ from lab.devices.timestamps import read_many, read_timestamps
 _MOST_EVENTS, _FEWEST_EVENTS = 2**16, 2**8
 _IN_FULL = 16  # while the program runs, only one in so many gives more than its start and end
 _AT_ONCE, _FIELDS = 1024, 5
-_PATIENCE_SECONDS = 5.0  # for a command that has not even started, as behind a user event
 
 
 class QueueLane(QueueLog):
@@ -55,13 +54,14 @@ class QueueLane(QueueLog):
 
     def finish(self) -> None:
         self.queue.flush()
-        give_up, running = perf_counter() + _PATIENCE_SECONDS, cl.command_execution_status.RUNNING
+        give_up, running = perf_counter() + PATIENCE_SECONDS, cl.command_execution_status.RUNNING
         while self.pending and perf_counter() < give_up:
             count = len(self.pending)
             self.harvest(in_full=1)
             if len(self.pending) < count or self.pending[0].command_execution_status == running:
-                give_up = perf_counter() + _PATIENCE_SECONDS
+                give_up = perf_counter() + PATIENCE_SECONDS
             sleep(0.001 if self.pending else 0)
+        self.unfinished = sum(map(_is_unfinished, self.pending[::_FIELDS]))
         self.harvest(in_full=1, regardless=True)
 
 

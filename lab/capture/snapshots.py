@@ -1,6 +1,6 @@
 """For jobs: stand-ins that note pyopencl kernels' arguments, and read their buffers for a journal.
 
-They go around those of `interception`. layer/snapshots.c does the same for any executable.
+They go around those of `interception`, where there is no layer. The layer does this, and more.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,12 +13,17 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from lab.capture.interception import Interception, sizes_of
-from lab.capture.journal import IMAGE, SAMPLER, SNAPSHOTS, SVM, UNSET, BufferRange, Journal, Taken
+from lab.capture.journal import SNAPSHOTS, UNSET, BufferRange, Journal, Taken, Unusable
 from lab.capture.patching import Function, Wrappers
 from lab.capture.transfers import arguments_of, size_of
 from lab.devices import quirks
 from lab.records.launches import Launch
+from lab.records.names import unnumbered
 
+IMAGE, SAMPLER, SVM = (
+    Unusable(f"is {what}, which only the layer can keep. Import lab before OpenCL's first use")
+    for what in ("an image or a pipe", "a sampler", "shared virtual memory (SVM)")
+)
 _NOT_READABLE = cl.mem_flags.HOST_WRITE_ONLY | cl.mem_flags.HOST_NO_ACCESS
 # Each function that changes a buffer unseen: the parameters for that buffer, and for the offset.
 _CHANGES = {
@@ -99,9 +104,10 @@ class Snapshots:
             given = arguments_of("_enqueue_copy_buffer", args, keywords)
             given["wait_for"] = wait_for = list(given.get("wait_for") or ())
             size, offset = size_of(given), given.get("src_offset", 0)
-            source = self._take(queue, given["src"], offset, size, wait_for, False)
+            source = self._take(queue, given["src"], offset, size, wait_for, False, False)
             event = original(queue, **given)
-            self._journal.copied(source, _region(given["dst"], given.get("dst_offset", 0), size))
+            target = _region(given["dst"], given.get("dst_offset", 0), size)
+            self._journal.copied(source, Taken(target))
             return event
 
         return enqueue
@@ -110,32 +116,53 @@ class Snapshots:
         def enqueue(queue: cl.CommandQueue, *args: Any, **keywords: Any) -> Any:
             given = arguments_of("enqueue_nd_range_kernel", args, keywords)
             given["wait_for"] = wait_for = list(given.get("wait_for") or ())
-            arguments = list(self._taken_arguments(queue, kernel := given["kernel"], wait_for))
+            name, built = self._interception.kernel_of(kernel := given["kernel"], queue)
+            before = list(self._taken_arguments(queue, kernel, name, wait_for))
             event = original(queue, **given)
-            self._launched.add(kernel.function_name)
-            source = self._interception.program_of(kernel).source
-            self._journal.launched(_launch_of(queue, given), source, arguments)
+            # A user event that the launch waits for must stop these reads too.
+            after = self._taken_arguments(queue, kernel, name, [event, *wait_for], True)
+            arguments = [
+                own._replace(result=later.snapshot) if isinstance(own, Taken) else own
+                for own, later in zip(before, after, strict=True)
+            ]
+            self._launched.add(name)
+            source = built.source_of(kernel.function_name)
+            self._journal.launched(_launch_of(name, queue, given), source, arguments)
             return event
 
         return enqueue
 
-    def _taken_arguments(self, queue: Any, kernel: cl.Kernel, wait_for: list[Any]) -> Iterator[Any]:
-        is_first = kernel.function_name not in self._launched
+    def _taken_arguments(
+        self, queue: Any, kernel: Any, name: str, wait_for: list[Any], are_results: bool = False
+    ) -> Iterator[Any]:
+        is_first, wanted = name not in self._launched, {*map(unnumbered, self._journal.kernels)}
         for position in range(kernel.num_args):
             argument = self._of(kernel).get(position, UNSET)
             if isinstance(argument, _Address):
                 buffer = cl.MemoryObject.from_int_ptr(int(argument), retain=True)
-                argument = self._take(queue, buffer, 0, buffer.size, wait_for, is_first)
+                if wanted and unnumbered(name) not in wanted:
+                    argument = Taken(_region(buffer), None, "filter")
+                else:
+                    argument = self._take(
+                        queue, buffer, 0, buffer.size, wait_for, is_first, are_results
+                    )
             yield argument
 
     def _take(
-        self, queue: Any, buffer: Any, offset: int, size: int, wait_for: list[Any], is_first: bool
+        self,
+        queue: Any,
+        buffer: Any,
+        offset: int,
+        size: int,
+        wait_for: list[Any],
+        is_first: bool,
+        is_result: bool,
     ) -> Taken:
         region, start = _region(buffer, offset, size), perf_counter()
         gates = (each for each in wait_for if each.command_type == cl.command_type.USER)
         if self._user_events or any(each.command_execution_status > 0 for each in gates):
             return Taken(region, None, "user event")
-        if not self._journal.has_room(region, is_first):
+        if not self._journal.has_room(region, is_first, is_result):
             return Taken(region, None, "limit")
         data = np.empty(size, np.uint8)
         try:
@@ -166,16 +193,15 @@ def _after(note: Function) -> Callable[[Function], Function]:
     return wrap
 
 
-def _launch_of(queue: cl.CommandQueue, given: dict[str, Any]) -> Launch:
+def _launch_of(name: str, queue: cl.CommandQueue, given: dict[str, Any]) -> Launch:
     """A launch that has only its name and its sizes."""
     local, offset = given["local_work_size"], given.get("global_work_offset")
     local, in_groups = None if local is None else tuple(local), given.get("g_times_l", False)
     if offset is not None:  # pyopencl counts it in groups too
         offset, _ = sizes_of(offset, local, in_groups)
     sizes = sizes_of(given["global_work_size"], local, in_groups)
-    return Launch(
-        given["kernel"].function_name, queue.device.name.strip(), None, *sizes, offset, ()
-    )
+    entry = own if (own := given["kernel"].function_name) != name else ""
+    return Launch(name, queue.device.name.strip(), None, *sizes, offset, (), entry=entry)
 
 
 def _region(buffer: Any, offset: int = 0, size: int | None = None) -> BufferRange:

@@ -20,7 +20,7 @@ from lab.cli import health
 from lab.cli.programs import capture_program
 from lab.devices.discovery import NO_DEVICE
 from lab.engine.run import plan_for
-from lab.experiments.scratch import Bench
+from lab.experiments.bench import Bench
 from lab.jobs.work import Work
 from lab.records import progress
 from lab.records.capturefolder import is_capture, make_folder
@@ -140,6 +140,9 @@ def capture(
     snapshot_limit: Annotated[
         str, typer.Option(help="The most bytes of data to keep for --jobs.")
     ] = lab.format_size(SNAPSHOT_LIMIT),
+    kernel: Annotated[
+        list[str] | None, typer.Option(help="Keep data for this kernel only. It may be repeated.")
+    ] = None,
     trace: TraceFile = None,
     plot: PlotFile = None,
 ) -> None:
@@ -150,14 +153,13 @@ def capture(
     if jobs:
         make_folder(jobs := jobs.expanduser().absolute())
     trace, plot = (path and path.absolute() for path in (trace, plot))  # the program may chdir
-    captured, status = capture_program(command, bool(jobs), snapshot_limit)
+    captured = capture_program(command, bool(jobs), snapshot_limit, kernel or None)
     if jobs:
         captured.save(jobs)
     _report(captured.timeline, trace, plot)
     if jobs:
-        reasons = captured.launches.reason
-        print(f"{(reasons == '').sum()} of {len(reasons)} launch(es) are jobs in {jobs}.")
-    raise typer.Exit(status)
+        print(f"{captured.summary}\nThe capture is in {jobs}.")
+    raise typer.Exit(captured.status or 0)
 
 
 def _without_own_options(command: list[str]) -> tuple[list[str], dict[str, Path]]:

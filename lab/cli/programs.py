@@ -13,16 +13,16 @@ from pathlib import Path
 
 from lab.records.errors import LabError, trying_to
 from lab.records.files import PACKAGE
-from lab.results.capture import Capture, capture, capture_executable
+from lab.results.capture import Capture, Names, Program, capture
 
 _INTERRUPTED = 130
 _RUNNERS = ("<frozen runpy>", runpy.__file__)
 
 
 def capture_program(
-    command: Sequence[str], jobs: bool, snapshot_limit: int | str
-) -> tuple[Capture, int]:
-    """`command` may start with "-m" and a module. Returns its exit status too."""
+    command: Sequence[str], jobs: bool, snapshot_limit: int | str, kernels: Names
+) -> Capture:
+    """`command` may start with "-m" and a module."""
     program, *arguments = command
     if program == "-m":
         sys.path.insert(0, os.getcwd())
@@ -37,11 +37,10 @@ def capture_program(
         title, sys.argv = path.name, [str(path), *arguments]
         run = partial(runpy.run_path, str(path), run_name="__main__")
     else:
-        runnable = program if os.sep in program or not Path(program).is_file() else f"./{program}"
-        return capture_executable([runnable, *arguments], jobs, snapshot_limit)
-    with capture(title, jobs, snapshot_limit) as captured:
-        status = _status_of(run)
-    return captured, status
+        return Program(command).capture(jobs, snapshot_limit=snapshot_limit, kernels=kernels)
+    with capture(title, jobs, snapshot_limit, kernels) as captured:
+        captured.status = _status_of(run)
+    return captured
 
 
 def _found(program: str) -> Path:

@@ -9,10 +9,12 @@ import math
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ _IR_FLAGS = (
     "-S -emit-llvm -O1 -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers "
     "-gline-tables-only -o -"
 )
+_NOT_INLINED = re.compile(" noinline| optnone")
 _INTEGERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong")
 _CONSTANTS = {
     "E": math.e, "LOG2E": 1 / math.log(2), "LOG10E": 1 / math.log(10), "LN2": math.log(2),
@@ -99,17 +102,42 @@ def _command(tool: str = "clang") -> list[str]:
     return [str(Path(package.origin).with_name("zig")), tool]
 
 
-def inlined(ir: str, name: str) -> str:
+@lru_cache(maxsize=16)
+def translated(spirv: bytes) -> str:
+    """The IR of a SPIR-V module, by the translator that comes with PoCL."""
+    import llvmlite.binding as llvm
+
+    folders = [Path(sys.prefix, "bin"), *map(Path, os.get_exec_path())]
+    if not (translator := next((p for f in folders for p in sorted(f.glob("llvm-spirv*"))), None)):
+        raise Unreadable("it is SPIR-V, and there is no llvm-spirv to translate it")
+    try:
+        with TemporaryDirectory() as folder:  # it cannot read from a pipe
+            (path := Path(folder, "module.spv")).write_bytes(spirv)
+            command = [str(translator), "-r", "--spirv-ext=+all", "-o", "-", str(path)]
+            done = subprocess.run(command, capture_output=True, start_new_session=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
+        return str(llvm.parse_bitcode(done.stdout, llvm.create_context()))
+    except (OSError, RuntimeError) as error:
+        raise Unreadable(f"{translator.name} cannot translate its SPIR-V ({error})") from None
+
+
+def inlined(ir: str, name: str, libraries: Sequence[str] = ()) -> str:
     """The IR of one kernel, with the types, variables and source locations that it refers to."""
     import llvmlite.binding as llvm  # here, since `import lab` must not load it
 
-    # Functions share lists of attributes, and these two would keep a helper from being inlined.
-    lines = [
-        line.replace(" noinline", "").replace(" optnone", "") if line[:10] == "attributes" else line
-        for line in ir.splitlines()
-    ]
+    def parsed(text: str) -> Any:
+        # Functions share lists of attributes, and these two would keep a helper from being inlined.
+        kept = re.sub(r"(?m)^attributes.*", lambda line: _NOT_INLINED.sub("", line[0]), text)
+        return llvm.parse_assembly(
+            re.sub(r"(?m)^(attributes.*\{) \}", r"\1 nounwind }", kept), context
+        )
+
     try:
-        module = llvm.parse_assembly("\n".join(lines), llvm.create_context())
+        context = llvm.create_context()
+        module = parsed(ir)
+        for library in libraries:
+            module.link_in(parsed(library))
     except RuntimeError as error:
         raise Unreadable(f"llvmlite cannot read this clang's output ({error})") from None
     for function in module.functions:

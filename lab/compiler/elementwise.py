@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from lab.compiler.clang import Unreadable, compile_source, inlined
+from lab.compiler.clang import Unreadable, compile_source, inlined, translated
 from lab.compiler.ir import NAMES, Flow, Function
 from lab.compiler.operations import Memory
 from lab.compiler.source import Source
@@ -18,7 +18,8 @@ def is_elementwise(source: Source, name: str) -> bool:
     A kernel that cannot be read is not.
     """
     try:
-        function = Function(inlined(compile_source(source.text, []), name), name)
+        module = translated(source.binary) if source.is_spirv else compile_source(source.text, [])
+        function = Function(inlined(module, name), name)
         return _keeps_to_one_index(function)
     except (LabError, LookupError, Unreadable, ValueError):
         return False

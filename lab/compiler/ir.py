@@ -146,6 +146,10 @@ class Function:
         names = [re.sub(r"_Atomic\((.*)\)", r"\1", n).replace("unsigned ", "u") for n in names]
         return [re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", n) for n in names]
 
+    def accesses(self) -> list[str]:
+        """Each parameter's access qualifier, such as "read_only" for an image."""
+        return re.findall(r'!"(.*?)"', self._node("!kernel_arg_access_qual", self._head))
+
     def pipes(self) -> list[int]:
         """The positions of the parameters that are pipes."""
         qualifiers = re.findall(r'!"(.*?)"', self._node("!kernel_arg_type_qual", self._head))
@@ -275,8 +279,8 @@ def _first_value(text: str) -> str:
 
 def _closing(text: str, start: int, depth: int) -> int:
     """The position after the bracket that brings the depth to 0."""
-    for mark in re.compile(r"[(\[{<>}\])]").finditer(text, start):
-        depth += 1 if mark[0] in "([{<" else -1
+    for mark in re.compile(r'"[^"]*"|[(\[{<>}\])]').finditer(text, start):
+        depth += (mark[0] in "([{<") - (mark[0] in ")]}>")
         if not depth:
             return mark.end()
     return len(text)

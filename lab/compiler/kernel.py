@@ -1,9 +1,9 @@
 """A kernel as the user gives it."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -12,10 +12,11 @@ import numpy as np
 from lab.compiler.preprocessor import evident_kernel_names
 from lab.compiler.programs import build_binary
 from lab.compiler.rewriting import with_copies
-from lab.compiler.source import Source, read_source
+from lab.compiler.source import SPIRV_MAGIC, Source, read_header, read_source
 from lab.devices import selectors
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.files import replacing
+from lab.records.names import demangled
 from lab.records.units import whole_number
 
 
@@ -40,8 +41,8 @@ class Kernel:
         self.source = source
         self.name = name
         self.options = options
-        self._path, self._encoding = path, encoding
-        self.assembled = Source.assemble(source, options or "", path, encoding=encoding)
+        self._path, self._read = path, partial(read_header, encoding=encoding)
+        self.assembled = Source.assemble(source, options or "", path, read=self._read)
         if names := evident_kernel_names(self.assembled.text):
             self.name = self.pick_from(names)
 
@@ -53,11 +54,15 @@ class Kernel:
         options: str | Sequence[str] = "",
         encoding: str | None = None,
     ) -> "Kernel":
-        """Read a kernel from a .cl file. Its headers are also looked for beside that file.
+        """Read a kernel from a .cl file, or from SPIR-V. Headers are also looked for beside it.
 
         encoding: of the file and its headers, such as "shift_jis". By default it is UTF-8.
         """
         file = Path(path).expanduser()
+        with trying_to("read", file), file.open("rb") as opened:
+            if opened.read(len(SPIRV_MAGIC)) == SPIRV_MAGIC:
+                flags = tuple(options.split() if isinstance(options, str) else options)
+                return cls.of(Source("", flags, ((str(file), ""),), file.read_bytes()), name)
         return cls(read_source(file, encoding), name, options, path=file, encoding=encoding)
 
     @classmethod
@@ -81,9 +86,15 @@ class Kernel:
         return kernel
 
     @property
+    def title(self) -> str:
+        """Its name as its author wrote it, for messages."""
+        return demangled(self.name or "kernel")
+
+    @property
     def runs_whole(self) -> bool:
-        """A binary cannot be given the prelude, and a kernel's children must not be."""
-        return bool(self.assembled.binary) or self.assembled.enqueues
+        """A binary cannot be read or given the prelude, and a kernel's children must not be."""
+        source = self.assembled
+        return (bool(source.binary) and not source.is_spirv) or source.enqueues
 
     def defining(self, macros: Mapping[str, object]) -> "Kernel":
         """The same kernel with other values for some macros. None leaves one undefined."""
@@ -96,13 +107,16 @@ class Kernel:
         kernel = copy(self)
         kernel.assembled = self.assembled.defining(options)
         if isinstance(self.options, str):
-            kernel.options = f"{self.options} {shlex.join(options)}".lstrip()
+            words = (each.replace('"', '\\"') for each in options)
+            quoted = (f'"{word}"' if re.search(r"\s", word) else word for word in words)
+            kernel.options = " ".join([self.options, *quoted]).lstrip()
         else:
             kernel.options = [*(self.options or ()), *options]
-        if re.search(r"#\s*include\s+\w", "".join(dict(self.assembled.files).values())):
+        texts = "".join(dict(self.assembled.files).values())
+        if self.source != self.assembled.text and re.search(r"#\s*include\s+\w", texts):
             # One of the macros may name a header.
             kernel.assembled = Source.assemble(
-                self.source, kernel.options, self._path, encoding=self._encoding
+                self.source, kernel.options, self._path, read=self._read
             )
         return kernel
 
@@ -132,10 +146,16 @@ class Kernel:
         if not names:
             raise LabError("The source has no kernel. Declare one as `kernel void name(...)`.")
         if self.name is None and len(names) > 1:
-            raise LabError(f"The source has several kernels. Give name= one of {listed(names)}.")
-        if self.name is not None and self.name not in names:
-            raise LabError(f"The source has no kernel {self.name!r}. It has {listed(names)}.")
-        return self.name or names[0]
+            known = listed(dict.fromkeys(map(demangled, names)))
+            raise LabError(f"The source has several kernels. Give name= one of {known}.")
+        if self.name is None or self.name in names:
+            return self.name or names[0]
+        meant = [name for name in names if demangled(name) == self.name]
+        if len(meant) != 1:
+            known = listed(meant or dict.fromkeys(map(demangled, names)))
+            how_many = "several kernels called" if meant else "no kernel"
+            raise LabError(f"The source has {how_many} {self.name!r}. It has {known}.")
+        return meant[0]
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.name or '(named when built)'}>"
+        return f"<Kernel {self.title if self.name else '(named when built)'}>"

@@ -8,7 +8,7 @@ lab's clang can then be given the source with every condition replaced by 1 or 0
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import count, islice
 
 from lab.compiler.clang import preprocessed
 
@@ -103,6 +103,11 @@ def on_any_driver(code: str) -> Iterator[str]:
             fixed = f"{each[1]} {int(each in true)}".ljust(len(each[0]))
             variant = variant[: each.start()] + fixed + variant[each.end() :]
         yield variant
+
+
+def is_alike_everywhere(text: str) -> bool:
+    """Whether every driver takes the same branches."""
+    return len(list(islice(on_any_driver(code_of(text)), 2))) == 1
 
 
 @lru_cache(maxsize=64)

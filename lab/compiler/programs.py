@@ -4,7 +4,7 @@ import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ import pyopencl as cl
 
 from lab.compiler import preprocessor
 from lab.compiler.rewriting import Sizes, Style, with_copies, with_prelude
-from lab.compiler.signature import SCALARS, Parameter, cannot_be_split, parameters_of
+from lab.compiler.signature import SCALARS, Parameter, cannot_be_split, has_size, parameters_of
 from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.guard import driver_calls
@@ -31,7 +31,7 @@ _DIAGNOSTIC = re.compile(r"^(?:(?:error|warning): )?(.+?):(\d+):\d+:")
 _STANDARD_OPTION = re.compile(
     r"-I\S+|-cl-(std=CL[\w.+]+|single-precision-constant|denorms-are-zero|opt-disable|mad-enable"
     r"|no-signed-zeros|unsafe-math-optimizations|finite-math-only|fast-relaxed-math"
-    r"|uniform-work-group-size)"
+    r"|uniform-work-group-size|fp32-correctly-rounded-divide-sqrt|no-subgroup-ifp)"
 )
 _NOISE = ("clBuildProgram", "Build on <", "(options:", "(source", "Compilation ")
 
@@ -47,6 +47,9 @@ class Recipe(NamedTuple):
     def text(self, is_marked: bool) -> str:
         text = preprocessor.marked(self.source.text) if is_marked else self.source.text
         text = with_copies(text, *self.copies) if self.copies else text
+        return self.with_prelude(text)
+
+    def with_prelude(self, text: str) -> str:
         return with_prelude(text, self.style, self.long_size) if self.style else text
 
 
@@ -58,9 +61,11 @@ class BuiltProgram:
     def __init__(self, context: cl.Context, recipe: Recipe) -> None:
         self._context, self._source = context, recipe.source
         self.handle: cl.Program = None
+        libraries = (replace(e, text=recipe.with_prelude(e.text)) for e in recipe.source.libraries)
+        source = replace(recipe.source, libraries=tuple(libraries))
         with suppress(BuildError):  # whose message must be about the user's text alone
-            self.handle = recipe.style and build(context, recipe.text(True), recipe.source)
-        self.handle = self.handle or build(context, recipe.text(False), recipe.source)
+            self.handle = recipe.style and build(context, recipe.text(True), source)
+        self.handle = self.handle or build(context, recipe.text(False), source)
         names = [name for name in self.handle.kernel_names.split(";") if name]
         self.kernel_names = [n for n in names if not n.startswith(preprocessor.MARK_PREFIX)]
         self.marks, self.holds_state = preprocessor.taken(names), False
@@ -88,7 +93,9 @@ class BuiltProgram:
 
     def _with_types(self, parameters: list[Parameter]) -> list[Parameter]:
         """Drivers give a typedef's name and no more, so a small kernel asks the compiler."""
-        names = sorted({p.type_name for p in parameters if p.size is None} - {"void", "queue_t"})
+        names = sorted(
+            {p.type_name for p in parameters if p.size is None and has_size(p.type_name)}
+        )
         if not names or self._source.binary:
             return parameters
         wanted = " ".join(f"LAB_DESCRIBE({name})" for name in names)
@@ -140,9 +147,19 @@ def portable_options(options: Iterable[str]) -> tuple[str, ...]:
 def build(context: cl.Context, text: str, source: Source) -> cl.Program:
     """Build `text`, which is `source` with whatever the lab adds around it."""
     options = [*_options(source, context.devices[0]), "-cl-kernel-arg-info"]
+    for device in context.devices if source.device else ():  # another's binary may crash a driver
+        if device.name.strip() != source.device:
+            raise BuildError(
+                f"This kernel is a binary for {source.device}, so it cannot run on "
+                f"{device.name.strip()}."
+            )
     names = " and ".join(dict.fromkeys(device.name.strip() for device in context.devices))
     try:
         with quirks.quiet_compiler():
+            if source.is_spirv:
+                return quirks.program_of_spirv(context, source.binary).build(options)
+            if source.libraries:
+                return _linked(context, [replace(source, text=text), *source.libraries])
             if source.binary:
                 binaries = [source.binary] * context.num_devices
                 return cl.Program(context, context.devices, binaries).build()
@@ -150,7 +167,7 @@ def build(context: cl.Context, text: str, source: Source) -> cl.Program:
     except cl.Error as error:
         if pipe := preprocessor.pipe_parameter(source.text):
             raise cannot_be_split(pipe, "a pipe") from None
-        if source.binary:
+        if source.binary and not source.is_spirv:
             raise BuildError(
                 f"{source.files[0][0]} is not a program for {names} and its driver: {error}. "
                 "Choose the device that it was built for."
@@ -158,6 +175,16 @@ def build(context: cl.Context, text: str, source: Source) -> cl.Program:
         raise BuildError(
             f"The kernel does not compile on {names}:\n{_log(error, text, source)}"
         ) from None
+
+
+def _linked(context: cl.Context, units: Sequence[Source]) -> cl.Program:
+    device, info = context.devices[0], "-cl-kernel-arg-info"
+    # A Program that is made of the source would warn that this passes by pyopencl's cache.
+    programs = (cl.Program(cl._cl._Program(context, each.text)) for each in units)
+    compiled = [
+        p.compile([*_options(u, device), info]) for p, u in zip(programs, units, strict=True)
+    ]
+    return cl.link_program(context, compiled, quirks.link_options(device))
 
 
 @driver_calls()
@@ -168,7 +195,7 @@ def build_binary(device: cl.Device, text: str, source: Source) -> bytes:
 def _options(source: Source, device: cl.Device) -> list[str]:
     """Drivers compile as OpenCL C 1.2 unless told otherwise, and that cannot enqueue."""
     if not source.enqueues:
-        return list(source.options)
+        return [quirks.language_that_it_has(device, option) for option in source.options]
     options = [option for option in source.options if not option.startswith("-cl-std=CL1")]
     if not any(option.startswith("-cl-std") for option in options):
         options.append(f"-cl-std={quirks.language_with_device_enqueue(device)}")

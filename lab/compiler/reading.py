@@ -3,23 +3,26 @@
 import re
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from lab.compiler import budget, preprocessor
-from lab.compiler.clang import Unreadable, compile_source, inlined
+from lab.compiler.clang import Unreadable, compile_source, inlined, translated
 from lab.compiler.evaluator import Invocation
-from lab.compiler.ir import Flow, Function, Instruction
+from lab.compiler.ir import Flow, Function, Instruction, lanes_of
 from lab.compiler.operations import UNTRACED, Atomic, Memory, alignment_of, find_atomics
-from lab.compiler.signature import Struct, built_in_type
+from lab.compiler.signature import Struct, built_in_type, has_size
 from lab.compiler.source import Source
 from lab.compiler.touches import Solution
 from lab.devices.threads import first_done, in_background
 
 _ABOUT_GROUP = re.compile(r"get_(local|group|enqueued|num)_|barrier|(work|sub)_group|^$")
 _ABOUT_RANGE = {"get_global_size", "get_num_groups", "get_global_linear_id", ""}
+_ABOUT_CHUNK = _ABOUT_RANGE | {"get_group_id", "get_global_offset"}
 _SURPRISES = LookupError, ValueError  # another clang may write IR in other ways
 _MOST_SOLUTIONS = 16  # that are kept for one kernel
 _DIVISIONS = ("sdiv", "udiv", "srem", "urem")
@@ -34,6 +37,7 @@ class ParsedKernel:
 
     def __init__(self, function: Function, source: Source, marks: str) -> None:
         self._source, self.function, self.marks = source, function, marks
+        self.is_spirv = source.is_spirv
         self.flow, self.memory = Flow(function), (memory := Memory(function))
         self.arrays = {
             own.value: position
@@ -61,7 +65,9 @@ class ParsedKernel:
         )
         self.asks_about_range = bool(calls & _ABOUT_RANGE)
         self.prints = any("printf" in name for name in calls)
-        self.has_others = preprocessor.kernel_count(source.text) > 1
+        self.has_others = preprocessor.kernel_count(source.all_text) > 1 or source.is_spirv
+        # SPIR-V has no prelude, so these would tell a chunk from the whole launch.
+        self.chunk_shows = sorted(calls & _ABOUT_CHUNK) if source.is_spirv else []
         self.program_variables = self._program_variables()
         self.lock, self._solutions = threading.RLock(), deque[Solution](maxlen=_MOST_SOLUTIONS)
 
@@ -89,6 +95,28 @@ class ParsedKernel:
 
     def quote(self, instruction: Instruction) -> str:
         return self._source.quote(*self.function.place(instruction))
+
+    @property
+    def follows_pointers(self) -> bool:
+        """Whether it may use an address that it has read from memory."""
+        memory = self.memory
+        is_used = any(UNTRACED in memory.roots(each.pointer) for each in memory.operations)
+        return is_used or UNTRACED in memory.escapes
+
+    def stored_floats(self, positions: Collection[int]) -> np.dtype[Any] | None:
+        """The one type of float that it stores through those parameters, if it stores no other."""
+        types = {
+            lanes_of(each.instruction.operands[0].type)[1] if not each.atomic else ""
+            for each in self.memory.operations
+            if each.writes and self.positions(each.pointer).intersection(positions)
+        }
+        is_float = len(types) == 1 and types <= {"half", "float", "double"}
+        return self.function.dtype(types.pop()) if is_float else None
+
+    def calls_with(self, position: int) -> set[str]:
+        """The functions that a parameter is passed to, such as read_imagef."""
+        users = self.function.users.get(self.function.parameters[position].value, ())
+        return {each.callee[0] for each in users if each.opcode == "call"}
 
     def solve(self, launch: Invocation) -> Solution:
         """An earlier solution serves, if only scalars that decide no address differ."""
@@ -123,6 +151,9 @@ class ParsedKernel:
         for position, name in enumerate(function.parameter_types()):
             declaration = function.variables.get(f"@lab_type_{position}", "")
             type_ = declaration.partition(" constant ")[2].rpartition(", align")[0]
+            type_ = type_ or next(
+                (t for t in (f"%{name}", f'%"{name}"') if t in function.structs), ""
+            )
             if built_in := built_in_type(name):
                 types[position] = {"scalar": built_in[0], "size": built_in[1]}
             elif re.fullmatch(r"i\d+", type_):  # an enum
@@ -165,6 +196,8 @@ def read_kernel(
 
     A source that is valid in version 1.2 means the same in later ones, so drivers can share that.
     """
+    if source.is_spirv:
+        return _awaited(start_reading(source, name))
     if source.binary or source.enqueues:
         return Unreadable("it is a binary" if source.binary else "it enqueues other kernels")
     if not marks:
@@ -190,21 +223,38 @@ def _parse(source: Source, name: str, marks: str | None, bits: int) -> ParsedKer
     options = [f"-cl-std={version}", *["-target", "spir"] * (bits == 32)]
     options += [each for each in source.options if each == "-cl-single-precision-constant"]
     try:
+        if source.is_spirv:
+            return ParsedKernel(_function_of_spirv(source.binary, name), source, "")
         if not marks and re.search(r"#\s*include", preprocessor.code_of(text)):
             raise Unreadable("the branches of a header that the driver finds are not marked")
+        libraries = [_library(each, options) for each in source.libraries]
         module = compile_source(text, options)
         taken = marks or preprocessor.taken(re.findall(r"(?m)^define .*? @(\w+)\(", module))
-        function = Function(inlined(module, name), name)
+        function = Function(inlined(module, name, libraries), name)
         # The IR has a struct only if something uses it, so a variable of each type is declared.
         if uses := "".join(
             f"extern constant __typeof__({type_}) lab_type_{i};\n"
             f"constant void *constant lab_use_{i} = &lab_type_{i};\n"
             for i, type_ in enumerate(function.parameter_types())
-            if not (built_in_type(type_) or type_ == "void")
+            if has_size(type_) and not built_in_type(type_)
         ):
-            function = Function(inlined(compile_source(text + uses, options), name), name)
+            module = compile_source(text + uses, options)
+            function = Function(inlined(module, name, libraries), name)
         return ParsedKernel(function, source, taken[:-1])
     except Unreadable as reason:
         return reason.with_traceback(None)
     except _SURPRISES as error:
         return Unreadable(f"its IR has a form that the lab does not know ({error!r})")
+
+
+def _library(library: Source, options: list[str]) -> str:
+    if not preprocessor.is_alike_everywhere(library.text):
+        raise Unreadable("the branches of a unit that is linked with it are not marked")
+    return compile_source(library.text, options)
+
+
+def _function_of_spirv(spirv: bytes, name: str) -> Function:
+    function = Function(inlined(translated(spirv), name), name)
+    if "@__spirv_BuiltIn" in function.body:
+        raise Unreadable("its SPIR-V asks about its range in a way that the lab does not know")
+    return function

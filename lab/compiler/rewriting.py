@@ -133,6 +133,11 @@ def with_copies(
     return "".join([*pieces, text[position:]])
 
 
+def with_shifts(text: str, name: str, shifted: Sequence[int]) -> str:
+    """The kernel itself takes one more `long` for each `shifted` parameter, as a copy would."""
+    return re.sub(rf"\b{copy_name(name, 0)}\b", name, with_copies(text, name, 1, shifted, False))
+
+
 def _copy(text: str, kernel: _Definition, old: str, new: str, shifted: Sequence[int]) -> str:
     """A shifted parameter gets another name, and a variable in the body takes its own."""
     edits = [(kernel.name, len(old), new)]  # a place, how much to remove there, and what to put

@@ -7,9 +7,9 @@ trip over spaces in paths and byte-order marks in headers, and cache a build by 
 import re
 import shlex
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +18,21 @@ import pyopencl
 from lab.compiler.preprocessor import calls, header_names, without_comments
 from lab.records.errors import LabError, trying_to
 
+SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _PYOPENCL_HEADERS = Path(pyopencl.__file__).with_name("cl")  # it adds them to every build
 _INCLUDE = re.compile(r'\s*#\s*include\s*(?:("[^"]+"|<[^>]+>)|\s\w.*)')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 # In Shift-JIS, GBK and Big5, a character's second byte may be a backslash's.
 _FALSE_CONTINUATION = re.compile(r"//.*[^\x00-\x7f]\\[ \t]*\n(?![ \t]*(//|\n|\Z))")
 _NEXT_FLAG = re.compile(r'\s+(?=-(?:[DIU]|cl-|Werror|[wg](?:\s|$))(?:[^"()]|"[^"]*"|\(.*\))*$)')
+# Quotes only group words, except for an escaped one, and those of a character in a macro's value.
+_LITERAL_QUOTES = re.compile(r"""(?:\\"|(?<=\S)'(?:\\\w+|\\.|[^'"\\\s])')""")
+_HIDDEN, _SHOWN = str.maketrans("\"'", "\1\2"), str.maketrans("\1\2", "\"'")
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
+
+
+def read_header(path: Path, encoding: str | None = None) -> str | None:
+    return read_source(path, encoding) if path.is_file() else None
 
 
 @dataclass(frozen=True)
@@ -32,12 +40,23 @@ class Source:
     text: str  # with #line directives, so that the compiler reports the user's own lines
     options: tuple[str, ...]
     files: tuple[tuple[str, str], ...]  # the name and text of each file in it
-    binary: bytes = b""  # a built program, which then has no text
+    binary: bytes = b""  # a built program or SPIR-V, which then has no text
+    device: str = ""  # the name of the one that the binary is for, if that is known
+    libraries: tuple["Source", ...] = ()  # each is compiled by itself, and linked with this text
 
     @cached_property
     def enqueues(self) -> bool:
         """Whether its kernels launch others from the device."""
-        return calls(self.text, "enqueue_kernel", self.options)
+        return any(calls(e.text, "enqueue_kernel", e.options) for e in (self, *self.libraries))
+
+    @property
+    def is_spirv(self) -> bool:
+        return self.binary.startswith(SPIRV_MAGIC)
+
+    @cached_property
+    def all_text(self) -> str:
+        """With that of its libraries, for searching."""
+        return "".join(each.text for each in (self, *self.libraries))
 
     @classmethod
     def assemble(
@@ -48,18 +67,26 @@ class Source:
         folder: Path = Path(),
         headers: Mapping[str, str] = {},
         name: str = "<source>",
-        encoding: str | None = None,
+        read: Callable[[Path], str | None] = read_header,
     ) -> "Source":
-        """`folder` is the working directory. `headers` are texts by name, which need no file."""
+        """`folder` is the working directory. `headers` are texts by name, which need no file.
+
+        read: gives a header's text, or None if there is no such file.
+        """
         defines, folders, others = _sort_options(options)
-        search = _Search(folder, [folder / each for each in folders], headers, {}, encoding)
+        search = _Search(folder, [folder / each for each in folders], headers, {}, cache(read))
         _expand(text, path or name, search, (), lines := defines)
         return cls("\n".join([*lines, ""]), others, tuple(search.files.items()))
 
     def preceded_by(self, code: str) -> "Source":
-        """This source with some code put between its macros and its first line."""
+        """This source with some code put between the macros and the first line of each unit."""
         defines, start, rest = self.text.partition('#line 1 "')
-        return replace(self, text="".join([defines, code, start, rest]))
+        libraries = tuple(each.preceded_by(code) for each in self.libraries)
+        return replace(self, text="".join([defines, code, start, rest]), libraries=libraries)
+
+    def with_options(self, more: tuple[str, ...]) -> "Source":
+        libraries = tuple(each.with_options(more) for each in self.libraries)
+        return replace(self, options=self.options + more, libraries=libraries)
 
     def defining(self, options: Sequence[str]) -> "Source":
         """This source with more -D and -U options, which replace any of its own."""
@@ -73,6 +100,8 @@ class Source:
 
     def quote(self, file: str, number: int) -> str:
         """A line and its place. Debug information may give only the end of the file's path."""
+        if self.binary:
+            return f"{self.files[0][0]}, which has no source"
         name = next((name for name, _ in self.files if name.endswith(file)), self.files[0][0])
         return f"{name}, line {number}: {self.line(name, number)}"
 
@@ -109,7 +138,7 @@ class _Search(NamedTuple):
     folders: list[Path]
     headers: Mapping[str, str]
     files: dict[str, str]
-    encoding: str | None
+    read_file: Callable[[Path], str | None]
 
     def find(self, spelled: str, beside: Path | str) -> Path | str | None:
         """The file, or the name of one of the headers, for "name" or <name>."""
@@ -118,11 +147,10 @@ class _Search(NamedTuple):
         near, usual = beside.parent if isinstance(beside, Path) else self.working, self.folders
         folders = [near, *usual] if spelled[0] == '"' else usual
         paths = (folder / header for folder in (*folders, _PYOPENCL_HEADERS, near))
-        return next((path.resolve() for path in paths if path.is_file()), None)
+        return next((p for p in map(Path.resolve, paths) if self.read_file(p) is not None), None)
 
     def read(self, header: Path | str) -> str:
-        is_file = isinstance(header, Path)
-        return read_source(Path(header), self.encoding) if is_file else self.headers[str(header)]
+        return (self.read_file(header) if isinstance(header, Path) else self.headers[header]) or ""
 
 
 def _expand(
@@ -187,12 +215,16 @@ def _sort_options(options: str | Sequence[str]) -> tuple[list[str], list[Path], 
     return defines, folders, tuple(others)
 
 
+def _hidden_quotes(found: re.Match[str]) -> str:
+    return found[0].removeprefix("\\").translate(_HIDDEN)
+
+
 def _group_by_flag(options: str | Sequence[str]) -> list[list[str]]:
     if isinstance(options, str):
-        lexer = shlex.shlex(options, posix=True)
+        lexer = shlex.shlex(_LITERAL_QUOTES.sub(_hidden_quotes, options), posix=True)
         lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # C:\ is a path
         try:
-            options = list(lexer)
+            options = [word.translate(_SHOWN) for word in lexer]
         except ValueError as error:
             raise LabError(f"Cannot read the build options {options!r}: {error}.") from error
     else:  # as in pyopencl, an item may hold several flags; but also a path or value with spaces

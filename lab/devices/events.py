@@ -168,6 +168,7 @@ class Recording:
         self.sources: Sources = ()
         self.has_overlapped = False  # with another thread's work
         self.is_streamed = False
+        self.kept_whole: Sequence[str] = ()  # a sentence for each job that could not be split
         self.repetitions = 1
         self.total = 0  # a job's items, or a list's jobs, once that is known
         self.notes: list[str] = []

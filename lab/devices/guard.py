@@ -10,7 +10,7 @@ import _signal as signal  # type: ignore[import-not-found]  # `signal` spends 10
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from math import inf
 from time import perf_counter
 from types import FrameType
@@ -54,9 +54,9 @@ _is_forked = _had_driver = False
 
 
 @contextmanager
-def driver_calls() -> Iterator[None]:
+def driver_calls(may_be_forked: bool = False) -> Iterator[None]:
     """Defer Ctrl-C until a checkpoint or the end. Refuse a process where a driver would hang."""
-    if _is_forked:
+    if _is_forked and not may_be_forked:
         raise LabError(
             "This process was forked from one that had used OpenCL, and a driver does not survive "
             "a fork. Start workers with multiprocessing.get_context('spawn')."
@@ -79,6 +79,10 @@ def driver_calls() -> Iterator[None]:
         if (current := signal.signal(signal.SIGINT, previous)) is not deferral:
             signal.signal(signal.SIGINT, current)  # a hook has set a handler of its own
         deferral.deliver()
+
+
+def interrupts_deferred() -> AbstractContextManager[None]:
+    return driver_calls(may_be_forked=True)
 
 
 def checkpoint() -> None:

@@ -7,9 +7,9 @@ import platform
 import re
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,35 +26,62 @@ SVM_TYPES = (cl.SVMPointer,) if hasattr(cl, "SVMPointer") else ()
 
 CACHE_LINE, _PAGE = 64, 4096
 
+_wanted: dict[str, str] = {}  # the variables that the lab sets, unless the user has
 _set_by_lab: dict[str, str] = {}
+_captures: list[None] = []
+
+
+def _set_variables() -> None:
+    for name in [] if _captures else _wanted.keys() - os.environ.keys():
+        os.environ[name] = _set_by_lab[name] = _wanted[name]
+
+
+def _unset_variables() -> None:
+    while _set_by_lab:
+        name, value = _set_by_lab.popitem()
+        if os.environ.get(name) == value:
+            del os.environ[name]
 
 
 def help_devices_overlap() -> None:
-    """Set two variables, unless the user has. A driver reads them once, when it is first loaded.
+    """Set two variables, which a driver reads once, when it is first loaded.
 
     By default NVIDIA's queues share 8 channels, and ten replicas overlap only five times. Left to
     the OS, two of PoCL's sub-devices often share a core and take turns. PoCL pins thread i to core
     i whatever the process is allowed, so a process confined to some of the cores goes without.
     """
-    wanted = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+    _wanted["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
-        wanted["POCL_AFFINITY"] = "1"
-    _set_by_lab.update({name: value for name, value in wanted.items() if name not in os.environ})
-    for name, value in wanted.items():
-        os.environ.setdefault(name, value)
+        _wanted["POCL_AFFINITY"] = "1"
+    _set_variables()
 
 
 @contextmanager
 def users_own_environment() -> Iterator[None]:
     """Unset the lab's own variables, which could hide from a capture what it was meant to find."""
+    _captures.append(None)
     try:
-        while _set_by_lab:
-            name, value = _set_by_lab.popitem()
-            if os.environ.get(name) == value:
-                del os.environ[name]
+        _unset_variables()
         yield
     finally:
-        help_devices_overlap()
+        _captures.pop()
+        _set_variables()
+
+
+def labs_own_environment() -> AbstractContextManager[None]:
+    """For a run of the lab's inside a capture."""
+    return _outside_captures() if _captures else nullcontext()
+
+
+@contextmanager
+def _outside_captures() -> Iterator[None]:
+    paused, _captures[:] = _captures[:], []
+    try:
+        _set_variables()
+        yield
+    finally:
+        _captures.extend(paused)
+        _unset_variables()
 
 
 def make_pocl_barriers_safe(device: cl.Device) -> None:
@@ -63,7 +90,8 @@ def make_pocl_barriers_safe(device: cl.Device) -> None:
     This one does not, and is as fast where there is no barrier. Versions before 4 lack it.
     """
     if _is_pocl(device) and not re.match(r"[0-3]\.", device.driver_version):
-        os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
+        _wanted["POCL_WORK_GROUP_METHOD"] = "cbs"
+        _set_variables()
 
 
 def _is_pocl(device: cl.Device) -> bool:
@@ -85,6 +113,12 @@ def language_with_device_enqueue(device: cl.Device) -> str:
     return "CL2.0" if 2 in majors else "CL3.0"
 
 
+def language_that_it_has(device: cl.Device, option: str) -> str:
+    """PoCL has most of OpenCL C 2.0, but only under the name of 3.0."""
+    is_renamed = option == "-cl-std=CL2.0" and _is_pocl(device)
+    return f"-cl-std={language_with_device_enqueue(device)}" if is_renamed else option
+
+
 def _major_version(device: cl.Device) -> int:
     return min(int(device.version.split()[1].partition(".")[0]), int(cl.get_cl_header_version()[0]))
 
@@ -94,6 +128,50 @@ def confuses_launches_of_one_binary(device: cl.Device) -> bool:
     offset. It tells binaries apart by their build options.
     """
     return _is_pocl(device) and bool(re.match(r"[0-6]\.", device.driver_version))
+
+
+def link_options(device: cl.Device) -> list[str]:
+    """PoCL describes a linked kernel's parameters only if it is asked again. Others refuse that."""
+    return ["-cl-kernel-arg-info"] * _is_pocl(device)
+
+
+def program_of_spirv(context: cl.Context, spirv: bytes) -> cl.Program:
+    """pyopencl would put its own cache and include path in the way."""
+    return cl.Program(cl._cl._create_program_with_il(context, spirv))
+
+
+def takes_spirv(device: cl.Device) -> bool:
+    with suppress(AttributeError, cl.Error):  # before version 2.1 there is no such query
+        return "SPIR-V" in device.il_version
+    return False
+
+
+def takes_uneven_groups(device: cl.Device) -> bool:
+    """Whether the last work-groups of a range may be smaller than the others."""
+    major = _major_version(device)
+    return bool(device.non_uniform_work_group_support) if major > 2 else major == 2
+
+
+def image_command(
+    queue: cl.CommandQueue, enqueue: Callable[..., cl.Event]
+) -> Callable[..., cl.Event]:
+    """`enqueue` takes a queue and `wait_for`. PoCL crashes if it copies an image on a sub-device,
+    so there the whole device does it, at this place in the sub-device's queue.
+    """
+    whole = queue.device
+    while _is_pocl(whole) and whole.parent_device:
+        whole = whole.parent_device
+    if whole == queue.device:
+        return partial(enqueue, queue)
+    other = cl.CommandQueue(queue.context, whole, queue.properties)
+
+    def through_the_whole(wait_for: list[cl.Event] | None = None) -> cl.Event:
+        copied = enqueue(other, wait_for=[cl.enqueue_marker(queue, wait_for)])
+        other.flush()
+        cl.enqueue_barrier(queue, [copied])
+        return copied
+
+    return through_the_whole
 
 
 def largest_group(kernel: cl.Kernel, device: cl.Device) -> int:

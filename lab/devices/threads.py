@@ -88,6 +88,16 @@ def is_background() -> bool:
     return threading.current_thread().name == _BACKGROUND
 
 
+def background_threads() -> frozenset[int]:
+    """Their ids, as the system has them."""
+    return frozenset(e.native_id or 0 for e in threading.enumerate() if e.name == _BACKGROUND)
+
+
+def wait_for_background(seconds: float) -> None:
+    if _unfinished:
+        wait(list(_unfinished), seconds)
+
+
 def finish_background() -> None:
     """Wait until no device is getting ready, so that what is timed next is not disturbed."""
     while _unfinished:

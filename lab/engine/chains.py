@@ -71,8 +71,11 @@ def _begin(chain: Chain, setup: Setup, request: Request) -> Balancer:
     lead = lead_of(chain.jobs, request)
     placement = setup.placement("chain", chain.jobs, lead, request)
     totals, size = [t.total for t in placement.tasks], sum(s.size for s in placement.stores)
+    others = {*range(len(request.devices))} - {*lead}
+    if any(task.binding.program_variables for task in placement.tasks):
+        lead, others = lead[:1], set()  # the variables would be lost if a step changed its device
     setup.auto = balancer = Balancer(request.devices, lead, totals, size)
-    for index in {*range(len(request.devices))} - {*lead}:
+    for index in others:
         setup.newcomers.pending[index] = start_building(chain.jobs, lead, index, request)
         balancer.teams.reasons[index] = GETTING_READY
     return balancer
@@ -185,7 +188,8 @@ class _ChainRun:
         runner, placement, plan, steps = self._runner, self._placement, self._plan, []
         runner.executor.drain()
         for job, (whole, shares) in enumerate(zip(placement.ranges, self._shares(), strict=True)):
-            cut = cut_for(plan.policy, shares, plan.chunks, whole)
+            is_stateful = placement.tasks[job].binding.program_variables
+            cut = cut_for("static" if is_stateful else plan.policy, shares, plan.chunks, whole)
             if is_timed:  # in pieces that still fill their devices
                 fills = placement.fills[job]
                 counts = [

@@ -29,6 +29,7 @@ from lab.engine.commands import Command
 from lab.engine.placement import Placement
 from lab.engine.request import Request
 from lab.engine.task import Task
+from lab.jobs.job import Image
 from lab.jobs.work import Chain, step_value
 from lab.memory.store import Extent
 from lab.records.errors import BuildError, LabError
@@ -194,8 +195,12 @@ class Launcher:
 
     def _build(self, chain: Chain, children: list[str], phases: Phases) -> cl.Kernel:
         sources = list(dict.fromkeys(job.kernel.assembled for job in chain.jobs))
-        if any(source.binary for source in sources):
-            raise LabError("how='device' needs the kernels' source. Use how='ahead' for a binary.")
+        has_images = any(isinstance(arg, Image) for job in chain.jobs for arg in job.args)
+        if has_images or any(source.binary or source.libraries for source in sources):
+            raise LabError(
+                "how='device' takes no images, and needs each kernel's source in one text. Use "
+                "how='ahead'."
+            )
         pieces = []
         for source in sources:  # one's macros must not reach the next
             pieces += [source.text, *(f"#undef {name}" for name in macro_names(source.text))]

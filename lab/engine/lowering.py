@@ -10,8 +10,9 @@ from lab.devices.events import CommandLabel, Recording
 from lab.engine.builder import Builder
 from lab.engine.commands import Command
 from lab.engine.merge import Participant, merge_outputs
-from lab.engine.placement import BoundKernel
+from lab.engine.placement import BoundImage, BoundKernel
 from lab.engine.task import Access, Task
+from lab.memory.images import image_copy
 from lab.memory.store import DeviceCopy, Extent
 from lab.memory.transfer import upload_now
 from lab.records.boxes import Box, hull_of
@@ -41,7 +42,9 @@ class TaskLowering:
     ) -> None:
         self._builder, self._placement, self._task = builder, builder.placement, task
         self._recording, self._delivers, self._canaries = recording, delivers, canaries
-        self._merges = len({self._placement.workers[index].owner for index in parts}) > 1
+        owners = {self._placement.workers[index].owner for index in parts}
+        self._merges = task.can_be_cut and len(owners) > 1
+        self._has_images: set[int] = set()  # the devices that have filled theirs
         # These arrays stay in several memories from the first chunk to the last.
         staying = [
             access
@@ -197,6 +200,9 @@ class TaskLowering:
         label = CommandLabel(
             index, "parent" if binding.has_children else "kernel", binding.name, 0, queue
         )
+        for each in () if index in self._has_images else bound.images:
+            self._copy_image(index, each, is_back=False)
+        self._has_images.add(index)
         for origin, sizes, local in binding.geometry.launches(offset, size):
             builder.may_compile |= binding.is_new_shape(channel.worker, origin, sizes, local)
             range_ = sizes, local, origin if any(origin) else None
@@ -206,6 +212,20 @@ class TaskLowering:
                 Command(channel, sized, run, bound.setters, undo), reads, writes, bound.values
             )
             undo = None
+        for each in (each for each in bound.images if each.is_written):
+            self._copy_image(index, each, is_back=True)
+
+    def _copy_image(self, index: int, bound: BoundImage, is_back: bool) -> None:
+        """It goes on the kernels' queue, whose order is all that guards the image."""
+        (store, copy, box), (channel, queue) = (
+            bound.extent,
+            self._builder.queue_for(index, "kernels"),
+        )
+        assert copy
+        ends = (copy.memory, bound.image) if is_back else (bound.image, copy.memory)
+        label = CommandLabel(index, "copy", f"image {store.name}", box.size, queue)
+        command = Command(channel, label, image_copy(channel.queue, bound.layout, *ends, box.start))
+        self._builder.add(command, [bound.extent], [bound.extent] * is_back)
 
 
 def _set_arguments(kernel: cl.Kernel, values: Mapping[int, object], _repetition: int) -> None:

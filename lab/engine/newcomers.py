@@ -62,7 +62,7 @@ def lead_of(jobs: Sequence[Job], request: Request) -> Team:
     }
     if any(future.done() for future in race):
         return race[first_done(race)]
-    with phases.timing("build", f"{jobs[0].kernel.name or 'kernel'} for the first device"):
+    with phases.timing("build", f"{jobs[0].kernel.title} for the first device"):
         return race[first_done(race)]
 
 
@@ -157,7 +157,9 @@ def start_rehearsal(
 def _sample_of(placement: Placement) -> _Sample | None:
     (task,), stores = placement.tasks, placement.stores
     reading, total, unit = task.binding.reading, task.total, task.unit
-    if placement.streamed or not task.can_be_cut or (reading and reading.prints):
+    if placement.streamed or not task.can_be_cut or task.binding.images:
+        return None
+    if reading and reading.prints:
         return None
     sliced = sum(each.whole.hull.size for each in task.accesses if each.is_sliced)
     affordable = total * _SAMPLE_BYTES // max(sliced, 1)

@@ -16,13 +16,24 @@ from lab.engine.ledger import Ledger
 from lab.engine.task import Task
 from lab.engine.windows import Windows
 from lab.memory import transfer
+from lab.memory.images import new_image
 from lab.memory.store import BufferView, DeviceCopy, Extent, Store, name_stores
+from lab.records.launches import ImageLayout
 from lab.records.plan import Plan
 from lab.scheduling.scheduler import Range
 
 # Pinning costs more than a staged copy, so it is spread over some runs. Beside another device,
 # which works meanwhile, it goes twice as fast.
 _PINNING_RUNS, _LEAST_PINNED = 4, 2**24
+
+
+class BoundImage(NamedTuple):
+    """An image that stands in for some of a device's copy of an array during a launch."""
+
+    image: cl.Image
+    layout: ImageLayout
+    extent: Extent
+    is_written: bool
 
 
 class BoundKernel(NamedTuple):
@@ -32,6 +43,7 @@ class BoundKernel(NamedTuple):
     copies: list[DeviceCopy | None]  # for each access; None if its array streams
     setters: list[Callable[[int], None]]  # of the arguments that change with the repetition
     values: list[Extent]  # host memory that those read, and that other tasks write
+    images: list[BoundImage]
 
 
 class Placement:
@@ -63,7 +75,7 @@ class Placement:
             for access in task.accesses:
                 store, argument = access.store, access.argument
                 is_aligned = (store.address + argument.offset) % access.alignment == 0
-                waits_for_merge = access.is_merged or access in task.held_back
+                waits_for_merge = task.can_be_cut and (access.is_merged or access in task.held_back)
                 must_copy = (
                     store.is_resident or store in self._overrun or (merges and waits_for_merge)
                 )
@@ -76,13 +88,15 @@ class Placement:
         self.written = {
             access.store for access in accesses if access.usage.writes or access.argument.writes
         }
-        self.merged = {access.store for access in accesses if merges and access.is_merged}
+        split = [access for task in tasks for access in task.accesses if task.can_be_cut]
+        self.merged = {access.store for access in split if merges and access.is_merged}
         self.sliced = {access.store for access in accesses if access.is_sliced}
         held = sum(store.size for store in self.stores if store not in streamed)
         owners = self.index_of if streamed else ()
         self.windows = {owner: Windows(owner, tasks, streamed, held) for owner in owners}
         self.routes: dict[int, dict[str, str]] = {}
         self.notes: list[str] = []
+        self.kept_whole: list[str] = []  # a sentence for each job that could not be split
         self.unsettled: set[int] = set()
         self.ledger = Ledger(self.stores)
         self._copies: dict[tuple[Store, Worker], DeviceCopy] = {}
@@ -90,6 +104,7 @@ class Placement:
         self._calls: tuple[object, ...] = ()
         self._kernels: dict[tuple[Task, int], BoundKernel] = {}
         self._channels: dict[object, Channel] = {}
+        self._images: dict[object, cl.Image] = {}
 
     @cached_property
     def ranges(self) -> list[Range]:
@@ -162,16 +177,28 @@ class Placement:
             kernel = task.binding.kernels[self.workers[index]]
             self.routes.setdefault(index, {})
             copies = [self._copy(access.store, index, phases) for access in task.accesses]
+            images = []
             for access, copy in zip(task.accesses, copies, strict=True):
                 for position in access.argument.positions if copy else ():
-                    kernel.set_arg(position, copy and copy.memory)
+                    memory = copy and copy.memory
+                    if layout := task.binding.images.get(position):
+                        extent = Extent(access.store, copy, access.whole.hull)
+                        memory = self._image(self.workers[index], layout, extent)
+                        is_written = task.binding.parameters[position].may_be_written
+                        images.append(BoundImage(memory, layout, extent, is_written))
+                    kernel.set_arg(position, memory)
             setters, values = [step_setter(kernel, *step) for step in task.binding.steps], []
             for position, arg in task.binding.views.items():
                 if arg.store in self.written:
                     setters.append(_value_setter(task, kernel, position, arg))
                     values.append(Extent(arg.store, None, arg.box))
-            self._kernels[task, index] = BoundKernel(kernel, copies, setters, values)
+            self._kernels[task, index] = BoundKernel(kernel, copies, setters, values, images)
         return self._kernels[task, index]
+
+    def _image(self, worker: Worker, layout: ImageLayout, extent: Extent) -> cl.Image:
+        if (key := (worker, layout, extent.store, extent.box)) not in self._images:
+            self._images[key] = new_image(worker.context.handle, layout, extent.box.size)
+        return self._images[key]
 
     def _copy(self, store: Store, index: int, phases: Phases) -> DeviceCopy | None:
         owner = self.workers[index].owner

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from lab.binding.binding import Binding, bind, read_ahead
-from lab.devices import selectors
-from lab.devices.discovery import Devices, discover
+from lab.binding.geometry import has_uneven_groups
+from lab.devices import quirks, selectors
+from lab.devices.discovery import Device, Devices, discover
 from lab.devices.events import Phases, Recording
 from lab.devices.guard import Activity, checkpoint, driver_calls
 from lab.devices.pool import PROCESS_POOL
@@ -27,6 +28,7 @@ from lab.records.plan import Plan
 
 Action = Callable[[Tenancy, Request], None]
 
+_ABLE = "These are the devices that can run the work."
 _USUAL = RunOptions()
 _TRUSTING = RunOptions(canaries={})  # a false declaration is for `verify` to find
 
@@ -34,7 +36,7 @@ _TRUSTING = RunOptions(canaries={})  # a false declaration is for `verify` to fi
 def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
     """The plan, checked against the work, and with the devices that suit that kind of work."""
     plan = Plan.from_keywords(keywords)
-    if isinstance(work, Job) and not (work.kernel.runs_whole or plan.how or plan.batch):
+    if isinstance(work, Job) and not (plan.how or plan.batch or _is_choosy(work)):
         return plan
     jobs, is_chain = jobs_of(work), isinstance(work, Chain)
     if not is_chain and (plan.how or plan.batch):
@@ -44,15 +46,55 @@ def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
     if plan.how == "device":
         why = "With how='device' a kernel launches the steps, each whole and unseen by the host"
         _refuse(plan, LabError, why, "static", "chunks", "on_kernel", "on_read")
-    if any(job.kernel.runs_whole for job in jobs) and isinstance(work, Job | Chain):
+    runs_whole = isinstance(work, Job) and work.kernel.runs_whole
+    if runs_whole and not jobs[0].recorded:
         why = "A binary, or a kernel that enqueues others, is never split"
-        unfit = ["chunks"] if is_chain else ["share", "chunks"]
-        _refuse(plan, SplitError, why, "static" if is_chain else "dynamic", *unfit)
+        _refuse(plan, SplitError, why, "dynamic", "share", "chunks")
     plan = replace(plan, how="ahead") if is_chain and not plan.how else plan
     on_device = plan.how == "device" or any(job.kernel.assembled.enqueues for job in jobs)
-    if not plan.names_devices and (isinstance(work, Job | Chain) or on_device):
-        return replace(plan, devices=selectors.best_one(on_device))
+    choosy = [job for job in jobs if _is_choosy(job)]
+    takes_one = not plan.names_devices and (is_chain or runs_whole or on_device)
+    asked = selectors.devices(plan.devices) if choosy else Devices(())
+
+    def is_fit(device: Device) -> bool:
+        return not any(_unfit(job, device) for job in choosy)
+
+    able = list(filter(is_fit, asked))
+    if choosy and not able and not plan.names_devices:
+        able = list(filter(is_fit, discover()))[:1]
+    if takes_one:
+        best = selectors.best_one(on_device)
+        return replace(plan, devices=best if is_fit(best) or not able else able[0])
+    if able and able != list(asked):
+        return replace(plan, devices=Devices(able, _ABLE), share=None)
     return plan
+
+
+def left_out(work: Work, plan: Plan, keywords: Mapping[str, Any]) -> list[str]:
+    """A note for each device that was asked for, and that `plan_for` took out of the plan."""
+    if not (isinstance(plan.devices, Devices) and plan.devices.note == _ABLE):
+        return []
+    asked = selectors.devices(Plan.from_keywords(keywords).devices)
+    return [
+        f"{label} was left out, as {next(filter(None, (_unfit(j, own) for j in jobs_of(work))))}"
+        for label, own in zip(asked.labels, asked, strict=True)
+        if own not in plan.devices
+    ]
+
+
+def _is_choosy(job: Job) -> bool:
+    source = job.kernel.assembled
+    return bool(source.binary) or source.enqueues or has_uneven_groups(job)
+
+
+def _unfit(job: Job, device: Device) -> str:
+    """Why a plan leaves a device out, if there is a reason. It does not leave out all."""
+    source, name = job.kernel.assembled, job.kernel.title
+    if source.is_spirv and not quirks.takes_spirv(device.handle):
+        return f"{name} is SPIR-V, which it does not take"
+    if has_uneven_groups(job) and not quirks.takes_uneven_groups(device.handle):
+        return f"the groups of {name} do not divide its range, which it does not allow"
+    return f"{name} is a binary for {source.device}" * (source.device not in ("", device.name))
 
 
 def _refuse(plan: Plan, error: type[LabError], why: str, policy: str, *unfit: str) -> None:
@@ -86,7 +128,7 @@ def _guarded(work: Work, plan: Plan, options: RunOptions, act: Action) -> Outcom
     activity = Activity(recording.origin + (plan.timeout or inf))
     try:
         try:
-            with driver_calls(), activity:
+            with driver_calls(), activity, quirks.labs_own_environment():
                 checkpoint()
                 _run(work, request, act)
         except (cl.MemoryError, MemoryError) as error:

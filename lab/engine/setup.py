@@ -93,12 +93,18 @@ class Setup:
         # What auto refuses must not depend on which devices happen to be ready.
         asked = devices if plan.policy == "auto" else [devices[index] for index in team]
         is_split, notes = len(asked) > 1 and kind != "list", list[str]()
+        wholes = list[str]()
         for number, (job, task) in enumerate(zip(jobs, tasks, strict=True)):
             refusals.refuse_overruns(task.binding)
-            notes += refusals.notes_on(task.binding, is_split)
-            if is_split:
-                has_one_memory = len({device.physical for device in asked}) == 1
-                refusals.refuse_unsplittable(task.binding, has_one_memory)
+            binding, has_one_memory = task.binding, len({d.physical for d in asked}) == 1
+            if binding.why_whole and (is_split or job.recorded):
+                wholes.append(f"{binding.name} runs whole on one device, as {binding.why_whole}.")
+            elif is_split and kind == "job" and not job.recorded:
+                refusals.refuse_unsplittable(binding, has_one_memory)
+            elif is_split and (reason := refusals.why_unsplit(binding, has_one_memory)):
+                wholes.append(f"{binding.name} runs whole on one device. {reason}")
+                task = tasks[number] = Task(binding, [each.store for each in task.accesses], True)
+            notes += refusals.notes_on(binding, is_split and task.can_be_cut)
             moving = [each for each in task.accesses if each.store in streamed and each.is_sliced]
             if moving and task.can_be_cut:
                 tasks[number] = task_of(number, [i for a in moving for i in a.argument.positions])
@@ -107,6 +113,8 @@ class Setup:
                 local = task.binding.geometry.local_size
                 notes.append(f"the job gives no local_size, so it is {local}")
         placement = Placement(kind, tasks, workers, plan, streamed)
+        placement.kept_whole += dict.fromkeys(wholes)
+        notes += [each.removesuffix(".") for each in wholes]
         placement.notes += dict.fromkeys([*notes, *placement.misalignments(devices.labels)])
         if names := sorted({store.name for store in streamed}):
             placement.notes.append(f"{', '.join(names)} did not fit, and streamed through windows")

@@ -65,7 +65,7 @@ class StepRunner:
         recording.routes = (
             recording.routes | placement.routes if recording.logs else placement.routes
         )
-        recording.is_streamed = bool(placement.streamed)
+        recording.is_streamed, recording.kept_whole = bool(placement.streamed), placement.kept_whole
         recording.notes += [note for note in placement.notes if note not in recording.notes]
         for store in placement.proxied:
             with recording.phases.timing("stage", f"gather {store.name}", store.size):

@@ -92,12 +92,9 @@ class Task:
     unit: the items that a chunk must have a whole number of.
     """
 
-    def __init__(self, binding: Binding, stores: Sequence[Store]) -> None:
-        self.binding = binding
-        self.total, self.can_be_cut = (
-            binding.geometry.total,
-            not (binding.is_whole or binding.may_wait),
-        )
+    def __init__(self, binding: Binding, stores: Sequence[Store], is_whole: bool = False) -> None:
+        self.binding, self.total = binding, binding.geometry.total
+        self.can_be_cut = not (is_whole or binding.why_whole or binding.may_wait)
         self.unit = binding.geometry.group_size if self.can_be_cut else self.total
         is_alone = len({worker.owner for worker in binding.kernels}) == 1
         self.accesses = []
@@ -110,7 +107,8 @@ class Task:
         self.held_back = [
             each
             for each in self.accesses
-            if may_conflict and not is_alone and each.is_sliced and each.usage.writes
+            if may_conflict and self.can_be_cut and not is_alone
+            if each.is_sliced and each.usage.writes
             if not (each.usage.is_declared or each.argument.store)
         ]
 

@@ -34,9 +34,11 @@ from lab.devices.threads import helper
 from lab.engine.request import Request
 from lab.engine.setup import Setup, Stores
 from lab.jobs.job import Declaration, Job
+from lab.jobs.recorded import Recorded
 from lab.jobs.work import Chain, Step, Work, data_in, jobs_of, with_stand_ins, written_in
 from lab.memory.buffer import Resident
 from lab.memory.elements import Cluster, as_bytes, clusters
+from lab.memory.images import Sampler
 from lab.memory.store import BufferView, Store, needs_proxy
 from lab.records.errors import LabError, SplitError
 
@@ -182,7 +184,7 @@ class Tenancy:
         self.work = with_stand_ins(work, {id(data[i]): own for i, own in found.stand_ins.items()})
         self.jobs = jobs_of(self.work)
         for job in self.jobs:
-            vars(job).update(reference=None)
+            vars(job).update(reference=None, recorded=job.recorded and Recorded(None, (), ()))
 
     @property
     def is_current(self) -> bool:
@@ -270,12 +272,12 @@ def _key_of(arg: Any) -> object:
     if isinstance(arg, np.ndarray):
         return id(_root_of(arg)), arg.__array_interface__["data"], arg.shape, arg.strides, arg.dtype
     if isinstance(arg, Declaration):
-        return type(arg), arg.rows, arg.halo, arg.merge, _key_of(arg.array)
+        return type(arg), _key_of(arg.array), *(v for k, v in vars(arg).items() if k != "array")
     if isinstance(arg, Resident):
         return arg.store, repr(arg.path)
     if isinstance(arg, Step | LocalMemory):
         return type(arg), id(arg.function) if isinstance(arg, Step) else arg.size
-    return arg is None
+    return arg if isinstance(arg, Sampler) else arg is None
 
 
 def _can_stand_in(data: object) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, Unpack
 
 from lab.analysis.verdict import MARGIN, Speedup, Timing, median_run
 from lab.engine.run import plan_for
+from lab.experiments.bench import Bench
 from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure, noisy
-from lab.experiments.scratch import Bench
 from lab.jobs.work import Work
 from lab.records import progress
 from lab.records.errors import LabError, message_of

@@ -18,8 +18,8 @@ from lab.devices.pool import WorkerPool
 from lab.devices.threads import finish_background
 from lab.engine.request import RunOptions
 from lab.engine.run import plan_for, refuse_beforehand, run_work
+from lab.experiments.bench import Bench
 from lab.experiments.measuring import FAR_SLOWER, Budget, Candidate, LoadWatch, measure, noisy
-from lab.experiments.scratch import Bench
 from lab.jobs.job import Job
 from lab.jobs.work import Work, afresh
 from lab.records import progress

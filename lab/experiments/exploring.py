@@ -9,9 +9,9 @@ import pandas as pd
 from lab.analysis.verdict import Speedup, median_run
 from lab.devices import selectors
 from lab.engine.run import plan_for
+from lab.experiments.bench import Bench
 from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure, noisy
 from lab.experiments.roofline import Roofline, roofline
-from lab.experiments.scratch import Bench
 from lab.experiments.sweeping.evaluator import Rules
 from lab.experiments.sweeping.grid import PLAN_KEYWORDS, Maker, Setting, destination, setting_of
 from lab.experiments.sweeping.transports import Effort, Here, Task
@@ -162,5 +162,5 @@ class Exploration:
         """One for each of its first kernels, with the data that it starts from."""
         firsts = {id(job.kernel): job for job in reversed(jobs_of(self.work(choice)))}
         jobs = list(reversed(firsts.values()))
-        names = distinct_labels([job.kernel.name or "kernel" for job in jobs])
+        names = distinct_labels([job.kernel.title for job in jobs])
         return {name: at_step(job, 0) for name, job in zip(names[:_MOST_JOBS], jobs, strict=False)}

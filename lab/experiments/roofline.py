@@ -12,10 +12,11 @@ from lab.devices.discovery import Device
 from lab.devices.guard import Activity
 from lab.engine.run import plan_for, prepare
 from lab.experiments import limits
+from lab.experiments.bench import Bench
 from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure
-from lab.experiments.scratch import Bench, Scratch
 from lab.experiments.sweeping.evaluator import plan_under
 from lab.jobs.job import Job
+from lab.jobs.scratch import Scratch
 from lab.jobs.work import at_step
 from lab.records import progress
 from lab.records.counts import Placed
@@ -138,9 +139,7 @@ def _by_name(given: Any) -> dict[str, Job]:
         )
     if isinstance(given, Mapping):
         return dict(zip(map(str, given), jobs, strict=True))
-    return dict(
-        zip(distinct_labels([each.kernel.name or "kernel" for each in jobs]), jobs, strict=True)
-    )
+    return dict(zip(distinct_labels([each.kernel.title for each in jobs]), jobs, strict=True))
 
 
 def _placed(name: str, job: Job, label: str, device: Device, flops: float | None) -> Placed:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from lab.compiler.kernel import Kernel
+from lab.jobs.recorded import Recorded
 from lab.memory.buffer import Resident
+from lab.memory.images import format_of
 from lab.memory.store import BufferView
 from lab.records.errors import LabError, listed
 from lab.records.units import whole_number
@@ -77,12 +79,35 @@ class InOut(Declaration):
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
+class Image(Declaration):
+    """An array that a kernel takes as an image. Its last dimension may hold 1, 2 or 4 channels.
+
+    format: a `pyopencl.ImageFormat`, or names such as ("BGRA", "UNORM_INT8"). By default it follows
+        from the array, and integers are normalized if the kernel reads them as floats.
+    kind: such as "image2d_t". Only a binary that does not describe its parameters needs it.
+    """
+
+    format: tuple[int, int] | None = None
+    kind: str = ""
+
+    reads, writes = True, True  # the kernel's parameter says which
+
+    def __init__(self, array: Any, format: Any = None, kind: str = "") -> None:
+        if not isinstance(array, np.ndarray | Resident | BufferView):
+            given = type(array).__name__
+            raise LabError(f"lab.Image takes a numpy array or a Buffer, not a {given}.")
+        form = None if format is None else format_of(format)
+        vars(self).update(array=array, format=form, kind=kind)
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Job:
     """A kernel, its range and its arguments.
 
     Sizes are as in pyopencl. The range is cut on whole work-groups along dimension `axis`, which
     the lab otherwise chooses. Arrays are plain: the lab reads the kernel to find what it touches.
-    `reference(*args)` is numpy code that does in place what the kernel does.
+    `reference(*args)` is numpy code that does in place what the kernel does. A capture gives its
+    jobs `recorded`, which is what the program's own launch did.
     """
 
     kernel: Kernel
@@ -91,6 +116,7 @@ class Job:
     local_size: tuple[int, ...] | None
     axis: int | None
     reference: Callable[..., object] | None
+    recorded: Recorded | None
 
     is_private: ClassVar[bool] = False  # see `afresh`
 
@@ -102,6 +128,7 @@ class Job:
         local_size: int | Sequence[int] | None = None,
         axis: int | None = None,
         reference: Callable[..., object] | None = None,
+        recorded: Recorded | None = None,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise LabError("A job's first argument is a lab.Kernel: lab.Kernel(source).")
@@ -116,6 +143,7 @@ class Job:
             local_size=None if local_size is None else _sizes(local_size, "local_size"),
             axis=None if axis is None else whole_number(axis, "axis", least=0),
             reference=reference,
+            recorded=recorded,
         )
         self._check_range()
 
@@ -148,7 +176,7 @@ class Job:
 
     def __repr__(self) -> str:
         args = ", ".join(_brief(arg) for arg in self.args)
-        return f"<Job {self.kernel.name or 'kernel'}({args}) over {self.global_size}>"
+        return f"<Job {self.kernel.title}({args}) over {self.global_size}>"
 
 
 def data_of(arg: object) -> Any:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lab.jobs.job import Declaration, Job, data_of
-from lab.memory.buffer import Resident
+from lab.jobs.recorded import Piece, Recorded
+from lab.memory.blocks import are_equal
+from lab.memory.buffer import Resident, follow
+from lab.memory.elements import as_bytes
 from lab.memory.store import BufferView
 from lab.records.errors import LabError
 from lab.records.units import whole_number
@@ -73,6 +76,7 @@ class Chain:
     jobs: tuple[Job, ...]
     repeat: int
     until: Until | None
+    recorded: ClassVar[Recorded | None] = None  # a capture gives its chains one
 
     def __init__(self, jobs: Iterable[Job], repeat: int = 1, until: Until | None = None) -> None:
         jobs = _checked([jobs] if isinstance(jobs, Job) else jobs, "A chain")
@@ -85,7 +89,7 @@ class Chain:
         return f"{'up to ' if self.until else ''}{self.name_after(self.repeat)}"
 
     def name_after(self, repetitions: int) -> str:
-        names = dict.fromkeys(job.kernel.name or "kernel" for job in self.jobs)
+        names = dict.fromkeys(job.kernel.title for job in self.jobs)
         return f"{len(self.jobs) * repetitions} steps of {', '.join(names)}"
 
     def __repr__(self) -> str:
@@ -140,7 +144,7 @@ def _with(original: Any, **changes: object) -> Any:
 def with_jobs(work: Work, jobs: list[Job], until: Until | None = None) -> Any:
     """Work of the same kind, made of other jobs. A chain keeps its own test unless given one."""
     if isinstance(work, Chain):
-        return Chain(jobs, work.repeat, until or work.until)
+        return _with(Chain(jobs, work.repeat, until or work.until), recorded=work.recorded)
     return jobs[0] if isinstance(work, Job) else jobs
 
 
@@ -154,6 +158,40 @@ def afresh(work: Work, stand_ins: Mapping[int, Any] = {}) -> Any:
     fresh = with_stand_ins(work, stand_ins)
     vars(jobs_of(fresh)[0]).update(is_private=True)
     return fresh
+
+
+def signature_of(work: Work) -> object:
+    """All that its answer depends on, but for its kernels and what its arrays hold."""
+
+    def brief(data: Any) -> object:
+        if isinstance(data, np.ndarray | Resident):
+            return data.shape, getattr(data, "dtype", None)
+        return data.size if type(data).__name__ == "LocalMemory" else repr(data)
+
+    jobs = jobs_of(work)
+    return (
+        (work.repeat, work.until) if isinstance(work, Chain) else None,
+        [(job.global_size, job.local_size) for job in jobs],
+        [(getattr(arg, "format", None), brief(data_of(arg))) for job in jobs for arg in job.args],
+    )
+
+
+def array_at(work: Work, piece: Piece) -> NDArray[Any]:
+    """The whole of the array that a piece lies in, as it now is."""
+    data = data_of(jobs_of(work)[piece.job].args[piece.position])
+    return follow(data.path, data.snapshot()) if isinstance(data, Resident) else data  # type: ignore[no-any-return]
+
+
+def record_of(work: Work) -> Recorded | None:
+    """What the program gave, if this is a capture's work and its inputs are unchanged."""
+    recorded: Recorded | None = getattr(work, "recorded", None)
+    if not (recorded and recorded.outputs) or recorded.signature != signature_of(work):
+        return None
+    for piece in recorded.inputs:
+        raw = as_bytes(np.ascontiguousarray(array_at(work, piece)))
+        if not are_equal(raw[piece.start : piece.start + piece.data.size], piece.data):
+            return None
+    return recorded
 
 
 def at_step(job: Job, index: int) -> Any:

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from lab.records import launches
 from lab.records.errors import LabError, trying_to
 from lab.records.jsonfile import read_text, reading, refuse_if_newer
-from lab.records.launches import Copy, Fill, Launch, ProgramText, Steps, View
+from lab.records.launches import Copy, Fill, Launch, SamplerModes, Steps, View, views_of
 from lab.records.trace import Trace
 from lab.records.tracefile import read_trace, write_trace
 from lab.records.units import Bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MARK = "splitlab_capture"
 _INDEX, _TIMELINE, _SNAPSHOTS = "capture.json", "timeline.json", "snapshots.npz"
+_KINDS = {Launch: "launch", Fill: "fill", Copy: "copy", View: "view", SamplerModes: "sampler"}
 
 
 def is_capture(folder: Path) -> bool:
@@ -39,7 +41,7 @@ def write_capture(trace: Trace, steps: Steps | None, folder: Path) -> None:
     make_folder(folder)
     document: dict[str, Any] = {_MARK: FORMAT_VERSION, "steps": None}
     if steps:
-        programs = [program._asdict() for program in steps.programs]
+        programs = list(map(_written, steps.programs))
         document |= {"steps": list(map(_written, steps.steps)), "programs": programs}
         document |= {"gap": steps.gap}
     # Written beside the old files first, so that a full disk leaves those whole.
@@ -61,9 +63,9 @@ def read_capture(folder: Path) -> tuple[Trace, Steps | None]:
 
 
 def _written(value: Any) -> Any:
-    if isinstance(value, Launch | Fill | Copy | View):
+    if hasattr(value, "_asdict"):
         fields = {key: _written(each) for key, each in value._asdict().items()}
-        return {"kind": type(value).__name__.lower(), **fields}
+        return {"kind": _KINDS[type(value)], **fields} if type(value) in _KINDS else fields
     if isinstance(value, tuple):
         return list(map(_written, value))
     return value.hex() if isinstance(value, bytes) else value
@@ -72,31 +74,33 @@ def _written(value: Any) -> Any:
 def _steps(document: object, snapshots: Path) -> Steps:
     from lab.records import schemas  # which only a reader needs
 
-    stored = schemas.checked(document, schemas.CaptureSteps)
-    programs = [ProgramText(**schemas.fields(each)) for each in stored.programs]
-    steps = Steps([], programs, _snapshots(snapshots), stored.gap)
-    shapes = {number: each.shape for number, each in enumerate(steps.snapshots)}
-
     def read(value: Any) -> Any:
-        if isinstance(value, schemas.View):
-            if value.snapshot is not None and shapes.get(value.snapshot) != (
-                value.end - value.start,
-            ):
-                raise ValueError(f"snapshot {value.snapshot} does not have the size of its view")
-            return View(**schemas.fields(value))
-        return bytes.fromhex(value) if isinstance(value, str) else value
+        """Each schema has the name and the fields of its record."""
+        if isinstance(value, list | tuple):
+            return tuple(map(read, value))
+        if not isinstance(value, schemas.Struct):
+            return value
+        fields = {key: read(each) for key, each in schemas.fields(value).items()}
+        if isinstance(value, schemas.Launch):
+            args = (bytes.fromhex(e) if isinstance(e, str) else e for e in fields["args"])
+            fields |= {"args": tuple(args), "global_size": value.global_size or ()}
+        if isinstance(value, schemas.Fill):
+            fields["pattern"] = bytes.fromhex(value.pattern)
+        return getattr(launches, type(value).__name__)(**fields)
 
-    for each in stored.steps:
-        if not isinstance(each, schemas.Launch):
-            kind = Fill if isinstance(each, schemas.Fill) else Copy
-            steps.steps.append(kind(*map(read, schemas.fields(each).values())))
-        elif each.refusal or each.program in range(len(programs)):
-            args, sizes = tuple(map(read, each.args)), each.global_size or ()
-            steps.steps.append(
-                Launch(**schemas.fields(each))._replace(args=args, global_size=sizes)
-            )
-        else:
-            raise ValueError("a launch is of a program that it does not list")
+    stored = schemas.checked(document, schemas.CaptureSteps)
+    steps = Steps(
+        [*read(stored.steps)], [*read(stored.programs)], _snapshots(snapshots), stored.gap
+    )
+    shapes = {number: each.shape for number, each in enumerate(steps.snapshots)}
+    for view in (view for step in steps.steps for view in views_of(step)):
+        for number in {view.snapshot, view.result} - {None}:
+            if shapes.get(number or 0) != (view.box.size,):
+                raise ValueError(f"snapshot {number} does not have the size of its view")
+    if not all(e.refusal or e.program in range(len(steps.programs)) for e in steps.launches):
+        raise ValueError("a launch is of a program that it does not list")
+    if not all(each.binary is None or each.binary in shapes for each in steps.programs):
+        raise ValueError("a program's binary is not among the snapshots")
     return steps
 
 

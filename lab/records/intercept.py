@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from lab.records.names import demangled
 from lab.records.trace import HOST, UNNAMED, DeviceRecord, Trace, distinct_labels, tidy_spans
 
 _SECONDS = 1e-6
+_SHORTEST_SECONDS = 5e-9  # no real command is quicker
 _TIMES = ["queued", "submit", "start", "end"]
 _COLUMNS = ["device", "lane", "kind", "name", *_TIMES, "bytes"]
 _QUEUE = re.compile(r"[IO]OQ\W*(?:0x)?[0-9a-fA-F]{4,}((?:\.\d+)*)\W*|[IO]OQ\W*")
@@ -159,6 +161,9 @@ def _trace(
 ) -> Trace:
     # Stamps that wrapped round leave a duration of centuries.
     valid = (spans.end - spans.start).between(0, 1e7)
+    # A driver with no clock gives every command 0, 1, 2 and 3.
+    longest = (spans.end - spans.start).where(valid).groupby(spans.device).transform("max")
+    valid &= (longest > _SHORTEST_SECONDS) | (spans.device == HOST)
     spans["end"] = spans.end.where(valid, spans.start)
     spans[_TIMES] -= origin
     wall = float(spans.end.max())
@@ -194,7 +199,7 @@ def _command(full_name: str) -> tuple[str, str, str | None, int]:
     staged, size = _STAGE.fullmatch(full_name), _BYTES.search(full_name)
     name, stage = staged.groups() if staged else (full_name, "")
     if not name.startswith("clEnqueue") or re.search("NDRange|Task|Kernel|CommandBuffer", name):
-        return name, stage, "kernel", 0
+        return demangled(name), stage, "kernel", 0
     kind = next((kind for kind, words in _COMMANDS.items() if re.search(words, name)), None)
     return name, stage, kind, int(size[1]) if size else 0
 

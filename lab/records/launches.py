@@ -3,23 +3,54 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lab.records.boxes import Box
 from lab.records.trace import Sizes
 from lab.records.units import Bytes
 
 
 class ProgramText(NamedTuple):
-    """A source with its headers and macros written into it. `files` are the names and texts."""
+    """A source with its headers and macros written into it. `files` are the names and texts.
+
+    libraries: the units that were compiled by themselves, and linked with it.
+    binary: if it has no source, the number of the snapshot that holds its binary or its SPIR-V.
+    device: the name of the one that the binary is for.
+    """
 
     text: str
     options: tuple[str, ...]
     files: tuple[tuple[str, str], ...]
+    libraries: tuple["ProgramText", ...] = ()
+    binary: int | None = None
+    device: str = ""
+
+
+class ImageLayout(NamedTuple):
+    """kind: such as "image2d_t". The order and the channel type are OpenCL's numbers.
+    sizes: they start with the width, and those of an array of images end with their count.
+    """
+
+    kind: str
+    order: int
+    channel_type: int
+    sizes: tuple[int, ...]
+
+
+class SamplerModes(NamedTuple):
+    """The modes are OpenCL's numbers."""
+
+    normalized: bool
+    addressing: int
+    filter: int
 
 
 class View(NamedTuple):
-    """Bytes of a buffer. Those of a sub-buffer are counted from the start of the whole.
+    """Bytes of a buffer, an image, or an allocation of SVM or USM.
 
-    snapshot: the number of the one that holds these bytes as they were before the command.
-    uploads: the parts that the host had written since the last command that used them.
+    Those of a sub-buffer are counted from the start of the whole, and an image's rows have no gaps.
+
+    snapshot, result: the numbers of the snapshots of these bytes before the step, and after it.
+    uploads: the parts that something other than a step had written since their last use.
+    offset: of the kernel's pointer, from `start`.
     """
 
     buffer: int
@@ -27,13 +58,29 @@ class View(NamedTuple):
     end: int
     snapshot: int | None = None
     uploads: tuple[tuple[int, int], ...] = ()
+    result: int | None = None
+    offset: int = 0
+    image: ImageLayout | None = None
+
+    @property
+    def box(self) -> Box:
+        return Box(self.start, self.end)
+
+    @property
+    def bare(self) -> "View":
+        """Without what differs from one time round a loop to the next."""
+        return View(self.buffer, self.start, self.end, offset=self.offset, image=self.image)
 
 
-Argument = View | bytes | int | None  # a buffer, a value, bytes of local memory, or a null pointer
+# Bytes are a value, an int is so many bytes of local memory, and None is a null pointer.
+Argument = View | SamplerModes | bytes | int | None
 
 
 class Launch(NamedTuple):
-    """refusal: why it cannot be replayed at all. lack: why a snapshot is missing."""
+    """name: as the timeline has it. `entry` is the kernel's name in its program, if that differs.
+    refusal: why it cannot be replayed at all.
+    lack: why a snapshot is missing.
+    """
 
     name: str
     device: str
@@ -44,6 +91,7 @@ class Launch(NamedTuple):
     args: tuple[Argument, ...]
     refusal: str = ""
     lack: str = ""
+    entry: str = ""
 
 
 class Fill(NamedTuple):
@@ -51,9 +99,20 @@ class Fill(NamedTuple):
     pattern: bytes
 
 
+class Rectangle(NamedTuple):
+    """`region` is bytes in a row, rows, and slices. The pitches are for a row and for a slice."""
+
+    region: tuple[int, int, int]
+    source_pitches: tuple[int, int]
+    target_pitches: tuple[int, int]
+
+
 class Copy(NamedTuple):
+    """With a rectangle, each view runs from its first byte to its last."""
+
     source: View
     target: View
+    rectangle: Rectangle | None = None
 
 
 Step = Launch | Fill | Copy
@@ -61,7 +120,7 @@ Step = Launch | Fill | Copy
 
 @dataclass
 class Steps:
-    """gap: why the snapshots do not suffice to replay the steps in order, if they do not."""
+    """gap: why the snapshots do not suffice to replay all the steps in order, if they do not."""
 
     steps: list[Step] = field(default_factory=list)
     programs: list[ProgramText] = field(default_factory=list)
@@ -73,7 +132,7 @@ class Steps:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def views_of(step: Step) -> list[View]:
+def views_of(step: tuple[object, ...]) -> list[View]:
     return [
         each for each in (step.args if isinstance(step, Launch) else step) if isinstance(each, View)
     ]

@@ -3,10 +3,12 @@
 A field with a default is one that an earlier version of its format lacks, or that is optional.
 """
 
+from math import prod
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
+from msgspec import Struct as Struct
 
 from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, REMARK_KINDS, WAIT_KINDS
 
@@ -75,6 +77,7 @@ class Device(Struct):
     routes: dict[str, str]
     limits: dict[str, Amount] = {}
     compute_units: Count = 0
+    unfinished: Count = 0
 
 
 class Chunk(Struct):
@@ -116,6 +119,7 @@ class Header(Struct):
     is_window: bool = False
     is_disturbed: bool | None = None
     has_overlapped: bool | None = None
+    is_cell: bool = False
 
 
 class TraceFile(Struct):
@@ -149,17 +153,38 @@ class Point(Struct):
 # A capture's folder
 
 
+class ImageLayout(Struct):
+    kind: Literal[
+        "image1d_t", "image1d_buffer_t", "image1d_array_t", "image2d_t", "image2d_array_t",
+        "image3d_t",
+    ]  # fmt: skip
+    order: Count
+    channel_type: Count
+    sizes: LocalSize
+
+
+class SamplerModes(Struct, tag_field="kind", tag="sampler"):
+    normalized: bool
+    addressing: Annotated[int, Meta(ge=0x1130, le=0x1134)]
+    filter: Annotated[int, Meta(ge=0x1140, le=0x1141)]
+
+
 class View(Struct, tag_field="kind", tag="view"):
     buffer: Annotated[int, Meta(ge=0)]
     start: ByteCount
     end: ByteCount
     snapshot: Count | None
     uploads: tuple[tuple[ByteCount, ByteCount], ...]
+    result: Count | None = None
+    offset: ByteCount = 0
+    image: ImageLayout | None = None
 
     def __post_init__(self) -> None:
         start, end = self.start, self.end
         if start > end or not all(start <= first < last <= end for first, last in self.uploads):
             raise ValueError("a view or one of its uploads is out of range")
+        if self.offset > end - start or (self.image and (end - start) % prod(self.image.sizes)):
+            raise ValueError("a view does not have room for its offset, or for its image's pixels")
 
 
 class Launch(Struct, tag_field="kind", tag="launch"):
@@ -169,9 +194,10 @@ class Launch(Struct, tag_field="kind", tag="launch"):
     global_size: tuple[Items, ...] | None
     local_size: tuple[Items, ...] | None
     offset: tuple[Items, ...] | None
-    args: list[View | Hex | Count | None]
+    args: list[View | SamplerModes | Hex | Count | None]
     refusal: str
     lack: str
+    entry: str = ""
 
 
 class Fill(Struct, tag_field="kind", tag="fill"):
@@ -179,18 +205,38 @@ class Fill(Struct, tag_field="kind", tag="fill"):
     pattern: Annotated[str, Meta(pattern="^([0-9a-fA-F]{2})+$")]
 
 
+class Rectangle(Struct):
+    region: tuple[Positive, Positive, Positive]
+    source_pitches: tuple[ByteCount, ByteCount]
+    target_pitches: tuple[ByteCount, ByteCount]
+
+    def extents(self) -> list[int]:
+        """From the first byte to the last, of the source and of the target."""
+        (width, rows, slices), both = self.region, (self.source_pitches, self.target_pitches)
+        return [width + (rows - 1) * row + (slices - 1) * slice_ for row, slice_ in both]
+
+
 class Copy(Struct, tag_field="kind", tag="copy"):
     source: View
     target: View
+    rectangle: Rectangle | None = None
+
+    def __post_init__(self) -> None:
+        sizes = [view.end - view.start for view in (self.source, self.target)]
+        if sizes != (self.rectangle.extents() if self.rectangle else sizes[::-1]):
+            raise ValueError("a copy's source or target does not have the size that it moves")
 
 
-class Program(Struct):
+class ProgramText(Struct):
     text: str
     options: tuple[str, ...]
     files: tuple[tuple[str, str], ...]
+    libraries: tuple["ProgramText", ...] = ()
+    binary: Count | None = None
+    device: str = ""
 
 
 class CaptureSteps(Struct):
     steps: list[Launch | Fill | Copy]
-    programs: list[Program]
+    programs: list[ProgramText]
     gap: str

@@ -104,6 +104,7 @@ class DeviceRecord:
     routes: dict[str, str] = field(default_factory=dict)  # how each array travelled
     limits: dict[str, float] = field(default_factory=dict)  # as `lab.probe` measured them
     compute_units: int = 0  # 0 if it is not known
+    unfinished: int = 0  # commands that a capture did not see end
 
 
 class Hardware(Protocol):
@@ -152,6 +153,7 @@ class Trace:
     is_window: bool = False  # cut from a longer timeline
     is_disturbed: bool = False  # by the snapshots of a capture with jobs
     has_overlapped: bool = False  # with other work of the lab's
+    is_cell: bool = False  # of a notebook, which pays for its host's work each time that it is run
     sources: Sources = ()  # of its kernels. They are not saved, since a trace is made to be shared
 
 

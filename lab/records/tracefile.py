@@ -55,6 +55,7 @@ def document_of(trace: Trace) -> dict[str, Any]:
             "is_window": trace.is_window,
             "is_disturbed": trace.is_disturbed,
             "has_overlapped": trace.has_overlapped,
+            "is_cell": trace.is_cell,
         },
         "traceEvents": list(_events(trace)),
     }
@@ -167,6 +168,7 @@ def trace_of(document: object, path: Path) -> Trace:
         is_window=header.is_window,
         is_disturbed=_flag(header.is_disturbed, DISTURBED in header.notes),
         has_overlapped=_flag(header.has_overlapped, OVERLAPPED in header.notes),
+        is_cell=header.is_cell,
     )
 
 

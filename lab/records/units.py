@@ -54,7 +54,7 @@ def time_unit(seconds: float) -> tuple[str, float]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{('es' if noun.endswith('ch') else 's') * (count != 1)}"
 
 
 def format_seconds(seconds: float) -> str:

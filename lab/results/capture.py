@@ -1,7 +1,11 @@
 """Recording code that knows nothing of the lab, and making jobs of its launches."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from numbers import Integral
 from os import PathLike
@@ -10,7 +14,8 @@ from time import perf_counter
 
 import pandas as pd
 
-from lab.capture.journal import SNAPSHOT_LIMIT
+from lab.capture.chains import chain_of
+from lab.capture.journal import SNAPSHOT_LIMIT, Journal
 from lab.capture.layer.running import run_under_layer
 from lab.capture.log import CaptureLog
 from lab.capture.replay import Replay
@@ -22,20 +27,27 @@ from lab.records.capturefolder import read_capture, write_capture
 from lab.records.errors import LabError, listed
 from lab.records.launches import Steps
 from lab.records.trace import Trace
-from lab.records.units import parse_size
+from lab.records.units import counted, parse_size
 from lab.results.timeline import Timeline
+
+Names = str | Iterable[str] | None
+_MOST_NAMED = 3
 
 
 class Capture:
-    """What a program did. If it was captured with `jobs=True`, its launches can be run again."""
+    """What a program did. If it was captured with `jobs=True`, its launches can be run again.
+
+    status: the exit status of a `lab.Program`, and otherwise None.
+    """
 
     def __init__(self, record: CaptureLog | Trace, steps: Steps | None) -> None:
         self._record, self._kept_steps = record, steps
+        self.status: int | None = None
 
     @cached_property
     def timeline(self) -> Timeline:
         """The first use waits for any command that is still running."""
-        self._refuse_if_running()
+        self._finish()
         return Timeline(
             trace_of(self._record) if isinstance(self._record, CaptureLog) else self._record
         )
@@ -61,20 +73,57 @@ class Capture:
             raise LabError(f"call={call!r}, but the calls of {name} are 0 to {len(own) - 1}.")
         if reason := own[call].refusal or own[call].lack:
             raise LabError(f"Call {call} of {name} cannot be a job, because {reason}.")
-        return self._replay.job(own[call])
+        return self._replay.job(own[call], f"call {call % len(own)} of {name}")
 
-    def chain(self) -> Chain:
-        """All the launches in order on shared arrays, with the uploads, fills and copies."""
+    def chain(self, start: int = 0, stop: int | None = None) -> Chain:
+        """Those rows of `launches` in order on shared arrays, with the uploads, fills and copies.
+
+        Its first run is held against what the program gave.
+        """
         if not (launches := self._steps.launches):
             raise LabError("No kernel was launched, so there is no chain.")
-        if refused := next((each for each in launches if each.refusal), None):
-            raise LabError(f"{refused.name} cannot be in a chain, because {refused.refusal}.")
-        if self._steps.gap:
-            raise LabError(f"Some of the chain's data is missing, because {self._steps.gap}.")
+        are_rows = isinstance(start, Integral) and isinstance(stop, Integral | None)
+        if not (are_rows and (rows := range(len(launches))[start:stop])):
+            raise LabError(
+                f"start={start!r} and stop={stop!r} choose none of the launches, whose rows are 0 "
+                f"to {len(launches) - 1}."
+            )
+        if (row := next((row for row in rows if launches[row].refusal), None)) is not None:
+            raise LabError(
+                f"{launches[row].name} cannot be in a chain, because {launches[row].refusal}. It "
+                f"is launch {row}, which chain(start, stop) can leave out."
+            )
         try:
-            return self._replay.chain()
+            return chain_of(self._replay, rows)
         except MemoryError as error:
             raise LabError(f"The chain's buffers do not fit in memory: {error}.") from error
+
+    @property
+    def summary(self) -> str:
+        """How many of the launches can be jobs, and why the others cannot."""
+        launches, programs = self._steps.launches, self._steps.programs
+        if not launches:
+            return "No kernel was launched, so there are no jobs."
+        reasons = Counter(each.refusal or each.lack for each in launches)
+        total, able = len(launches), reasons.pop("", 0)
+        which = "None" if not able else "All" if able == total else able
+        lines = [f"{which} of the {total} launches can be {'jobs' if able > 1 else 'a job'}."]
+        if total == 1:
+            lines = [f"The one launch {'can' if able else 'cannot'} be a job."]
+        for reason, count in reasons.most_common():
+            names = dict.fromkeys(e.name for e in launches if (e.refusal or e.lack) == reason)
+            more = ", and others" * (len(names) > _MOST_NAMED)
+            whose = f"{counted(count, 'launch')} ({', '.join([*names][:_MOST_NAMED])}{more})"
+            lines.append(f"For {whose}, the reason is that {reason}.")
+        if binaries := sum(
+            e.program is not None and bool(programs[e.program].device) for e in launches
+        ):
+            lines.append(
+                f"The source is not known for {counted(binaries, 'launch')}, which can therefore "
+                "run only whole, on the program's own device. The program loaded binaries. If it "
+                "has a cache of those, clear it and capture again, so that the lab sees them built."
+            )
+        return "\n".join(lines)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the timeline, sources and snapshots, for `lab.load`."""
@@ -82,7 +131,7 @@ class Capture:
 
     @property
     def _steps(self) -> Steps:
-        self._refuse_if_running()
+        self._finish()
         if self._kept_steps is None:
             raise LabError("This capture kept no launches. Make it with jobs=True, or --jobs.")
         return self._kept_steps
@@ -91,38 +140,84 @@ class Capture:
     def _replay(self) -> Replay:
         return Replay(self._steps)
 
-    def _refuse_if_running(self) -> None:
-        if isinstance(self._record, CaptureLog) and self._record.is_on:
-            raise LabError("The capture is still running. Use it after the `with`.")
+    def _finish(self) -> None:
+        if isinstance(self._record, CaptureLog):
+            if self._record.is_on:
+                raise LabError("The capture is still running. Use it after the `with`.")
+            if self._record.finish:
+                self._record.finish(self._record)
 
     def __repr__(self) -> str:
         if self._kept_steps is None:
             return "<Capture of a timeline, with no jobs>"
-        launches = self._kept_steps.launches
+        if isinstance(self._record, CaptureLog) and self._record.is_on:
+            return "<Capture that is still running>"
+        launches = self._steps.launches
         names = ", ".join(dict.fromkeys(each.name for each in launches)) or "any kernel"
-        return f"<Capture of {len(launches)} launch(es) of {names}>"
+        return f"<Capture of {counted(len(launches), 'launch')} of {names}>"
 
 
-@contextmanager
 def capture(
-    title: str = "The captured code", jobs: bool = False, snapshot_limit: int | str = SNAPSHOT_LIMIT
-) -> Iterator[Capture]:
+    title: str = "The captured code",
+    jobs: bool = False,
+    snapshot_limit: int | str = SNAPSHOT_LIMIT,
+    kernels: Names = None,
+) -> AbstractContextManager[Capture]:
     """Record the kernels, copies, fills, maps, builds and waits of every thread.
 
     Queues made inside it have profiling turned on; older ones need it already.
-    jobs: also keep each launch's source, arguments and data. That disturbs the timeline.
+    jobs: also keep each launch's source, arguments, data and results. That disturbs the timeline.
     snapshot_limit: the most bytes of such data, as a number or like "4Gi".
+    kernels: the names of those to keep such data for. By default it is kept for all.
     """
-    with recording(log := _new_log(title, jobs, snapshot_limit)):
+    return _recorded(_new_log(title, jobs, snapshot_limit, kernels))
+
+
+def capture_cell() -> AbstractContextManager[Capture]:
+    (log := CaptureLog("The cell", None)).is_cell = True
+    return _recorded(log)
+
+
+@contextmanager
+def _recorded(log: CaptureLog) -> Iterator[Capture]:
+    with recording(log):
         yield _capture_of(log)
 
 
-def capture_executable(
-    command: Sequence[str], jobs: bool, snapshot_limit: int | str
-) -> tuple[Capture, int]:
-    """Capture an executable, and also return its exit status."""
-    log = _new_log(Path(command[0]).name, jobs, snapshot_limit)
-    return _capture_of(log), run_under_layer(command, log)
+class Program:
+    """A command, as a list such as ["./app", "input.dat"]. A Python script runs in this Python."""
+
+    def __init__(self, command: Sequence[str | PathLike[str]]) -> None:
+        is_list = isinstance(command, list | tuple) and command
+        if not (is_list and all(isinstance(each, str | PathLike | Integral) for each in command)):
+            raise LabError(
+                f"lab.Program takes a command as a list, such as ['./app', 'input.dat'], and not "
+                f"{command!r}."
+            )
+        self.command = tuple(os.fspath(e) if isinstance(e, PathLike) else str(e) for e in command)
+
+    def capture(
+        self,
+        jobs: bool = False,
+        *,
+        snapshot_limit: int | str = SNAPSHOT_LIMIT,
+        kernels: Names = None,
+    ) -> Capture:
+        """Run it to its end, with its own input and output. The keywords are `lab.capture`'s."""
+        name, *arguments = self.command
+        path = os.path.expanduser(name)
+        if not (found := os.path.abspath(path) if Path(path).is_file() else shutil.which(path)):
+            raise LabError(f"There is no file {name}.")
+        runner = [sys.executable] if Path(found).suffix.lower() == ".py" else []
+        log = _new_log(Path(name).name, jobs, snapshot_limit, kernels)
+        captured = _capture_of(log)
+        captured.status = run_under_layer(
+            [*runner, path if os.sep in path else found, *arguments], log
+        )
+        return captured
+
+    def __repr__(self) -> str:
+        return f"lab.Program({list(self.command)})"
 
 
 def load_capture(folder: Path) -> Capture:
@@ -139,9 +234,16 @@ def span(name: str) -> Iterator[None]:
         mark(str(name), start)
 
 
-def _new_log(title: str, jobs: bool, snapshot_limit: int | str) -> CaptureLog:
-    limit = parse_size(snapshot_limit)
-    return CaptureLog(title, limit if jobs else None)
+def _new_log(title: str, jobs: bool, snapshot_limit: int | str, kernels: Names) -> CaptureLog:
+    limit, names = parse_size(snapshot_limit), [kernels] if isinstance(kernels, str) else kernels
+    names = list(names) if isinstance(names, Iterable) else names
+    if names is not None and not (
+        isinstance(names, list) and names and all(isinstance(e, str) and e for e in names)
+    ):
+        raise LabError(f"kernels={kernels!r} must be one or more names of kernels.")
+    if names and not jobs:
+        raise LabError("Naming kernels chooses which become jobs, so it needs jobs=True or --jobs.")
+    return CaptureLog(title, Journal(limit, names or ()) if jobs else None)
 
 
 def _capture_of(log: CaptureLog) -> Capture:

@@ -1,5 +1,6 @@
 """Running a job."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,11 +8,12 @@ from typing import Any, Unpack
 
 from lab.devices.events import Recording
 from lab.devices.timestamps import NANOSECOND
-from lab.engine.run import plan_for, run_work
+from lab.engine.run import left_out, plan_for, run_work
 from lab.jobs.work import Chain, Work
 from lab.records.errors import RunError
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Trace
+from lab.results.oracle import first_run_doubt, needs_checking
 from lab.results.timeline import Timeline
 
 
@@ -81,12 +83,18 @@ def run(job: Work, plan: Plan | None = None, **keywords: Unpack[PlanKeywords]) -
     queue_size: bytes of the on-device queue.
     """
     checked = plan_for(job, keywords)
+    is_due, is_unchanged = needs_checking(job)
     try:
-        return Run(run_work(job, checked).recording, checked)
+        recording = run_work(job, checked).recording
     except (RunError, KeyboardInterrupt) as error:
-        if recording := vars(error).pop("recording", None):
-            _tell_how_far(error, Run(recording, checked), isinstance(job, Chain))
+        if so_far := vars(error).pop("recording", None):
+            _tell_how_far(error, Run(so_far, checked), isinstance(job, Chain))
         raise
+    recording.notes += left_out(job, checked, keywords)
+    if is_due and isinstance(job, Chain) and (doubt := first_run_doubt(job, checked, is_unchanged)):
+        recording.notes.append(doubt)
+        warnings.warn(doubt, stacklevel=3)
+    return Run(recording, checked)
 
 
 def _tell_how_far(error: Any, so_far: Run, is_chain: bool) -> None:

@@ -134,7 +134,7 @@ def _waits(trace: Trace, span: Any, awaited: pd.DataFrame) -> Iterator[str]:
     if len(awaited) > _MOST_AWAITED:
         yield f"and {len(awaited) - _MOST_AWAITED} that ended sooner"
     if trace.waits.empty:
-        yield '<span class="lab-note">This timeline does not record wait lists.</span>'
+        yield '<span class="lab-note">This timeline has no wait lists.</span>'
 
 
 def _before(instant: float, span: Any) -> str:

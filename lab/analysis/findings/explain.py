@@ -33,7 +33,10 @@ def explain(trace: Trace) -> Findings:
     has_plan = has_plan and bool(model.rates.devices)
     found = plan_findings(evidence, model) if has_plan else []
     # What a program does after its last command is no part of its work with the devices.
-    steady = model.warm - (trace.wall - evidence.commands.end.max()) * evidence.is_program
+    ending = (trace.wall - evidence.commands.end.max()) * (
+        evidence.is_program and not trace.is_cell
+    )
+    steady = model.warm - ending
     found = [each for each in found if each.seconds >= _LEAST_SECONDS]
     for proposal in _proposals(evidence, startup, has_plan, bool(found)):
         cause, text, edit, yields_to, about = proposal

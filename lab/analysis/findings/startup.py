@@ -76,11 +76,14 @@ class Startup:
         own = self._spans[(self._spans.kind != "alloc") & (self._spans.lane != "driver")]
         has_setup = gaps[Periods.of(own).shared_with(gaps.start, gaps.end) > 0]
         found = Periods.of(has_setup) | Periods.between(0, evidence.commands.queued.min())
+        if evidence.trace.is_cell:  # its imports are spans, and it pays for the rest every time
+            found = Periods()
         before = gaps.loc[evidence.kernels.index]
         numbers, _ = evidence.kernels.name.factorize()
         by_name = (before.end - before.start).groupby(numbers)
         first = before.groupby(numbers).head(1)
         is_in_loop = by_name.size().to_numpy() > 2
+        is_in_loop &= not evidence.trace.is_cell
         starts = np.where(is_in_loop, first.start + by_name.median().to_numpy(), first.fed)
         return found | Periods.between(starts, first.end)
 

@@ -98,7 +98,12 @@ def imbalance(evidence: Evidence) -> Iterator[Proposal]:
 
 
 def starved(evidence: Evidence, startup: Periods) -> Iterator[Proposal]:
-    gaps = evidence.gaps[evidence.gaps.fed - evidence.gaps.start > LONG_GAP_SECONDS]
+    gaps = evidence.gaps.copy()
+    if evidence.trace.is_cell:  # a program's first gap is its start-up
+        gaps.loc[gaps.index[0], ["start", "fed"]] = 0.0, evidence.commands.queued.iloc[0]
+        last = evidence.commands.end.max()
+        gaps.loc[-1] = last, evidence.trace.wall, evidence.trace.wall
+    gaps = gaps[gaps.fed - gaps.start > LONG_GAP_SECONDS]
     seconds = gaps.fed - gaps.start - startup.shared_with(gaps.start, gaps.fed)
     gaps, seconds = gaps[seconds > LONG_GAP_SECONDS], seconds[seconds > LONG_GAP_SECONDS]
     if gaps.empty:
@@ -112,7 +117,7 @@ def starved(evidence: Evidence, startup: Periods) -> Iterator[Proposal]:
     if len(marked):
         text += f" The longest marked work in them was {longest(marked)}."
     advice = "Unless that work needs the device's results, do it while the device is still busy."
-    after = gaps.assign(place=evidence.commands.place)  # the commands that ended them
+    after = gaps.assign(place=evidence.commands.place).dropna()  # the commands that ended them
     never_waiting = Edit(unblocked=Periods.between(gaps.start, gaps.fed))
     yield Proposal("host", f"{text} {advice}", never_waiting, _SPECIFIC, after)
     advice = "The devices have too little work to hide it, so profile and shorten the host's code."

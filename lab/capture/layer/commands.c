@@ -6,26 +6,43 @@
 #define MOST_CONTENTS 10000
 
 // These two make up the body of an enqueue. Between them, `record` can be filled in.
-#define ENQUEUE(name, ...)                                                                    \
-    handle own;                                                                               \
-    struct record record = {.before = now()};                                                 \
-    int32_t status = next_##name(queue, __VA_ARGS__, waits, wait_list, event ? event : &own); \
-    record.after = now();                                                                     \
-    if (status)                                                                               \
+#define ENQUEUE(name, ...)                                                             \
+    if (!is_recording)                                                                 \
+        return next_##name(queue, __VA_ARGS__, waits, wait_list, event);               \
+    handle own;                                                                        \
+    struct record record = begun();                                                    \
+    int32_t status = next_##name(queue, __VA_ARGS__, waits, wait_list, event ?: &own); \
+    record.after = now();                                                              \
+    if (status)                                                                        \
     return status
 #define RECORD(kind, name, size, blocks) \
-    finish(queue, &record, kind, name, size, blocks, event ? *event : own, event)
+    finish(queue, &record, kind, name, size, blocks, own, waits, wait_list, event)
+
+static struct record begun(void)
+{
+    word where = place();
+    return (struct record){.place = where, .before = now()};
+}
 
 static int32_t finish(handle queue, struct record *record, const char *kind, const char *name,
-                      word bytes, bool blocks, handle event, bool is_programs)
+                      word bytes, bool blocks, handle own, EVENTS)
 {
     strncpy(record->kind, kind, sizeof record->kind);
     record->name = name ? stored_text(name) : record->name;
     record->bytes = bytes;
-    add_command(queue, *record, event, is_programs);
+    record->event = event ? *event : own;
+    add_command(queue, *record, event);
+    add_waits(*record, waits, wait_list);
     if (blocks)
         harvest();
     return 0;
+}
+
+// Host memory that a driver allocated counts as the host's.
+static bool is_on_device(const void *pointer)
+{
+    struct allocation own = allocation_at(pointer);
+    return own.start && !own.is_on_host;
 }
 
 static word volume(const size_t *region) { return (word)region[0] * region[1] * region[2]; }
@@ -45,9 +62,9 @@ static word word_at(const void *data, size_t offset)
 // An upload is described before it is enqueued, since an event's callback may free its data.
 struct host_data described(const void *host, size_t size, bool is_upload)
 {
-    static int content_count;
+    static uint32_t content_count, counted_log;
     struct host_data data = {(word)host};
-    if (!host || !size || is_svm(host))
+    if (!is_recording || !host || !size || is_on_device(host))
         return data;
     word words[2 * SAMPLED_WORDS + 2] = {size}, count = 1, uploads;
     size_t tail = size < 8 ? size : 8;
@@ -57,21 +74,28 @@ struct host_data described(const void *host, size_t size, bool is_upload)
     data.sample = hash_of(words, count * sizeof *words) | 1;
     {
         LOCKED;
+        content_count *= counted_log == log_number;
+        counted_log = log_number;
         if (!is_upload || !(find(CONTENT, data.sample) || content_count++ < MOST_CONTENTS))
             return data;
         uploads = find_or_add(CONTENT, data.sample)->value++;
     }
-    data.has_sum = __builtin_popcountll(uploads) == 1;
-    for (size_t at = 0; data.has_sum && at + 8 <= size; at += 8)
-        data.sum += word_at(host, at);
+    if (__builtin_popcountll(uploads) == 1)
+        data.digest = hash_of(host, size);
     return data;
 }
 
-HOOK(59, int32_t, launch, handle queue, handle kernel, uint32_t dimensions, const size_t *offset,
-     const size_t *global, const size_t *local, EVENTS)
+static void name_after(struct record *record, handle handle)
 {
-    ENQUEUE(launch, kernel, dimensions, offset, global, local);
-    record.name = stored_answer(GET_KERNEL_INFO, kernel, KERNEL_FUNCTION_NAME);
+    struct kernel kernel = described_kernel(handle);
+    record->name = kernel.name;
+    record->build = kernel.build;
+}
+
+HOOK(ENQUEUE_KERNEL, int32_t, launch, handle queue, handle kernel, RANGE, EVENTS)
+{
+    ENQUEUE(launch, kernel, THE_RANGE);
+    name_after(&record, kernel);
     for (uint32_t d = 0; d < dimensions && d < 3 && global; d++) {
         record.sizes[0][d] = global[d];
         record.sizes[1][d] = local ? local[d] : 0;
@@ -82,9 +106,16 @@ HOOK(59, int32_t, launch, handle queue, handle kernel, uint32_t dimensions, cons
 HOOK(60, int32_t, task, handle queue, handle kernel, EVENTS)
 {
     ENQUEUE(task, kernel);
-    record.name = stored_answer(GET_KERNEL_INFO, kernel, KERNEL_FUNCTION_NAME);
+    name_after(&record, kernel);
     record.sizes[0][0] = record.sizes[1][0] = 1;
     return RECORD("kernel", NULL, 0, false);
+}
+
+HOOK(61, int32_t, native_kernel, handle queue, void *function, void *arguments, size_t size,
+     uint32_t count, const handle *memories, const void **places, EVENTS)
+{
+    ENQUEUE(native_kernel, function, arguments, size, count, memories, places);
+    return RECORD("kernel", "a native kernel", 0, false);
 }
 
 HOOK(48, int32_t, read_buffer, handle queue, handle buffer, uint32_t blocks, size_t offset,
@@ -98,7 +129,7 @@ HOOK(48, int32_t, read_buffer, handle queue, handle buffer, uint32_t blocks, siz
 HOOK(49, int32_t, write_buffer, handle queue, handle buffer, uint32_t blocks, size_t offset,
      size_t size, const void *host, EVENTS)
 {
-    bool fits = size <= ASK(size_t, GET_MEM_OBJECT_INFO, buffer, MEM_SIZE);
+    bool fits = is_recording && size <= ASK(size_t, GET_MEM_OBJECT_INFO, buffer, MEM_SIZE);
     struct host_data data = described(host, fits ? size : 0, true);
     ENQUEUE(write_buffer, buffer, blocks, offset, size, host);
     record.host = data;
@@ -189,11 +220,12 @@ HOOK(56, void *, map_buffer, handle queue, handle buffer, uint32_t blocks, word 
      size_t offset, size_t size, EVENTS, int32_t *error)
 {
     handle own;
-    struct record record = {.before = now()};
+    bool is_seen = is_recording;
+    struct record record = begun();
     void *mapped = next_map_buffer(queue, buffer, blocks, flags, offset, size, waits, wait_list,
-                                   event ? event : &own, error);
+                                   event || !is_seen ? event : &own, error);
     record.after = now();
-    if (mapped)
+    if (mapped && is_seen)
         RECORD("map", "map buffer", size, blocks);
     return mapped;
 }
@@ -202,11 +234,12 @@ HOOK(57, void *, map_image, handle queue, handle image, uint32_t blocks, word fl
      const size_t *origin, const size_t *region, size_t *row, size_t *slice, EVENTS, int32_t *error)
 {
     handle own;
-    struct record record = {.before = now()};
+    bool is_seen = is_recording;
+    struct record record = begun();
     void *mapped = next_map_image(queue, image, blocks, flags, origin, region, row, slice, waits,
-                                  wait_list, event ? event : &own, error);
+                                  wait_list, event || !is_seen ? event : &own, error);
     record.after = now();
-    if (mapped)
+    if (mapped && is_seen)
         RECORD("map", "map image", image_bytes(image, region), blocks);
     return mapped;
 }
@@ -227,22 +260,39 @@ HOOK(104, int32_t, migrate, handle queue, uint32_t count, const handle *memories
     return RECORD("copy", "migrate mem objects", size, false);
 }
 
-HOOK(129, int32_t, svm_copy, handle queue, uint32_t blocks, void *to, const void *from, size_t size,
-     EVENTS)
+static const char *direction(const void *to, const void *from)
 {
-    bool is_upload = is_svm(to) && !is_svm(from), is_download = is_svm(from) && !is_svm(to);
-    struct host_data data = described(is_upload ? from : NULL, size, true);
-    ENQUEUE(svm_copy, blocks, to, from, size);
-    record.host = is_download ? described(to, blocks ? size : 0, false) : data;
-    const char *kind = is_upload ? "upload" : is_download ? "download" : "copy";
-    return RECORD(kind, "svm memcpy", size, blocks);
+    bool arrives = is_on_device(to), leaves = is_on_device(from);
+    return arrives == leaves ? "copy" : arrives ? "upload" : "download";
 }
 
-HOOK(130, int32_t, svm_fill, handle queue, void *svm, const void *pattern, size_t pattern_size,
-     size_t size, EVENTS)
+#define POINTER_COPY(slot, name, title)                                                  \
+    HOOK(slot, int32_t, name, handle queue, uint32_t blocks, void *to, const void *from, \
+         size_t size, EVENTS)                                                            \
+    {                                                                                    \
+        const char *kind = direction(to, from);                                          \
+        struct host_data data = described(*kind == 'u' ? from : NULL, size, true);       \
+        ENQUEUE(name, blocks, to, from, size);                                           \
+        record.host = *kind == 'd' ? described(to, blocks ? size : 0, false) : data;     \
+        return RECORD(kind, title, size, blocks);                                        \
+    }
+POINTER_COPY(ENQUEUE_SVM_MEMCPY, svm_copy, "svm memcpy")
+POINTER_COPY(USM_MEMCPY, usm_copy, "usm memcpy")
+
+#define POINTER_FILL(slot, name, title)                                                         \
+    HOOK(slot, int32_t, name, handle queue, void *to, const void *pattern, size_t pattern_size, \
+         size_t size, EVENTS)                                                                   \
+    {                                                                                           \
+        ENQUEUE(name, to, pattern, pattern_size, size);                                         \
+        return RECORD("fill", title, size, false);                                              \
+    }
+POINTER_FILL(130, svm_fill, "svm memfill")
+POINTER_FILL(USM_FILL, usm_fill, "usm memfill")
+
+HOOK(USM_MEMSET, int32_t, usm_memset, handle queue, void *to, int32_t value, size_t size, EVENTS)
 {
-    ENQUEUE(svm_fill, svm, pattern, pattern_size, size);
-    return RECORD("fill", "svm memfill", size, false);
+    ENQUEUE(usm_memset, to, value, size);
+    return RECORD("fill", "usm memset", size, false);
 }
 
 HOOK(131, int32_t, svm_map, handle queue, uint32_t blocks, word flags, void *svm, size_t size,
@@ -256,6 +306,42 @@ HOOK(132, int32_t, svm_unmap, handle queue, void *svm, EVENTS)
 {
     ENQUEUE(svm_unmap, svm);
     return RECORD("map", "svm unmap", 0, false);
+}
+
+// A marker or a barrier is no span, but what waits for it waits for all that it does.
+static int32_t marked(int32_t status, handle queue, EVENTS)
+{
+    if (is_recording && !status && (event || waits)) {
+        struct record record = {"marker", .queue = number_of(queue),
+                                .event = event ? *event : NULL};
+        add_record(&record);
+        add_waits(record, waits, wait_list);
+    }
+    return status;
+}
+
+HOOK(62, int32_t, old_marker, handle queue, handle *event)
+{
+    return marked(next_old_marker(queue, event), queue, 0, NULL, event);
+}
+
+HOOK(105, int32_t, marker, handle queue, EVENTS)
+{
+    return marked(next_marker(queue, waits, wait_list, event), queue, waits, wait_list, event);
+}
+
+HOOK(106, int32_t, barrier, handle queue, EVENTS)
+{
+    return marked(next_barrier(queue, waits, wait_list, event), queue, waits, wait_list, event);
+}
+
+// Its handle may be that of an earlier command's event.
+HOOK(84, handle, user_event, handle context, int32_t *error)
+{
+    handle event = next_user_event(context, error);
+    if (is_recording && event)
+        add_record(&(struct record){"marker", .event = event});
+    return event;
 }
 
 static int32_t waited(const char *name, word start, int32_t status)
@@ -285,10 +371,4 @@ HOOK(42, int32_t, event_info, handle event, uint32_t key, size_t room, void *ans
         *(int32_t *)answer <= COMPLETE)
         harvest();
     return status;
-}
-
-HOOK(11, int32_t, release_queue, handle queue)
-{
-    harvest();
-    return next_release_queue(queue);
 }

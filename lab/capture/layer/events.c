@@ -7,6 +7,7 @@
 
 #include <unistd.h>
 
+#define PURPOSE FOR_TIMELINE
 #define HARVEST_NANOSECONDS 1000000
 #define FREE_NANOSECONDS 10000000  // of the program's time, which harvests may take at once
 #define PART 25                    // and in the long run, one part in so many
@@ -21,7 +22,9 @@ struct pending {
 };
 
 struct lane {
-    uint32_t number;
+    handle queue;  // null if the program may have released it
+    uint32_t log_number, number;
+    bool is_profiled;
     struct pending *first, *last;
     bool is_busy;  // it is on that list, or is being harvested
     struct lane *next_busy;
@@ -29,30 +32,51 @@ struct lane {
 
 static pthread_mutex_t harvesting = PTHREAD_MUTEX_INITIALIZER;
 static struct lane *busy;
-static uint32_t queue_count;
+bool has_unprofiled_queue;
+static uint32_t queue_count, counted_log;
 static word harvested_at, paid_up_at;
 static size_t pending_count;
 
-uint32_t add_queue(handle queue)
+// A new queue may have the handle of an old one.
+void forget_queue(handle queue)
 {
-    struct lane *lane = calloc(1, sizeof *lane);
     LOCKED;
-    find_or_add(QUEUE, (word)queue)->more = lane;
-    return lane->number = ++queue_count;
+    find_or_add(QUEUE, (word)queue)->more = NULL;
 }
 
+static struct lane *known_lane(handle queue)  // under the lock
+{
+    struct lane *lane = find_or_add(QUEUE, (word)queue)->more;
+    return lane && lane->log_number == log_number ? lane : NULL;
+}
+
+// A queue is noted when a log first meets it.
 static struct lane *lane_of(handle queue)
 {
-    LOCKED;
-    struct memo *memo = find(QUEUE, (word)queue);
-    return memo ? memo->more : NULL;
+    struct lane *lane;
+    {
+        LOCKED;
+        if ((lane = known_lane(queue)))
+            return lane;
+    }
+    handle device = ASK(handle, GET_QUEUE_INFO, queue, QUEUE_DEVICE);
+    bool is_profiled = ASK(word, GET_QUEUE_INFO, queue, QUEUE_PROPERTIES) & QUEUE_PROFILING_ENABLE;
+    note_device(device);
+    has_unprofiled_queue |= !is_profiled;
+    {
+        LOCKED;
+        if ((lane = known_lane(queue)))
+            return lane;
+        queue_count = counted_log == log_number ? queue_count + 1 : 1;
+        lane = find_or_add(QUEUE, (word)queue)->more = malloc(sizeof *lane);
+        *lane = (struct lane){queue, counted_log = log_number, queue_count, is_profiled};
+    }
+    NOTE("queue", "\"number\":%u,\"device\":%llu,\"is_profiled\":%d", lane->number, (word)device,
+         is_profiled);
+    return lane;
 }
 
-uint32_t number_of(handle queue)
-{
-    struct lane *lane = lane_of(queue);
-    return lane ? lane->number : 0;
-}
+uint32_t number_of(handle queue) { return lane_of(queue)->number; }
 
 static void mark_busy(struct lane *lane)
 {
@@ -61,11 +85,24 @@ static void mark_busy(struct lane *lane)
     busy = lane;
 }
 
-void add_command(handle queue, struct record record, handle event, bool is_programs)
+void add_waits(struct record command, uint32_t waits, const handle *wait_list)
+{
+    uint32_t room = sizeof command.awaited / sizeof *command.awaited;
+    for (uint32_t done = 0; done < waits; done += room) {
+        struct record record = {"after", .event = command.event};
+        uint32_t count = waits - done < room ? waits - done : room;
+        memcpy(record.awaited, wait_list + done, count * sizeof *wait_list);
+        add_record(&record);
+    }
+}
+
+// `is_programs`: the event is the program's, and not one that the layer asked for.
+void add_command(handle queue, struct record record, bool is_programs)
 {
     struct lane *lane = lane_of(queue);
-    record.queue = lane ? lane->number : 0;
-    struct record *added = lane ? add_record(&record) : NULL;
+    handle event = record.event;
+    record.queue = lane->number;
+    struct record *added = lane->is_profiled ? add_record(&record) : NULL;
     if (!added) {
         if (!is_programs)
             tell(RELEASE_EVENT, event);
@@ -80,6 +117,7 @@ void add_command(handle queue, struct record record, handle event, bool is_progr
         LOCKED;
         *(lane->first ? &lane->last->next : &lane->first) = pending;
         lane->last = pending;
+        lane->queue = queue;
         pending_count++;
         if (!lane->is_busy)
             mark_busy(lane);
@@ -97,12 +135,16 @@ static int32_t read_stamps(struct pending *command, bool in_full)
     handle event = command->event;
     if (!(stamps[3] = ASK(word, GET_EVENT_PROFILING_INFO, event, PROFILING_COMMAND_END))) {
         int32_t status = ASK(int32_t, GET_EVENT_INFO, event, EVENT_COMMAND_EXECUTION_STATUS);
+        if (status < COMPLETE)  // it failed
+            stamps[1] = 1;
         if (status != COMPLETE)
             return status;
         stamps[3] = ASK(word, GET_EVENT_PROFILING_INFO, event, PROFILING_COMMAND_END);
     }
+    stamps[1] = 1;  // so that it shows to have ended, whatever the driver gives
     for (int i = in_full ? 0 : 2; i < 3; i++)
-        stamps[i] = ASK(word, GET_EVENT_PROFILING_INFO, event, PROFILING_COMMAND_QUEUED + i);
+        stamps[i] =
+            ASK(word, GET_EVENT_PROFILING_INFO, event, PROFILING_COMMAND_QUEUED + i) ?: stamps[i];
     return COMPLETE;
 }
 
@@ -155,7 +197,7 @@ static size_t harvest_lanes(word deadline, bool *is_working)
 // It never waits for another thread, since a driver's callback may be what called it.
 void harvest(void)
 {
-    if (pthread_mutex_trylock(&harvesting))
+    if (!is_recording || pthread_mutex_trylock(&harvesting))
         return;
     word start = now(), owed = paid_up_at > start ? (paid_up_at - start) / PART : 0;
     harvest_lanes(start + FREE_NANOSECONDS - owed, &(bool){false});
@@ -179,9 +221,43 @@ void harvest_at_exit(void)
     }
 }
 
+// For the lab's own process. Returns 0 if all of a log's commands have ended, 1 if one is with its
+// device or has just ended, and 2 if they are held up.
+EXPORTED int splitlab_harvest(uint32_t number)
+{
+    bool is_working = false, is_left = false;
+    pthread_mutex_lock(&harvesting);
+    size_t ended = harvest_lanes(-1, &is_working);
+    struct lane *lane;
+    {
+        LOCKED;
+        lane = busy;
+    }
+    for (; lane; lane = lane->next_busy)  // others only add lanes before this one
+        if (lane->log_number == number) {
+            is_left = true;
+            if (lane->queue)
+                tell(FLUSH, lane->queue);
+        }
+    pthread_mutex_unlock(&harvesting);
+    return is_left * (is_working || ended ? 1 : 2);
+}
+
+HOOK(11, int32_t, release_queue, handle queue)
+{
+    harvest();
+    {
+        LOCKED;
+        struct memo *memo = find(QUEUE, (word)queue);
+        if (memo && memo->more)
+            ((struct lane *)memo->more)->queue = NULL;  // a release flushes it
+    }
+    return next_release_queue(queue);
+}
+
 void forget_events(void)
 {
     harvesting = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     busy = NULL;
-    queue_count = pending_count = 0;
+    pending_count = 0;
 }

@@ -14,18 +14,25 @@
 
 #define BUCKETS 65536
 #define RECORDS_IN_A_BLOCK 8192
+#define BLOCK_BYTES (RECORDS_IN_A_BLOCK * sizeof(struct record))
+#define RESIDENT_BLOCKS \
+    20  // older ones have few commands left to time, and need not stay in memory
 
 enum file { RECORDS, NOTES, DATA };
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct memo *buckets[BUCKETS];
 static struct {
-    char *paths[3];
+    char *parent, *paths[3];
     word sizes[3];
     bool has_failed;
-    struct record *block;
-    size_t room;  // in that block
+    size_t room;  // in the latest block
 } files;
+static struct block {
+    struct record *records;
+    uint32_t log_number;
+    struct block *earlier;
+} *blocks;
 static __thread uint32_t thread;
 
 word now(void)
@@ -43,16 +50,20 @@ static word mixed(word hash, word more)
     return hash ^ hash >> 32;
 }
 
+// It depends on where each word is. Four are mixed at once, which a processor does side by side.
 word hash_of(const void *data, size_t size)
 {
-    word hash = mixed(1, size), piece = 0;
-    size_t whole = size / 8 * 8;
-    for (size_t at = 0; at < whole; at += 8) {
-        memcpy(&piece, (const char *)data + at, 8);
-        hash = mixed(mixed(hash, piece), at);
+    word lanes[4] = {1, 2, 3, 4}, pieces[4], hash = mixed(1, size);
+    size_t whole = size - size % sizeof pieces;
+    for (size_t at = 0; at < whole; at += sizeof pieces) {
+        memcpy(pieces, (const char *)data + at, sizeof pieces);
+        for (int i = 0; i < 4; i++)
+            lanes[i] = mixed(mixed(lanes[i], pieces[i]), at);
     }
-    memcpy(&piece, (const char *)data + whole, size - whole);
-    return mixed(hash, piece);
+    memcpy(memset(pieces, 0, sizeof pieces), (const char *)data + whole, size - whole);
+    for (int i = 0; i < 4; i++)
+        hash = mixed(mixed(mixed(hash, lanes[i]), pieces[i]), i);
+    return hash | 1;
 }
 
 struct memo *find(enum topic topic, word key)
@@ -74,31 +85,66 @@ struct memo *find_or_add(enum topic topic, word key)
     return memo;
 }
 
+// What a memo points to, which starts as zeros.
+void *details(enum topic topic, word key, size_t size)
+{
+    struct memo *memo = find_or_add(topic, key);
+    return memo->more = memo->more ?: calloc(1, size);
+}
+
 void open_log(void)
 {
     static const char *names[] = {"records", "notes", "data"};
-    char *parent = getenv("SPLITLAB_LOG"), *folder;
+    char *folder;
     if (files.paths[0] || files.has_failed)
         return;
-    files.has_failed =
-        !parent || asprintf(&folder, "%s/%d-XXXXXX", parent, getpid()) < 0 || !mkdtemp(folder);
+    files.has_failed = !files.parent ||
+                       asprintf(&folder, "%s/%d-XXXXXX", files.parent, getpid()) < 0 ||
+                       !mkdtemp(folder);
     for (int file = 0; file < 3 && !files.has_failed; file++)
         files.has_failed = asprintf(&files.paths[file], "%s/%s", folder, names[file]) < 0;
     files.sizes[DATA] = 8;  // so that offset 0 can mean nothing
 }
 
-void forget_log(void)
+void new_log(const char *folder)
 {
-    memset(&files, 0, sizeof files);
-    memset(buckets, 0, sizeof buckets);
-    thread = 0;
+    for (struct memo **bucket = buckets; bucket < buckets + BUCKETS && files.paths[0]; bucket++)
+        for (struct memo **link = bucket, *memo; (memo = *link);)
+            if (memo->topic < QUEUE) {
+                *link = memo->next;
+                free(memo);
+            } else {
+                link = &memo->next;
+            }
+    free(files.parent);
+    files = (typeof(files)){folder ? strdup(folder) : NULL};
+    log_number++;
+    thread = 0;  // for the child of a fork
+}
+
+// Lets go of a log's file. Its addresses stay valid, as a command may still be timed.
+EXPORTED void splitlab_release(uint32_t number)
+{
+    LOCKED;
+    for (struct block **link = &blocks, *block; (block = *link);)
+        if (block->log_number == number) {
+            mmap(block->records, BLOCK_BYTES, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
+            *link = block->earlier;
+            free(block);
+        } else {
+            link = &block->earlier;
+        }
+    if (number == log_number)
+        files.has_failed = true;
 }
 
 // A folder needs no room for its contents, so it can say that the disk is full.
 static void fail(void)
 {
     char *mark;
-    if (!files.has_failed && asprintf(&mark, "%s.failed", files.paths[RECORDS]) >= 0)
+    if (!files.has_failed && files.paths[RECORDS] &&
+        asprintf(&mark, "%s.failed", files.paths[RECORDS]) >= 0)
         mkdir(mark, 0700);
     files.has_failed = true;
 }
@@ -110,68 +156,80 @@ static int opened(enum file file)
     return files.has_failed ? -1 : open(files.paths[file], O_RDWR | O_CREAT | O_CLOEXEC, 0600);
 }
 
-static void append(enum file file, const void *data, size_t size)
+static void put(enum file file, word offset, const void *data, size_t size)
 {
     int descriptor = opened(file);
-    ssize_t written = descriptor;
-    for (size_t done = 0; done < size && written >= 0; done += written)
-        written =
-            pwrite(descriptor, (const char *)data + done, size - done, files.sizes[file] + done);
-    files.sizes[file] += size;
-    if (written < 0)
+    ssize_t count = descriptor;
+    for (size_t done = 0; done < size && count >= 0; done += count)
+        count = pwrite(descriptor, (const char *)data + done, size - done, offset + done);
+    if (offset + size > files.sizes[file])
+        files.sizes[file] = offset + size;
+    if (count < 0)
         fail();
     if (descriptor >= 0)
         close(descriptor);
 }
 
-// Returns the offset of its length, which its bytes follow. Equal data is stored once.
-word stored(enum topic topic, const void *data, size_t size, bool *is_new)
+// Returns the offset of its length, which its bytes follow. With an offset of 0 it goes at the end.
+word written(word offset, const void *data, size_t size)
 {
-    word hash = hash_of(data, size), length = size;
-    LOCKED;
-    struct memo *memo = find_or_add(topic, hash);
-    if (is_new)
-        *is_new = !memo->value;
-    if (!memo->value) {
-        open_log();
-        memo->value = files.sizes[DATA];
-        append(DATA, &length, sizeof length);
-        append(DATA, data, size);
-    }
-    return memo->value;
+    open_log();
+    offset = offset ?: files.sizes[DATA];
+    put(DATA, offset, &(word){size}, sizeof(word));
+    put(DATA, offset + sizeof(word), data, size);
+    return offset;
 }
 
-word stored_text(const char *text) { return text ? stored(TEXT, text, strlen(text), NULL) : 0; }
+// Equal data is stored once.
+word stored(const void *data, size_t size)
+{
+    word hash = hash_of(data, size);
+    LOCKED;
+    struct memo *memo = find_or_add(TEXT, hash);
+    return memo->value = memo->value ?: written(0, data, size);
+}
+
+word stored_text(const char *text) { return text ? stored(text, strlen(text)) : 0; }
+
+// The answer to a query with a zero after it, which the caller frees; or null.
+void *answer(enum slot slot, handle object, uint32_t key, size_t *size)
+{
+    size_t needed = 0;
+    char *bytes = ask(slot, object, key, 0, NULL, &needed) ? NULL : calloc(needed + 1, 1);
+    if (bytes && needed && !ask(slot, object, key, needed, bytes, NULL) && size)
+        *size = needed;
+    return bytes;
+}
 
 word stored_answer(enum slot slot, handle object, uint32_t key)
 {
-    char brief[256] = "";
-    size_t size = 0;
-    if (!ask(slot, object, key, sizeof brief - 1, brief, &size) && size < sizeof brief)
-        return stored_text(brief);
-    if (ask(slot, object, key, 0, NULL, &size))
-        return 0;
-    char *text = calloc(size + 1, 1);
-    word offset = text && !ask(slot, object, key, size, text, NULL) ? stored_text(text) : 0;
+    char *text = answer(slot, object, key, NULL);
+    word offset = stored_text(text);
     free(text);
     return offset;
 }
 
 static void map_a_block(void)
 {
-    size_t size = RECORDS_IN_A_BLOCK * sizeof *files.block;
     int descriptor = opened(RECORDS);
-    files.block = MAP_FAILED;
+    void *records = MAP_FAILED;
     // Allocated first, or a full disk would kill the program at a write to the mapping.
-    if (descriptor >= 0 && !posix_fallocate(descriptor, files.sizes[RECORDS], size))
-        files.block = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
-                           descriptor, files.sizes[RECORDS]);
-    files.sizes[RECORDS] += size;
-    files.room = files.block == MAP_FAILED ? 0 : RECORDS_IN_A_BLOCK;
-    if (!files.room)
-        fail();
+    if (descriptor >= 0 && !posix_fallocate(descriptor, files.sizes[RECORDS], BLOCK_BYTES))
+        records = mmap(NULL, BLOCK_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
+                       descriptor, files.sizes[RECORDS]);
     if (descriptor >= 0)
         close(descriptor);
+    if (records == MAP_FAILED)
+        return fail();
+    files.sizes[RECORDS] += BLOCK_BYTES;
+    files.room = RECORDS_IN_A_BLOCK;
+    struct block *block = malloc(sizeof *block);
+    *block = (struct block){records, log_number, blocks};
+    blocks = block;
+    for (int age = 0; block && age < RESIDENT_BLOCKS; age++)
+        block = block->earlier;
+    if (block)
+        madvise(block->records, BLOCK_BYTES, MADV_DONTNEED);
 }
 
 struct record *add_record(const struct record *record)
@@ -181,7 +239,7 @@ struct record *add_record(const struct record *record)
         map_a_block();
     if (files.has_failed)
         return NULL;
-    struct record *added = files.block + RECORDS_IN_A_BLOCK - files.room--, body = *record;
+    struct record *added = blocks->records + RECORDS_IN_A_BLOCK - files.room--, body = *record;
     memset(body.kind, 0, sizeof body.kind);
     body.thread = this_thread();
     *added = body;
@@ -192,7 +250,10 @@ struct record *add_record(const struct record *record)
 
 void add_phase(const char *kind, const char *name, word start, word bytes)
 {
+    if (!is_recording)
+        return;
     struct record record = {.after = now(), .before = start, .bytes = bytes};
+    record.place = place();
     record.name = stored_text(name);
     strncpy(record.kind, kind, sizeof record.kind);
     add_record(&record);
@@ -209,6 +270,7 @@ void end_note(struct note *note)
     fputs("}\n", note->file);
     fclose(note->file);
     LOCKED;
-    append(NOTES, note->text, note->size);
+    open_log();
+    put(NOTES, files.sizes[NOTES], note->text, note->size);
     free(note->text);
 }

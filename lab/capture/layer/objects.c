@@ -1,11 +1,10 @@
-// The stand-ins for the calls that make contexts, queues, memory and programs.
+// The stand-ins for the calls that make contexts, queues and memory.
 #include "layer.h"
 
 #include <search.h>
 #include <unistd.h>
 
 #define PURPOSE FOR_TIMELINE
-#define MOST_DEVICES 256
 #define MOST_PROPERTIES 64
 
 // The whole body of a call that makes something.
@@ -40,7 +39,13 @@ static int index_of(handle device, handle platform)
     return -1;
 }
 
-static void note_device(handle device)
+word new_serial(void)
+{
+    static word count;
+    return __atomic_add_fetch(&count, 1, __ATOMIC_RELAXED);
+}
+
+void note_device(handle device)
 {
     {
         LOCKED;
@@ -48,7 +53,8 @@ static void note_device(handle device)
             return;
     }
     // Handlers run in reverse, so this one comes before those that the driver has registered.
-    atexit(harvest_at_exit);
+    if (getenv("SPLITLAB_LOG"))
+        atexit(harvest_at_exit);
     handle platform = ASK(handle, GET_DEVICE_INFO, device, DEVICE_PLATFORM);
     NOTE("device",
          "\"handle\":%llu,\"platform\":%llu,\"index\":%d,\"name\":%llu,\"version\":%llu,"
@@ -60,12 +66,13 @@ static void note_device(handle device)
          ASK(uint32_t, GET_DEVICE_INFO, device, DEVICE_MAX_COMPUTE_UNITS));
 }
 
-static handle noted_queue(handle queue, handle device, word start)
+static handle noted_queue(handle queue, word start)
 {
-    if (queue) {
+    if (queue)
+        forget_queue(queue);
+    if (queue && is_recording) {
         add_phase("setup", "queue", start, 0);
-        note_device(device);
-        NOTE("queue", "\"number\":%u,\"device\":%llu", add_queue(queue), (word)device);
+        number_of(queue);
     }
     return queue;
 }
@@ -73,8 +80,8 @@ static handle noted_queue(handle queue, handle device, word start)
 HOOK(9, handle, queue, handle context, handle device, word flags, int32_t *error)
 {
     word start = now();
-    return noted_queue(next_queue(context, device, flags | QUEUE_PROFILING_ENABLE, error), device,
-                       start);
+    flags |= QUEUE_PROFILING_ENABLE * (is_recording || profiles_queues);
+    return noted_queue(next_queue(context, device, flags, error), start);
 }
 
 HOOK(123, handle, queue_with, handle context, handle device, const word *given, int32_t *error)
@@ -90,32 +97,30 @@ HOOK(123, handle, queue_with, handle context, handle device, const word *given, 
         }
     if (own[1] & QUEUE_ON_DEVICE)
         return next_queue_with(context, device, given, error);
-    return noted_queue(next_queue_with(context, device, own, error), device, start);
+    const word *chosen = is_recording || profiles_queues ? own : given;
+    return noted_queue(next_queue_with(context, device, chosen, error), start);
 }
 
 static handle noted_memory(handle memory, bool is_image, word flags, const void *host, word start)
 {
-    if (!memory)
-        return NULL;
+    if (!memory || !is_recording)
+        return memory;
     struct record upload = {"upload", .before = start, .after = now()};
+    upload.place = place();
     upload.bytes = ASK(size_t, GET_MEM_OBJECT_INFO, memory, MEM_SIZE);
     bool copies = flags & MEM_COPY_HOST_PTR;
     const char *names[] = {"buffer", "buffer with COPY_HOST_PTR", "image",
                            "image with COPY_HOST_PTR"};
     add_phase("alloc", names[2 * is_image + copies], start, upload.bytes);
-    handle devices[MOST_DEVICES] = {0};
-    if (copies) {  // an upload with no event, to the context's first device
-        handle context = ASK(handle, GET_MEM_OBJECT_INFO, memory, MEM_CONTEXT);
-        ask(GET_CONTEXT_INFO, context, CONTEXT_DEVICES, sizeof devices, devices, NULL);
-    }
-    if (devices[0]) {
-        note_device(devices[0]);
+    if (copies)  // an upload with no event, to the context's first device
+        upload.device = first_device(ASK(handle, GET_MEM_OBJECT_INFO, memory, MEM_CONTEXT));
+    if (upload.device) {
+        note_device(upload.device);
         // A driver may pad an image, so its size is no guide to that of the host's data.
         upload.host = described(host, is_image ? 0 : upload.bytes, true);
-        upload.device = devices[0];
         add_record(&upload);
     }
-    return is_image ? made(IMAGE, memory) : memory;
+    return memory;
 }
 
 #define MEMORY_MAKER(is_image, name, ...)                                                      \
@@ -158,124 +163,94 @@ HOOK(16, handle, image_3d, handle context, word flags, const void *format, size_
     MEMORY_MAKER(true, image_3d, flags, format, width, height, depth, row, slice);
 }
 
-// The SVM allocations, in a tree where ranges that overlap count as equal.
-struct range {
-    const char *start, *end;
-};
+// The allocations of SVM and USM, in a tree where those that overlap count as equal.
 static void *allocations;
+static const char *lowest = (char *)-1, *highest;
 
 static int in_order(const void *one, const void *other)
 {
-    const struct range *a = one, *b = other;
+    const struct allocation *a = one, *b = other;
     return (a->start >= b->end) - (a->end <= b->start);
 }
 
-bool is_svm(const void *pointer)
+bool may_be_allocated(const void *pointer)
 {
-    LOCKED;
-    return tfind(&(struct range){pointer, (const char *)pointer + 1}, &allocations, in_order);
+    return (const char *)pointer >= lowest && (const char *)pointer < highest;
 }
 
-static void forget_svm(const char *start, size_t size)
+struct allocation allocation_at(const void *pointer)
+{
+    struct allocation byte = {pointer, (const char *)pointer + 1}, **found;
+    LOCKED;
+    return (found = tfind(&byte, &allocations, in_order)) ? **found : (struct allocation){0};
+}
+
+static void forget(const char *start, size_t size)
 {
     LOCKED;
-    for (struct range **found;
-         (found = tfind(&(struct range){start, start + size}, &allocations, in_order));) {
-        struct range *range = *found;
-        tdelete(range, &allocations, in_order);
-        free(range);
+    for (struct allocation **found;
+         (found = tfind(&(struct allocation){start, start + size}, &allocations, in_order));) {
+        struct allocation *old = *found;
+        tdelete(old, &allocations, in_order);
+        free(old);
     }
+}
+
+static void *allocated(char *memory, size_t size, int slot, word start)
+{
+    if (!memory)
+        return NULL;
+    add_phase("alloc", slot < CORE_SLOTS ? "SVM" : "USM", start, size);
+    forget(memory, size);
+    struct allocation *own = malloc(sizeof *own);
+    *own = (struct allocation){memory, memory + size, slot >= CORE_SLOTS, slot == USM_HOST_ALLOC,
+                               new_serial()};
+    LOCKED;
+    tsearch(own, &allocations, in_order);
+    lowest = own->start < lowest ? own->start : lowest;
+    highest = own->end > highest ? own->end : highest;
+    return memory;
 }
 
 HOOK(126, void *, svm, handle context, word flags, size_t size, uint32_t alignment)
 {
     word start = now();
-    char *result = next_svm(context, flags, size, alignment);
-    if (result) {
-        add_phase("alloc", "SVM", start, size);
-        forget_svm(result, size);
-        struct range *range = malloc(sizeof *range);
-        *range = (struct range){result, result + size};
-        LOCKED;
-        tsearch(range, &allocations, in_order);
-    }
-    return result;
+    return allocated(next_svm(context, flags, size, alignment), size, 126, start);
 }
 
-HOOK(127, void, free_svm, handle context, void *pointer)
+HOOK(USM_HOST_ALLOC, void *, host_usm, handle context, const word *properties, size_t size,
+     uint32_t alignment, int32_t *error)
 {
-    forget_svm(pointer, 1);
-    next_free_svm(context, pointer);
+    word start = now();
+    return allocated(next_host_usm(context, properties, size, alignment, error), size,
+                     USM_HOST_ALLOC, start);
 }
+
+#define USM_ALLOCATOR(slot, name)                                                                \
+    HOOK(slot, void *, name, handle context, handle device, const word *properties, size_t size, \
+         uint32_t alignment, int32_t *error)                                                     \
+    {                                                                                            \
+        word start = now();                                                                      \
+        return allocated(next_##name(context, device, properties, size, alignment, error), size, \
+                         slot, start);                                                           \
+    }
+USM_ALLOCATOR(USM_DEVICE_ALLOC, device_usm)
+USM_ALLOCATOR(USM_SHARED_ALLOC, shared_usm)
+
+#define FREER(slot, type, name)                           \
+    HOOK(slot, type, name, handle context, void *pointer) \
+    {                                                     \
+        forget(pointer, 1);                               \
+        return next_##name(context, pointer);             \
+    }
+FREER(127, void, free_svm)
+FREER(USM_FREE, int32_t, free_usm)
+FREER(USM_BLOCKING_FREE, int32_t, free_usm_blocking)
 
 HOOK(128, int32_t, free_svm_later, handle queue, uint32_t count, void **pointers, void *function,
      void *data, EVENTS)
 {
     for (uint32_t i = 0; i < count && pointers; i++)
-        forget_svm(pointers[i], 1);
+        forget(pointers[i], 1);
     return next_free_svm_later(queue, count, pointers, function, data, waits, wait_list, event);
-}
-
-// The caller adds to the note, and ends it.
-static void begin_build(struct note *note, const char *what, handle program, const char *options,
-                        word start, bool has_failed)
-{
-    word end = now();
-    char *folder = getcwd(NULL, 0);
-    bool has_names = !has_failed && strcmp(what, "compile");
-    begin_note(note, what);
-    fprintf(note->file,
-            "\"program\":%llu,\"start\":%llu,\"end\":%llu,\"has_failed\":%d,"
-            "\"options\":%llu,\"folder\":%llu,\"source\":%llu,\"names\":%llu",
-            (word)program, start, end, has_failed, stored_text(options), stored_text(folder),
-            has_failed ? 0 : stored_answer(GET_PROGRAM_INFO, program, PROGRAM_SOURCE),
-            has_names ? stored_answer(GET_PROGRAM_INFO, program, PROGRAM_KERNEL_NAMES) : 0);
-    free(folder);
-}
-
-HOOK(30, int32_t, build, handle program, uint32_t count, const handle *devices, const char *options,
-     void *notify, void *data)
-{
-    struct note note;
-    word start = now();
-    int32_t status = next_build(program, count, devices, options, notify, data);
-    begin_build(&note, "build", program, options, start, status);
-    end_note(&note);
-    return status;
-}
-
-HOOK(98, int32_t, compile, handle program, uint32_t count, const handle *devices,
-     const char *options, uint32_t header_count, const handle *headers, const char **names,
-     void *notify, void *data)
-{
-    struct note note;
-    word start = now();
-    int32_t status =
-        next_compile(program, count, devices, options, header_count, headers, names, notify, data);
-    begin_build(&note, "compile", program, options, start, status);
-    fputs(",\"headers\":[", note.file);
-    for (uint32_t i = 0; i < header_count && !status; i++)
-        fprintf(note.file, "%s[%llu,%llu]", i ? "," : "", stored_text(names[i]),
-                stored_answer(GET_PROGRAM_INFO, headers[i], PROGRAM_SOURCE));
-    fputs("]", note.file);
-    end_note(&note);
-    return status;
-}
-
-HOOK(99, handle, link_programs, handle context, uint32_t count, const handle *devices,
-     const char *options, uint32_t input_count, const handle *inputs, void *notify, void *data,
-     int32_t *error)
-{
-    struct note note;
-    word start = now();
-    int32_t own, *status = error ? error : &own;
-    handle program = next_link_programs(context, count, devices, options, input_count, inputs,
-                                        notify, data, status);
-    begin_build(&note, "link", program, options, start, *status);
-    fputs(",\"inputs\":[", note.file);
-    for (uint32_t i = 0; i < input_count && !*status; i++)
-        fprintf(note.file, "%s%llu", i ? "," : "", (word)inputs[i]);
-    fputs("]", note.file);
-    end_note(&note);
-    return program;
 }

@@ -1,45 +1,65 @@
-"""Running an executable under the layer."""
+"""Recording with the layer: of a program that the lab starts, or of the lab's own process."""
 
+import atexit
+import ctypes
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
+import threading
+import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from time import perf_counter
+from tempfile import TemporaryDirectory, mkdtemp
+from time import perf_counter, sleep
+from typing import Any
+from weakref import ref
+
+import pyopencl as cl
 
 from lab.capture.layer.building import built_layer
-from lab.capture.layer.reading import read_logs
-from lab.capture.log import CaptureLog
+from lab.capture.layer.reading import Process, Surroundings
+from lab.capture.layer.spans import first_instant, read_spans
+from lab.capture.layer.standby import layers_with, lent_loader
+from lab.capture.layer.steps import read_steps
+from lab.capture.log import PATIENCE_SECONDS, UNPROFILED, CaptureLog
+from lab.capture.origins import Origins
+from lab.capture.patching import Function, Patches
+from lab.capture.places import Places
 from lab.devices import loader, quirks
+from lab.devices.discovery import Device, discover
+from lab.devices.threads import background_threads, has_background_work
 from lab.records.errors import LabError, trying_to
+from lab.records.names import unnumbered
 
 _IGNORED = (
     "The layer was never loaded, so nothing was recorded. Either the program made no OpenCL call, "
-    "or its libOpenCL ignores OPENCL_LAYERS. ocl-icd 2.3 honours it, and LD_LIBRARY_PATH can "
-    "make the program use that."
+    "or it brings a libOpenCL of its own that ignores OPENCL_LAYERS. Replace that with ocl-icd 2.3."
 )
+_FAILED = "The layer could not write all of its log, so the end is missing. The disk may be full."
+_HELD_UP = 2  # as splitlab_harvest says it
 
 
 def run_under_layer(command: Sequence[str], log: CaptureLog) -> int:
     """Fill in the log, and return the exit status as a shell would give it."""
     if sys.platform != "linux":
         raise LabError("An executable can be captured only on Linux. Here, give a Python script.")
-    layers = [*filter(None, [os.environ.get("OPENCL_LAYERS")]), str(built_layer())]
-    with TemporaryDirectory(prefix="splitlab-") as folder:
-        variables = {"OPENCL_LAYERS": os.pathsep.join(layers), "SPLITLAB_LOG": folder}
-        if log.journal:  # a program from pyopencl's cache would reach the layer as a binary
-            variables |= {
-                "SPLITLAB_SNAPSHOT_LIMIT": str(log.journal.limit),
-                "PYOPENCL_NO_CACHE": "1",
-            }
+    with TemporaryDirectory(prefix="splitlab-") as folder, TemporaryDirectory() as links:
+        variables = {"OPENCL_LAYERS": layers_with(built_layer()), "SPLITLAB_LOG": folder}
+        if log.journal:  # pyopencl's cache may be older than any capture, which hides a source
+            variables |= {"SPLITLAB_SNAPSHOT_LIMIT": str(log.journal.limit)}
+            variables |= {"SPLITLAB_KERNELS": _wanted(log), "PYOPENCL_NO_CACHE": "1"}
         with quirks.users_own_environment(), loader.wheel_driver_registered():
+            variables |= lent_loader(Path(links))
             log.origin = perf_counter()  # on Linux, the layer's clock too
             status = _status_of(command, {**os.environ, **variables})
             log.ended = perf_counter()
-        if not read_logs(log, Path(folder)):
-            log.notes.append(_IGNORED)
+        log.notes += [] if any(Path(folder).iterdir()) else [_IGNORED]
+        _read(log, Path(folder), Surroundings())
     if status < 0:
         log.notes.append(
             f"The program was ended by signal {-status} ({signal.strsignal(-status)})."
@@ -47,16 +67,106 @@ def run_under_layer(command: Sequence[str], log: CaptureLog) -> int:
     return 128 - status if status < 0 else status
 
 
+class LayerRecorder:
+    """One capture of the lab's own process. Its files are read when the capture is first used."""
+
+    def __init__(self, layer: ctypes.CDLL, log: CaptureLog, places: Places) -> None:
+        self._layer, self._log, self._places, self._patches = layer, ref(log), places, Patches()
+        self._folder, self._number = Path(mkdtemp(dir=_folder_of_logs())), 0
+        self._here, self._has_background = places.here, has_background_work()
+
+    def start(self, log: CaptureLog) -> None:
+        for abandoned in [each for each in _unread if not each._log()]:
+            abandoned._discard()  # here, and not in a finalizer, which would swallow a Ctrl-C
+        _unread.append(self)
+        self._patches.apply({(cl.Program, "build"): self._telling_source})
+        limit, wanted = log.journal.limit if log.journal else 0, _wanted(log).encode()
+        self._number = self._layer.splitlab_start(bytes(self._folder), limit, wanted, self._here)
+        log.finish = self._finish
+
+    def stop(self) -> None:
+        has_unprofiled = self._layer.splitlab_stop()
+        self._patches.undo()
+        self._places.threads.update((e.native_id or 0, e.name) for e in threading.enumerate())
+        if has_unprofiled:
+            warnings.warn(UNPROFILED, stacklevel=6)
+
+    def _telling_source(self, original: Function) -> Function:
+        """A program from pyopencl's cache has a source only on the Python side."""
+
+        def build(program: cl.Program, *args: Any, **keywords: Any) -> Any:
+            source, built = vars(program).get("_source"), original(program, *args, **keywords)
+            if source and isinstance(source, str):
+                self._layer.splitlab_note_source(built.int_ptr, source.encode(errors="replace"))
+            return built
+
+        return build
+
+    def _finish(self, log: CaptureLog) -> None:
+        give_up = perf_counter() + PATIENCE_SECONDS
+        while (state := self._layer.splitlab_harvest(self._number)) and perf_counter() < give_up:
+            give_up = give_up if state == _HELD_UP else perf_counter() + PATIENCE_SECONDS
+            sleep(0.001)
+        log.finish = None
+        self._layer.splitlab_release(self._number)
+        known = discover() if discover.cache_info().currsize else ()
+        ignored = background_threads() if self._has_background else frozenset[int]()
+        devices = {each.handle.int_ptr: each for each in known}
+        _read(
+            log,
+            self._folder,
+            Surroundings(devices, self._places.by_id, self._places.threads, ignored),
+        )
+        self._discard()
+
+    def _discard(self) -> None:
+        self._layer.splitlab_harvest(self._number)
+        self._layer.splitlab_release(self._number)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        _unread.remove(self)
+
+
+_unread: list[LayerRecorder] = []
+
+
+@cache
+def _folder_of_logs() -> str:
+    folder, owner = mkdtemp(prefix="splitlab-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+def _wanted(log: CaptureLog) -> str:
+    """What the layer looks for in a kernel's name, which may be a mangled one."""
+    names = map(unnumbered, log.journal.kernels if log.journal else ())
+    return "\n".join(re.split("<", name)[0] for name in names)
+
+
+def _read(log: CaptureLog, folder: Path, around: Surroundings) -> None:
+    starts = {each: first_instant(each) for each in folder.iterdir()}
+    active, origins = sorted(filter(starts.get, starts), key=starts.__getitem__), Origins()
+    devices: dict[object, Device] = {}
+    for number, own in enumerate(active, 1):
+        process = Process(log, own, number if len(active) > 1 else 0, around)
+        process.read_objects(devices, origins)
+        if log.journal:
+            read_steps(process, log.journal)
+        read_spans(process)
+        log.notes += [UNPROFILED for lane, _ in process.queues.values() if not lane.is_profiled]
+    if any(folder.glob("*/*.failed")):
+        log.notes.append(_FAILED)
+
+
 def _status_of(command: Sequence[str], environment: dict[str, str]) -> int:
     """A terminal sends Ctrl-C to the program too. The lab outlives it, to show what it did."""
     with trying_to("run", command[0]):
         program = subprocess.Popen(command, env=environment, close_fds=False)
-    handlers = {
-        signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),
-        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: program.terminate()),
+
+    handlers: dict[int, Any] = {
+        signal.SIGINT: signal.SIG_IGN,
+        signal.SIGTERM: lambda *_: program.terminate(),
     }
-    try:
+    with ExitStack() as stack:
+        for number in handlers if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, handlers[number]))
         return program.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

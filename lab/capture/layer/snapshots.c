@@ -1,372 +1,248 @@
-// For --jobs: each launch's arguments and its buffers' contents, and what changes them in between.
-// snapshots.py does the same for pyopencl, and journal.py gives the rules.
+// For jobs: reading a memory before a step and after it, and keeping what the limit has room for.
+//
+// Past the limit a memory is still read. Its digest then shows whether anything but the steps has
+// written it, and its latest contents are kept in one place, which each step overwrites.
 #include "layer.h"
 
-#define PURPOSE FOR_JOBS
+static struct {
+    uint32_t log_number;
+    word bytes;
+    bool has_gap;  // the chain lacks some data, so only first launches are still worth reading
+} saved;
 
-struct argument {
-    enum sort sort;
-    word value;
-};  // an offset in the data, a size or a handle
-
-// Of a buffer or a sub-buffer. Each change to a buffer gives it a new version.
-struct memory {
-    word version, version_saved;
-};
-
-static word versions, saved_bytes;
-static int open_user_events;
-
-static struct memory *memory_of(handle buffer)  // under the lock
+static void image_sizes(handle image, size_t sizes[3])
 {
-    struct memo *memo = find_or_add(MEMORY, (word)buffer);
-    return memo->more = memo->more ? memo->more : calloc(1, sizeof(struct memory));
+    int count = 0;
+    for (int i = 0; i < 4; i++)
+        if (count < 3 && (sizes[count] = ASK(size_t, GET_IMAGE_INFO, image, IMAGE_WIDTH + i)))
+            count++;
+    while (count < 3)
+        sizes[count++] = 1;
 }
 
-static handle whole_of(handle buffer)
+// For a pointer that is in no allocation, the view's sort is UNSET.
+struct view view_of(enum sort sort, const void *given)
 {
-    handle parent = ASK(handle, GET_MEM_OBJECT_INFO, buffer, MEM_ASSOCIATED_MEMOBJECT);
-    return parent ? parent : buffer;
-}
-
-static size_t size_of(handle buffer) { return ASK(size_t, GET_MEM_OBJECT_INFO, buffer, MEM_SIZE); }
-
-static void print_region(FILE *file, handle buffer, size_t offset, size_t size)
-{
-    handle whole = whole_of(buffer);
-    offset += ASK(size_t, GET_MEM_OBJECT_INFO, buffer, MEM_OFFSET);
-    fprintf(file, "[%llu,%zu,%zu,%zu]", (word)whole, size_of(whole), offset, offset + size);
-}
-
-static int32_t changed(int32_t status, const char *what, handle buffer, size_t offset, size_t size)
-{
-    if (status)
-        return status;
-    struct note note;
-    begin_note(&note, what);
-    fputs("\"target\":", note.file);
-    print_region(note.file, buffer, offset, size);
-    end_note(&note);
-    handle whole = whole_of(buffer);
-    LOCKED;
-    memory_of(whole)->version = ++versions;
-    return 0;
-}
-
-// An argument is only bytes, so the layer must remember which are the handles of what.
-handle made(enum sort sort, handle object)
-{
-    changed(!object || sort != BUFFER, "made", object, 0, 0);
-    LOCKED;
-    find_or_add(MEMORY, (word)object)->value = object ? sort : UNSET;
-    return object;
-}
-
-static enum sort sort_of(handle candidate)
-{
-    LOCKED;
-    struct memo *memo = find(MEMORY, (word)candidate);
-    return memo ? memo->value : UNSET;
-}
-
-HOOK(14, handle, buffer, handle context, word flags, size_t size, void *host, int32_t *error)
-{
-    return made(BUFFER, next_buffer(context, flags, size, host, error));
-}
-
-HOOK(146, handle, buffer_with, handle context, const word *properties, word flags, size_t size,
-     void *host, int32_t *error)
-{
-    return made(BUFFER, next_buffer_with(context, properties, flags, size, host, error));
-}
-
-HOOK(82, handle, sub_buffer, handle whole, word flags, uint32_t type, const void *region,
-     int32_t *error)
-{
-    handle part = next_sub_buffer(whole, flags, type, region, error);
-    LOCKED;
-    if (part) {
-        memory_of(part)->version_saved = 0;
-        find(MEMORY, (word)part)->value = BUFFER;
+    handle object = (handle)given;
+    struct view view = {sort, object, object};
+    if (sort == POINTER) {
+        struct allocation own = allocation_at(object);
+        view = (struct view){own.start ? POINTER : UNSET, (handle)own.start, (handle)own.start,
+                             own.serial, .is_usm = own.is_usm};
+        view.size = view.whole_size = own.end - own.start;
+        view.offset = (char *)object - own.start;
+        LOCKED;
+        struct memory *memory = memory_of(view.object);
+        if (memory->serial != own.serial)
+            *memory = (struct memory){POINTER, 0, own.serial};
+        return view;
     }
-    return part;
-}
-
-HOOK(22, handle, sampler, handle context, uint32_t is_normal, uint32_t addressing, uint32_t filter,
-     int32_t *error)
-{
-    return made(SAMPLER, next_sampler(context, is_normal, addressing, filter, error));
-}
-
-HOOK(133, handle, sampler_with, handle context, const word *properties, int32_t *error)
-{
-    return made(SAMPLER, next_sampler_with(context, properties, error));
-}
-
-HOOK(49, int32_t, write_buffer, handle queue, handle buffer, uint32_t blocks, size_t offset,
-     size_t size, const void *host, EVENTS)
-{
-    int32_t status =
-        next_write_buffer(queue, buffer, blocks, offset, size, host, waits, wait_list, event);
-    return changed(status, "changed", buffer, offset, size);
-}
-
-static int32_t all_changed(int32_t status, handle buffer)
-{
-    return changed(status, "changed", buffer, 0, status ? 0 : size_of(buffer));
-}
-
-HOOK(87, int32_t, write_rect, handle queue, handle to, uint32_t blocks, RECTANGLE, const void *host,
-     EVENTS)
-{
-    return all_changed(
-        next_write_rect(queue, to, blocks, THE_RECTANGLE, host, waits, wait_list, event), to);
-}
-
-HOOK(88, int32_t, copy_rect, handle queue, handle from, handle to, RECTANGLE, EVENTS)
-{
-    return all_changed(next_copy_rect(queue, from, to, THE_RECTANGLE, waits, wait_list, event), to);
-}
-
-HOOK(54, int32_t, from_image, handle queue, handle image, handle to, const size_t *origin,
-     const size_t *region, size_t offset, EVENTS)
-{
-    return all_changed(
-        next_from_image(queue, image, to, origin, region, offset, waits, wait_list, event), to);
-}
-
-HOOK(56, void *, map_buffer, handle queue, handle buffer, uint32_t blocks, word flags,
-     size_t offset, size_t size, EVENTS, int32_t *error)
-{
-    void *mapped =
-        next_map_buffer(queue, buffer, blocks, flags, offset, size, waits, wait_list, event, error);
-    changed(!mapped || flags == MAP_READ, "changed", buffer, offset, size);
-    return mapped;
-}
-
-HOOK(102, int32_t, fill_buffer, handle queue, handle buffer, const void *pattern,
-     size_t pattern_size, size_t offset, size_t size, EVENTS)
-{
-    int32_t status = next_fill_buffer(queue, buffer, pattern, pattern_size, offset, size, waits,
-                                      wait_list, event);
-    if (!status) {
-        struct note note;
-        begin_note(&note, "fill");
-        fprintf(note.file,
-                "\"pattern\":%llu,\"target\":", stored(TEXT, pattern, pattern_size, NULL));
-        print_region(note.file, buffer, offset, size);
-        end_note(&note);
+    view.is_read_only = ASK(word, GET_MEM_OBJECT_INFO, object, MEM_FLAGS) & MEM_READ_ONLY;
+    if (sort == IMAGE) {
+        size_t sizes[3];
+        image_sizes(object, sizes);
+        view.size = view.whole_size = sizes[0] * sizes[1] * sizes[2] *
+                                      ASK(size_t, GET_IMAGE_INFO, object, IMAGE_ELEMENT_SIZE);
+    } else {
+        view.whole = ASK(handle, GET_MEM_OBJECT_INFO, object, MEM_ASSOCIATED_MEMOBJECT) ?: object;
+        view.origin = ASK(size_t, GET_MEM_OBJECT_INFO, object, MEM_OFFSET);
+        view.size = ASK(size_t, GET_MEM_OBJECT_INFO, object, MEM_SIZE);
+        view.whole_size = ASK(size_t, GET_MEM_OBJECT_INFO, view.whole, MEM_SIZE);
     }
-    return status;
+    word fresh = new_serial();  // for one that was made in a way that the layer does not see
+    LOCKED;
+    struct memory *whole = memory_of(view.whole);
+    view.serial = whole->serial = whole->serial ?: fresh;
+    return view;
 }
 
-HOOK(84, handle, user_event, handle context, int32_t *error)
+// `start` is counted from the kernel's pointer. A part that is out of range has the sort UNSET.
+struct view part_of(struct view view, size_t start, size_t size)
 {
-    handle event = next_user_event(context, error);
-    __atomic_add_fetch(&open_user_events, !!event, __ATOMIC_SEQ_CST);
-    return event;
+    view.start = view.offset + start;
+    if (view.start > view.size || size > view.size - view.start)
+        view.sort = UNSET;
+    view.size = size;
+    view.offset = 0;
+    return view;
 }
 
-HOOK(85, int32_t, set_user_event, handle event, int32_t value)
+void print_region(FILE *file, const struct view *view)
 {
-    int32_t status = next_set_user_event(event, value);
-    __atomic_sub_fetch(&open_user_events, !status, __ATOMIC_SEQ_CST);
-    return status;
+    size_t start = view->origin + view->start;
+    fprintf(file, "\"region\":[%llu,%zu,%zu,%zu]", view->serial, view->whole_size, start,
+            start + view->size);
 }
 
-static int32_t read_now(handle queue, handle buffer, size_t offset, size_t size, void *host,
-                        uint32_t waits, const handle *wait_list)
+void mark_written(const struct view *view, bool by_host)
+{
+    LOCKED;
+    struct history *whole = &memory_of(view->whole)->history;
+    ++*(by_host ? &whole->uploads : &whole->steps);
+}
+
+static int32_t read_now(const struct view *view, void *host, struct order order)
 {
     typedef handle create(handle, word, size_t, void *, int32_t *);
-    typedef int32_t copy(handle, handle, handle, size_t, size_t, size_t, EVENTS);
-    typedef int32_t read(handle, handle, uint32_t, size_t, size_t, void *, EVENTS);
-    for (uint32_t i = 0; i < waits && wait_list; i++) {
-        handle other = ASK(handle, GET_EVENT_INFO, wait_list[i], EVENT_COMMAND_QUEUE);
+    typedef int32_t copy_buffer(handle, handle, handle, size_t, size_t, size_t, EVENTS);
+    typedef int32_t copy_image(handle, handle, handle, size_t *, size_t *, size_t, EVENTS);
+    typedef int32_t read_buffer(handle, handle, uint32_t, size_t, size_t, void *, EVENTS);
+    typedef int32_t read_image(handle, handle, uint32_t, size_t *, size_t *, size_t, size_t, void *,
+                               EVENTS);
+    typedef int32_t read_pointer(handle, uint32_t, void *, const void *, size_t, EVENTS);
+#define AFTER order.waits, order.wait_list
+    handle queue = order.queue, object = view->object, copied;
+    for (uint32_t i = 0; i < order.waits && order.wait_list; i++) {
+        handle other = ASK(handle, GET_EVENT_INFO, order.wait_list[i], EVENT_COMMAND_QUEUE);
         if (other)
             tell(FLUSH, other);
     }
-    if (!(ASK(word, GET_MEM_OBJECT_INFO, buffer, MEM_FLAGS) &
-          (MEM_HOST_WRITE_ONLY | MEM_HOST_NO_ACCESS)))
-        return ((read *)driver[ENQUEUE_READ_BUFFER])(queue, buffer, true, offset, size, host, waits,
-                                                     wait_list, NULL);
+    if (view->sort == POINTER)
+        return ((read_pointer *)driver[view->is_usm ? USM_MEMCPY : ENQUEUE_SVM_MEMCPY])(
+            queue, true, host, (char *)object + view->start, view->size, AFTER, NULL);
+    bool is_hidden = ASK(word, GET_MEM_OBJECT_INFO, object, MEM_FLAGS) &
+                     (MEM_HOST_WRITE_ONLY | MEM_HOST_NO_ACCESS);
+    if (view->sort == BUFFER && !is_hidden)
+        return ((read_buffer *)driver[ENQUEUE_READ_BUFFER])(queue, object, true, view->start,
+                                                            view->size, host, AFTER, NULL);
+    size_t origin[3] = {0}, sizes[3];
+    if (view->sort == IMAGE)
+        image_sizes(object, sizes);
+    if (!is_hidden && view->size == view->whole_size)
+        return ((read_image *)driver[ENQUEUE_READ_IMAGE])(queue, object, true, origin, sizes, 0, 0,
+                                                          host, AFTER, NULL);
     int32_t status;
-    handle context = ASK(handle, GET_MEM_OBJECT_INFO, buffer, MEM_CONTEXT), copied;
-    handle twin = ((create *)driver[CREATE_BUFFER])(context, 0, size, NULL, &status);
+    struct view twin = {BUFFER, .start = view->sort == IMAGE ? view->start : 0, .size = view->size};
+    twin.object = ((create *)driver[CREATE_BUFFER])(
+        ASK(handle, GET_MEM_OBJECT_INFO, object, MEM_CONTEXT), 0,
+        view->sort == IMAGE ? view->whole_size : view->size, NULL, &status);
     if (status)
         return status;
-    status = ((copy *)driver[ENQUEUE_COPY_BUFFER])(queue, buffer, twin, offset, 0, size, waits,
-                                                   wait_list, &copied);
+    status = view->sort == IMAGE
+                 ? ((copy_image *)driver[ENQUEUE_COPY_IMAGE_TO_BUFFER])(
+                       queue, object, twin.object, origin, sizes, 0, AFTER, &copied)
+                 : ((copy_buffer *)driver[ENQUEUE_COPY_BUFFER])(
+                       queue, object, twin.object, view->start, 0, view->size, AFTER, &copied);
     if (!status) {
-        status = read_now(queue, twin, 0, size, host, 1, &copied);
+        status = read_now(&twin, host, (struct order){queue, 1, &copied});
         tell(RELEASE_EVENT, copied);
     }
-    tell(RELEASE_MEM_OBJECT, twin);
+    tell(RELEASE_MEM_OBJECT, twin.object);
     return status;
 }
 
-// Prints a region with its snapshot, or with the reason that it has none.
-static void print_view(FILE *file, handle queue, handle buffer, size_t offset, size_t size,
-                       bool is_first_launch, uint32_t waits, const handle *wait_list)
+// Its contents, which the caller frees, or null.
+static void *contents_of(const struct view *view, struct order order)
 {
-    const char *setting = getenv("SPLITLAB_SNAPSHOT_LIMIT"), *lack = NULL;
-    word limit = setting ? strtoull(setting, NULL, 10) : 0, snapshot = 0, start = now(), version;
-    handle whole = whole_of(buffer);
-    {
-        LOCKED;
-        version = memory_of(whole)->version;
-        bool is_needed = memory_of(buffer)->version_saved != version;
-        if (saved_bytes + size > limit / 4 * (is_first_launch ? 4 : is_needed ? 3 : 2))
-            lack = "limit";
-    }
-    if (__atomic_load_n(&open_user_events, __ATOMIC_SEQ_CST) > 0)
-        lack = "user event";
-    void *host = lack ? NULL : malloc(size);
-    if (!lack && (!host || read_now(queue, buffer, offset, size, host, waits, wait_list)))
-        lack = "driver";
-    if (!lack) {
-        bool is_new, is_all = size == size_of(buffer);
-        snapshot = stored(SNAPSHOT, host, size, &is_new);
-        add_phase("work", "the lab's snapshots", start, 0);
-        LOCKED;
-        saved_bytes += is_new * size;
-        memory_of(buffer)->version_saved = is_all ? version : 0;
-    }
+    void *host = malloc(view->size + 1);
+    if (host && !read_now(view, host, order))
+        return host;
     free(host);
-    fprintf(file, "{\"snapshot\":%llu,\"lack\":\"%s\",\"region\":", snapshot, lack ? lack : "");
-    print_region(file, buffer, offset, size);
+    return NULL;
+}
+
+static bool is_worth_reading(const struct view *view, enum need need)
+{
+    LOCKED;
+    if (saved.log_number != log_number)
+        saved = (typeof(saved)){log_number};
+    return view->size <= snapshot_limit && (!saved.has_gap || need == FOR_A_FIRST_LAUNCH);
+}
+
+static bool has_room(size_t size, int quarters)
+{
+    return saved.bytes + size <= snapshot_limit / 4 * quarters;
+}
+
+// Returns the snapshot's offset, or 0 if it has no room. Equal ones are kept once.
+static word kept(const void *host, size_t size, word hash, int quarters)  // under the lock
+{
+    struct memo *memo = find(SNAPSHOT, hash);
+    if (memo || !has_room(size, quarters))
+        return memo ? memo->value : 0;
+    saved.bytes += size;
+    return find_or_add(SNAPSHOT, hash)->value = written(0, host, size);
+}
+
+static bool holds_pointers(void *const *words, size_t size)
+{
+    for (size_t i = 0; i < size / sizeof *words; i++)
+        if (may_be_allocated(words[i]) && allocation_at(words[i]).start)
+            return true;
+    return false;
+}
+
+// Prints the view with its snapshot, or with the reason that it has none, which may be given.
+void print_before(FILE *file, struct view *view, struct order order, enum need need,
+                  const char *lack)
+{
+    word start = now();
+    int has_changed = -1;
+    lack = lack ?: is_worth_reading(view, need) ? NULL : "limit";
+    void *host = lack ? NULL : contents_of(view, order);
+    if (host) {
+        view->hash = hash_of(host, view->size);
+        LOCKED;
+        struct history *own = &memory_of(view->object)->history;
+        struct history *whole = &memory_of(view->whole)->history;
+        if (need != FOR_A_COPY && own->hash && own->steps_hashed == whole->steps)
+            has_changed = own->hash != view->hash;
+        bool is_needed = has_changed < 0 ? own->uploads_saved != whole->uploads : has_changed;
+        int quarters = need == FOR_A_FIRST_LAUNCH ? 4 : is_needed ? 3 : 2;
+        view->snapshot = kept(host, view->size, view->hash, quarters);
+        saved.has_gap |= is_needed && !view->snapshot;
+        if (need != FOR_A_COPY && (view->snapshot || !is_needed))
+            own->uploads_saved = whole->uploads;
+    }
+    lack = lack ?: !host ? "driver" : view->snapshot ? "" : "limit";
+    fprintf(file,
+            "{\"snapshot\":%llu,\"lack\":\"%s\",\"has_changed\":%d,\"holds_pointers\":%d,"
+            "\"offset\":%zu,",
+            view->snapshot, lack, has_changed, view->snapshot && holds_pointers(host, view->size),
+            view->offset);
+    if (view->sort == IMAGE && need != FOR_A_COPY) {
+        size_t sizes[3];
+        uint32_t format[2] = {0};
+        image_sizes(view->object, sizes);
+        ask(GET_IMAGE_INFO, view->object, IMAGE_FORMAT, sizeof format, format, NULL);
+        fprintf(file, "\"image\":[%u,%u,%u,%zu,%zu,%zu],",
+                ASK(uint32_t, GET_MEM_OBJECT_INFO, view->object, MEM_TYPE), format[0], format[1],
+                sizes[0], sizes[1], sizes[2]);
+    }
+    print_region(file, view);
     fputs("}", file);
+    if (host)
+        add_phase("work", "the lab's snapshots", start, 0);
+    free(host);
 }
 
-// A command is noted before it is enqueued, since it may be the one that crashes the program.
-static int32_t withdrawn_if(int32_t status)
+// Prints the offset of its contents after a step, or 0. Call `mark_written` for all views first.
+void print_after(FILE *file, const struct view *view, struct order order, enum need need)
 {
-    if (status)
-        NOTE("withdrawn", "\"status\":%d", status);
-    return status;
-}
-
-HOOK(50, int32_t, copy_buffer, handle queue, handle from, handle to, size_t from_offset,
-     size_t to_offset, size_t size, EVENTS)
-{
-    struct note note;
-    begin_note(&note, "copy");
-    fputs("\"source\":", note.file);
-    print_view(note.file, queue, from, from_offset, size, false, waits, wait_list);
-    fputs(",\"target\":", note.file);
-    print_region(note.file, to, to_offset, size);
-    end_note(&note);
-    return withdrawn_if(
-        next_copy_buffer(queue, from, to, from_offset, to_offset, size, waits, wait_list, event));
-}
-
-// A kernel's memo has the count of its arguments, and an array of them.
-static void set(handle kernel, uint32_t index, struct argument argument)
-{
-    LOCKED;
-    struct memo *memo = find_or_add(KERNEL, (word)kernel);
-    if (index >= memo->value)
-        memo->more = realloc(memo->more, (index + 1) * sizeof argument);
-    struct argument *arguments = memo->more;
-    while (index >= memo->value)
-        arguments[memo->value++] = (struct argument){UNSET};
-    arguments[index] = argument;
-}
-
-static struct argument get(handle kernel, uint32_t index)
-{
-    LOCKED;
-    struct memo *memo = find_or_add(KERNEL, (word)kernel);
-    return index < memo->value ? ((struct argument *)memo->more)[index] : (struct argument){UNSET};
-}
-
-HOOK(38, int32_t, set_argument, handle kernel, uint32_t index, size_t size, const void *value)
-{
-    int32_t status = next_set_argument(kernel, index, size, value);
-    handle candidate = NULL;
-    if (status)
-        return status;
-    if (value && size == sizeof candidate)
-        memcpy(&candidate, value, size);
-    if (!value)
-        set(kernel, index, (struct argument){LOCAL, size});
-    else if (sort_of(candidate))
-        set(kernel, index, (struct argument){sort_of(candidate), (word)candidate});
-    else
-        set(kernel, index, (struct argument){VALUE, stored(TEXT, value, size, NULL)});
-    return 0;
-}
-
-HOOK(134, int32_t, set_svm_argument, handle kernel, uint32_t index, const void *pointer)
-{
-    int32_t status = next_set_svm_argument(kernel, index, pointer);
-    if (!status)
-        set(kernel, index, (struct argument){SVM});
-    return status;
-}
-
-HOOK(137, handle, clone_kernel, handle original, int32_t *error)
-{
-    handle clone = next_clone_kernel(original, error);
-    for (uint32_t i = clone ? ASK(uint32_t, GET_KERNEL_INFO, clone, KERNEL_NUM_ARGS) : 0; i--;)
-        set(clone, i, get(original, i));
-    return clone;
-}
-
-static void print_sizes(FILE *file, const char *key, uint32_t dimensions, const size_t *sizes)
-{
-    fprintf(file, ",\"%s\":[", key);
-    for (uint32_t d = 0; d < dimensions && d < 3 && sizes; d++)
-        fprintf(file, "%s%zu", d ? "," : "", sizes[d]);
-    fputs("]", file);
-}
-
-static void note_launch(handle queue, handle kernel, uint32_t dimensions, const size_t *offset,
-                        const size_t *global, const size_t *local, uint32_t waits,
-                        const handle *wait_list)
-{
-    word name = stored_answer(GET_KERNEL_INFO, kernel, KERNEL_FUNCTION_NAME);
-    word program = (word)ASK(handle, GET_KERNEL_INFO, kernel, KERNEL_PROGRAM);
-    bool is_first;
+    word start = now(), hash = view->hash, result = view->snapshot;
+    bool is_same = view->is_read_only && need != FOR_A_COPY;
+    void *host = hash && !is_same ? contents_of(view, order) : NULL;
+    if (!is_same)
+        result = 0, hash = host ? hash_of(host, view->size) : 0;
     {
         LOCKED;
-        is_first = !find_or_add(LAUNCHED, name)->value++;
+        struct history *own = &memory_of(view->object)->history;
+        if (host)
+            result = kept(host, view->size, hash, need == FOR_A_FIRST_LAUNCH ? 4 : 2);
+        if (host && !result && need != FOR_A_COPY &&
+            (own->last_result || has_room(view->size, 3))) {
+            saved.bytes += own->last_result ? 0 : view->size;
+            own->last_result = written(own->last_result, host, view->size);
+            fputs("-", file);  // only the last step that gives this place has it
+            result = own->last_result;
+        }
+        if (need != FOR_A_COPY) {
+            own->hash = hash;
+            own->steps_hashed = memory_of(view->whole)->history.steps;
+        }
     }
-    struct note note;
-    begin_note(&note, "launch");
-    FILE *file = note.file;
-    fprintf(file, "\"name\":%llu,\"program\":%llu,\"queue\":%u", name, program, number_of(queue));
-    print_sizes(file, "global", dimensions, global);
-    print_sizes(file, "local", dimensions, local);
-    print_sizes(file, "offset", dimensions, offset);
-    fputs(",\"args\":[", file);
-    for (uint32_t i = 0, count = ASK(uint32_t, GET_KERNEL_INFO, kernel, KERNEL_NUM_ARGS); i < count;
-         i++) {
-        static const char *sorts[] = {"unset", "value", "local",  "buffer",
-                                      "svm",   "image", "sampler"};
-        struct argument argument = get(kernel, i);
-        handle buffer = (handle)argument.value;
-        fprintf(file, "%s[\"%s\",", i ? "," : "", sorts[argument.sort]);
-        if (argument.sort == BUFFER)
-            print_view(file, queue, buffer, 0, size_of(buffer), is_first, waits, wait_list);
-        else
-            fprintf(file, "%llu", argument.value);
-        fputs("]", file);
-    }
-    fputs("]", file);
-    end_note(&note);
-}
-
-HOOK(59, int32_t, launch, handle queue, handle kernel, uint32_t dimensions, const size_t *offset,
-     const size_t *global, const size_t *local, EVENTS)
-{
-    note_launch(queue, kernel, dimensions, offset, global, local, waits, wait_list);
-    return withdrawn_if(
-        next_launch(queue, kernel, dimensions, offset, global, local, waits, wait_list, event));
-}
-
-HOOK(60, int32_t, task, handle queue, handle kernel, EVENTS)
-{
-    size_t one = 1;
-    note_launch(queue, kernel, 1, NULL, &one, &one, waits, wait_list);
-    return withdrawn_if(next_task(queue, kernel, waits, wait_list, event));
+    fprintf(file, "%llu", result);
+    if (host)
+        add_phase("work", "the lab's snapshots", start, 0);
+    free(host);
 }

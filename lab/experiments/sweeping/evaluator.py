@@ -19,17 +19,18 @@ from lab.binding.counting import count_operations
 from lab.devices import selectors
 from lab.devices.threads import as_they_end
 from lab.engine.run import plan_for, prepare, run_work
-from lab.experiments.scratch import Bench, Scratch
+from lab.experiments.bench import Bench
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.variants import Edits, edited, macros_in, refuse_idle_macros
 from lab.experiments.verifying.expectation import Checks, expectation_of
-from lab.experiments.verifying.mismatch import Tolerance
 from lab.jobs.job import Job
+from lab.jobs.scratch import Scratch
 from lab.jobs.work import Work, at_step, data_in, is_plain_job, jobs_of, with_jobs, written_in
 from lab.memory.blocks import compact_copy
 from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes, fields_of
+from lab.memory.mismatch import Tolerance
 from lab.records import progress
 from lab.records.plan import Plan
 from lab.records.points import LazyTrace
@@ -74,7 +75,9 @@ class Rules(NamedTuple):
         refuse_idle_macros(work := setting.make(job), dict(setting.edits))
         if not (meant := self.meant(setting.edits)):
             return work
-        jobs = [replace(each, reference=None) for each in jobs_of(edited(work, meant))]
+        jobs = [
+            replace(each, reference=None, recorded=None) for each in jobs_of(edited(work, meant))
+        ]
         return with_jobs(work, jobs)  # type: ignore[no-any-return]
 
 

@@ -47,7 +47,7 @@ def _parts(value: Any) -> list[Any] | None:
             return [value.kernel, value.global_size, value.local_size, value.axis, value.args]
         case Kernel():
             source = value.assembled
-            return [value.name, source.text, source.options, source.binary]
+            return [value.name, source.all_text, source.options, source.binary]
         case Device():
             return [
                 value.name,

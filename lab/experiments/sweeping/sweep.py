@@ -28,8 +28,8 @@ from lab.experiments.sweeping.grid import (
 from lab.experiments.sweeping.search import Search, search_among
 from lab.experiments.sweeping.transports import Effort, Here, OnExecutor, Task
 from lab.experiments.variants import edited, refuse_idle_macros
-from lab.experiments.verifying.mismatch import Tolerance
 from lab.jobs.work import Work, afresh
+from lab.memory.mismatch import Tolerance
 from lab.records.errors import LabError, listed, trying_to
 from lab.records.plan import Plan, UntimedKeywords, takes_a_plan
 from lab.records.points import OBJECTIVES, Point, append_points, read_points, store_file

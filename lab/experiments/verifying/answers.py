@@ -1,7 +1,7 @@
 """What a job ought to give: by its numpy reference, else by the plain unsplit launch."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from lab.binding.arguments import LocalMemory
 from lab.binding.binding import Binding
 from lab.devices.discovery import Device
-from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.poison import other_data, poison
 from lab.experiments.verifying.unsplit import Unsplit, plain_values
 from lab.jobs.job import Job, data_of
-from lab.jobs.work import Step, step_value
+from lab.jobs.work import Step, record_of, step_value
 from lab.memory.blocks import are_equal, compact_copy
 from lab.memory.elements import as_bytes
+from lab.memory.mismatch import Tolerance, find_mismatch
 from lab.records import progress
 from lab.records.errors import LabError, RunTimeout, Stopped, WrongResult
 
@@ -34,6 +34,7 @@ class Case(NamedTuple):
     start: Arrays
     end: Arrays
     is_made_up: bool = False  # its inputs are not the job's
+    is_programs: bool = False  # its end is what a captured program's own launch gave
 
 
 class Answer(NamedTuple):
@@ -48,7 +49,46 @@ def answer_of(job: Job, binding: Binding, device: Device, timeout: float | None)
         return Case(start, _outcome(job, binding, device, start, timeout), is_made_up)
 
     progress.tell("running the reference" if job.reference else f"running {binding.name} unsplit")
-    own = case([argument.array for argument in binding.arguments])
+    given = [argument.array for argument in binding.arguments]
+    if results := None if job.reference else _programs_results(job, binding):
+        return _with_the_programs(Case(given, results, is_programs=True), binding, case)
+    return _telling(case(given), job, binding, device, case)
+
+
+def _programs_results(job: Job, binding: Binding) -> Arrays | None:
+    recorded = record_of(job)
+    pieces = {piece.position: piece.data for piece in recorded.outputs} if recorded else {}
+    if not all(each.positions[0] in pieces for each in binding.arguments):
+        return None
+    return [
+        pieces[each.positions[0]].view(each.array.dtype).reshape(each.array.shape)
+        for each in binding.arguments
+    ]
+
+
+def _with_the_programs(own: Case, binding: Binding, case: Callable[[Arrays, bool], Case]) -> Answer:
+    """A launch that did little is tried on other data too, if that is safe."""
+    if differ(own.start, own.end) and not _is_all_zeros(binding, own):
+        return Answer([own])
+    return Answer([own, *filter(None, [_made_up(own, binding, case)])], is_idle=True)
+
+
+def _made_up(own: Case, binding: Binding, case: Callable[[Arrays, bool], Case]) -> Case | None:
+    """The data may be a fixed point, as zeros are for `x *= 0.5f`."""
+    if not binding.takes_any_data:
+        return None
+    start = [
+        other_data(end, each.element, seed) if each.array.flags.writeable else each.array
+        for seed, (each, end) in enumerate(zip(binding.arguments, own.end, strict=True))
+    ]
+    other = case(start, True)
+    return other if differ(other.start, other.end) else None
+
+
+def _telling(
+    own: Case, job: Job, binding: Binding, device: Device, case: Callable[..., Case]
+) -> Answer:
+    """Cases that a wrong kernel would fail."""
     is_written = any(not each.reads for each in binding.arguments) or differ(own.start, own.end)
 
     # The arrays may hold the answer already, from an earlier run. Any kernel would then pass, so
@@ -62,20 +102,13 @@ def answer_of(job: Job, binding: Binding, device: Device, timeout: float | None)
     if is_written and not _is_all_zeros(binding, own):
         return Answer([own])
 
-    # The data may be a fixed point, as zeros are for `x *= 0.5f`.
-    if binding.takes_any_data:
-        start = [
-            other_data(end, each.element, seed) if each.array.flags.writeable else each.array
-            for seed, (each, end) in enumerate(zip(binding.arguments, own.end, strict=True))
-        ]
-        try:
-            other = case(start, is_made_up=True)
-        except (RunTimeout, Stopped):
-            raise
-        except Exception:  # a reference may be written for its own data alone
-            return Answer([own], is_idle=True)
-        if differ(other.start, other.end):
+    try:
+        if other := _made_up(own, binding, case):
             return Answer([own, other], is_idle=True)
+    except (RunTimeout, Stopped):
+        raise
+    except Exception:  # a reference may be written for its own data alone
+        return Answer([own], is_idle=True)
     may_write = binding.reading and binding.reading.written
     if is_written or job.reference or (may_write and not binding.takes_any_data):
         return Answer([own], is_idle=True)
@@ -117,8 +150,9 @@ def second_opinion(
     unasked = (device for device in others if not device.is_mesa)
     able = (device for device in (*devices, *unasked) if device.kind in ("cpu", "gpu"))
     other = next((device for device in able if device.driver != first.driver), None)
-    depends_on_order = any(atomic.is_used for usage in binding.usages for atomic in usage.atomics)
-    if other is None or binding.is_whole or (depends_on_order and other not in devices):
+    if other is None or job.kernel.runs_whole or case.is_programs:
+        return ""
+    if binding.depends_on_order and (job.recorded or other not in devices):
         return ""
     progress.tell(f"running {binding.name} unsplit on a second driver")
     try:  # a timeout says nothing of a device outside the plan
@@ -152,10 +186,13 @@ def unsplit(job: Job, binding: Binding, arrays: Arrays) -> Unsplit:
         source=job.kernel.assembled,
         name=next(iter(binding.kernels.values())).function_name,  # a binary may have only copies
         global_size=geometry.global_size,
-        local_size=geometry.local_size if whole else None,
+        local_size=geometry.local_size if whole or geometry.is_uneven else None,
         arrays={u.positions: as_bytes(a) for u, a in zip(binding.arguments, arrays, strict=True)},
         values=plain_values(binding.values),
         overrun=[usage.argument.positions for usage in binding.usages if usage.overruns],
+        images={
+            i: (own, binding.parameters[i].may_be_written) for i, own in binding.images.items()
+        },
     )
 
 

@@ -15,13 +15,13 @@ import numpy as np
 
 from lab.binding.arguments import Overlap
 from lab.binding.binding import Binding
-from lab.binding.refusals import refuse_overruns
+from lab.binding.refusals import refuse_overruns, why_unsplit
 from lab.binding.usage import Usage
 from lab.devices import selectors
 from lab.devices.discovery import Device
 from lab.devices.events import Recording
 from lab.engine.run import prepare, refuse_beforehand, run_work
-from lab.experiments.scratch import Bench, Scratch
+from lab.experiments.bench import Bench
 from lab.experiments.variants import Edits, edited, macros_in
 from lab.experiments.verifying import sanitizer
 from lab.experiments.verifying.answers import (
@@ -33,16 +33,19 @@ from lab.experiments.verifying.answers import (
     second_opinion,
     unsplit,
 )
-from lab.experiments.verifying.mismatch import Tolerance, find_mismatch
 from lab.experiments.verifying.poison import poison, quiet_poison
 from lab.experiments.verifying.trial import Trial
 from lab.jobs.job import Job, data_of
-from lab.jobs.work import Chain, Work, afresh, at_step, is_plain_job, jobs_of
+from lab.jobs.recorded import OWN_RESULT, Recorded
+from lab.jobs.scratch import Scratch
+from lab.jobs.work import Chain, Work, afresh, at_step, is_plain_job, jobs_of, record_of
 from lab.memory.blocks import compact_copy, copy_into
 from lab.memory.buffer import Resident
+from lab.memory.mismatch import Tolerance, find_mismatch
 from lab.records import progress
-from lab.records.errors import LabError, RunTimeout, SplitError, Stopped, WrongResult
+from lab.records.errors import LabError, RunTimeout, SplitError, Stopped, WrongResult, listed
 from lab.records.plan import Plan
+from lab.results.oracle import doubt_about, one_by_one
 
 T = TypeVar("T")
 
@@ -74,6 +77,7 @@ class Checked(NamedTuple):
     doubt: str = ""
     is_idle: bool = False
     nothing_written: NothingWritten | None = None
+    depends_on_order: bool = False  # of atomics, in one of a chain's steps
 
 
 def expectation_of(bench: Bench, checks: Checks) -> "Expectation[Any]":
@@ -181,7 +185,8 @@ class _OfJob(Expectation[Answer]):
         (cases, is_idle), source = self._answer(key, plan, edits)
         against = "its reference" if job.reference else source if edits else "the unsplit launch"
         hint, tolerance = _MACRO_HINT * bool(macros_in(edits)), self._checks.tolerance
-        return [Trial(job, binding, case, tolerance, against, hint) for case in cases], is_idle
+        named = ((case, OWN_RESULT if case.is_programs else against) for case in cases)
+        return [Trial(job, binding, case, tolerance, own, hint) for case, own in named], is_idle
 
     def _checked(self, trial: Trial, plan: Plan, around: Any = None) -> Recording:
         """It leaves the bench's inputs as they were given, for the runs that are timed."""
@@ -220,7 +225,8 @@ class _OfJob(Expectation[Answer]):
             if usage.false_declaration:
                 what, line = usage.false_declaration
                 raise WrongResult(f"Argument {usage.argument.name!r} {what}. {line}".rstrip())
-        return Checked(trials[0].against, runs, doubt or _unproven(trials, is_idle), is_idle)
+        doubt = doubt or _unproven(trials, is_idle)
+        return Checked(trials[0].against, runs, doubt, is_idle, None, binding.depends_on_order)
 
     def _isolated(self, trial: Trial, copied: Plan) -> Recording:
         progress.tell("checking the split, with poison around each slice")
@@ -277,6 +283,13 @@ class _OfSequence(Expectation[Chain]):
         self._bench.restore(plan, edits)
         recording = run_work(actual := self._bench.work(plan, edits), plan).recording
 
+        doubt = ""
+        if recorded := None if edits or self._has_reference else record_of(self._work):
+            if not (doubt := doubt_about(actual, recorded, plan, self._checks.tolerance)):
+                return Checked(OWN_RESULT, [recording])
+            if each.depends_on_order:  # then no two runs need agree
+                return Checked(f"{OWN_RESULT}, launch by launch", [recording], doubt)
+
         # Rounding may move a convergence test by a repetition, so it does not decide twice.
         driver = not self._has_reference and selectors.devices(plan.devices)[0].driver
         wanted, source = self._answer((recording.repetitions, driver), plan, edits)
@@ -284,21 +297,21 @@ class _OfSequence(Expectation[Chain]):
         against = "its references" if self._has_reference else against
         for number, pair in enumerate(zip(jobs_of(actual), wanted.jobs, strict=True)):
             for position, args in enumerate(zip(*(job.args for job in pair), strict=True)):
-                where = f"Argument {position} of job {number} ({pair[0].kernel.name or 'kernel'})"
+                where = f"Argument {position} of job {number} ({pair[0].kernel.title})"
                 self._compare(data_of(args[0]), data_of(args[1]), f"{where} differs from {against}")
 
         # One step of a chain may have nothing to do, and so may its whole first repetition.
         if not each.is_idle or (isinstance(self._work, Chain) and self._has_changed(wanted)):
-            return Checked(against, [recording])
+            return Checked(against, [recording], doubt)
         if each.nothing_written:
             raise each.nothing_written
-        return Checked(against, [recording], each.doubt, is_idle=True)
+        return Checked(against, [recording], doubt or each.doubt, is_idle=True)
 
     def _make(self, edits: Edits, plan: Plan, key: Any) -> Chain:
         chain = Chain(jobs_of(edited(Scratch(self._work, as_arrays=True).work, edits)), key[0])
         if not self._has_reference:
             progress.tell("running the jobs one by one")
-            run_work(chain, _plainly(plan))
+            run_work(chain, one_by_one(plan))
         for repetition in range(chain.repeat) if self._has_reference else ():
             progress.tell(f"running the references, repetition {repetition + 1} of {chain.repeat}")
             for job in chain.jobs:
@@ -311,28 +324,48 @@ class _OfSequence(Expectation[Chain]):
     def _each_job(self, copied: Plan, edits: Edits) -> Checked:
         """The first repetition, each job on the data that those before it leave."""
         given = jobs_of(Scratch(self._work, as_arrays=True).work)
-        jobs, plainly, alone = edited(given, edits), _plainly(copied), set()
+        if getattr(self._work, "recorded", None):  # which lets each be checked as a captured job
+            given = tuple(replace(job, recorded=Recorded(None, (), ())) for job in given)
+        jobs, plainly, alone = edited(given, edits), one_by_one(copied), dict[int, Plan]()
         for number, step in enumerate(at_step(job, 0) for job in jobs):
             # Views of one buffer, and kernels that share variables, can only be checked together.
             with suppress(Overlap):
                 if len(jobs) == 1 or not prepare(step, plainly).program_variables:
-                    refuse_beforehand(step, copied)
-                    alone.add(number)
+                    alone[number] = self._plan_for_step(step, copied)
         found = Checked("", [])
         for number, job in enumerate(jobs):
             try:
                 if number in alone:
-                    own = _OfJob(Bench(at_step(job, 0)), self._checks).check_slices(copied)
+                    own = _OfJob(Bench(at_step(job, 0)), self._checks).check_slices(alone[number])
+                    found = found._replace(
+                        depends_on_order=found.depends_on_order or own.depends_on_order
+                    )
                     if own.is_idle:
                         found = found._replace(is_idle=True, doubt=found.doubt or own.doubt)
                     if own.is_idle and edits:  # on its own data, any variant would agree
-                        _OfJob(Bench(at_step(given[number], 0)), self._checks).check(copied, edits)
+                        _OfJob(Bench(at_step(given[number], 0)), self._checks).check(
+                            alone[number], edits
+                        )
             except NothingWritten as error:
                 found = found._replace(is_idle=True, nothing_written=found.nothing_written or error)
             except WrongResult as error:
                 raise WrongResult(f"In job {number}: {error}" if len(jobs) > 1 else error) from None
             run_work(Chain([job]), plainly)
         return found
+
+    def _plan_for_step(self, step: Job, copied: Plan) -> Plan:
+        """A step that a chain runs whole is checked whole."""
+        whole = replace(copied, devices=copied.devices[:1], share=None, chunks=1)
+        if step.kernel.runs_whole:
+            return whole
+        try:
+            refuse_beforehand(step, copied)
+        except SplitError:
+            if not isinstance(self._work, Chain):
+                raise
+            return whole
+        is_split = len(copied.devices) > 1 and isinstance(self._work, Chain)
+        return whole if is_split and why_unsplit(prepare(step, copied), False) else copied
 
     def _has_changed(self, after: Chain) -> bool:
         start = Scratch(self._work, as_arrays=True).work
@@ -369,12 +402,12 @@ def _shares_to_check(devices: Sequence[Device], work: Work) -> tuple[float, ...]
 
 
 def _unproven(trials: Sequence[Trial], is_idle: bool) -> str:
+    if unordered := sorted({name for trial in trials for name in trial.unordered}):
+        return (
+            f"What {trials[0].binding.name} writes to {listed(unordered)} depends on the order of "
+            "its atomics, so only its other arrays were compared."
+        )
     return (is_idle and len(trials) == 1) * (
         f"{trials[0].binding.name} changes nothing or gives zeros, so this data proves little. "
         "The lab cannot safely make up other data for it, so give it some yourself."
     )
-
-
-def _plainly(plan: Plan) -> Plan:
-    first = selectors.devices(plan.devices)[0].physical
-    return Plan(devices=first, how="wait", transfer="copy", timeout=plan.timeout)

@@ -1,7 +1,7 @@
 """The plain launch that a split one must agree with: the source as given, whole, on one device."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from threading import Thread
 from time import perf_counter, sleep
@@ -17,8 +17,10 @@ from lab.devices.discovery import Device
 from lab.devices.guard import Activity, checkpoint, driver_calls
 from lab.devices.pool import new_device_queue
 from lab.devices.threads import first_done, in_background
+from lab.memory.images import Sampler, image_copy, new_image, sampler_in
 from lab.memory.store import MARGIN
 from lab.records.errors import RunError, RunTimeout, Stopped
+from lab.records.launches import ImageLayout
 from lab.records.units import Bytes
 
 _TYPE_NAME = cl.kernel_arg_info.TYPE_NAME
@@ -36,8 +38,9 @@ class Unsplit:
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None
     arrays: dict[tuple[int, ...], Bytes]  # by the positions that each is passed at
-    values: dict[int, bytes | int | None]  # an int is that many bytes of local memory
+    values: dict[int, bytes | int | Sampler | None]  # an int is that many bytes of local memory
     overrun: Collection[tuple[int, ...]] = ()  # the arrays that it reads slightly outside of
+    images: Mapping[int, tuple[ImageLayout, bool]] = field(default_factory=dict)  # and if written
 
     @driver_calls()
     def launch(self, device: Device, timeout: float | None = None) -> None:
@@ -54,13 +57,21 @@ class Unsplit:
         building = queue.context, self.source.text, self.source
         built = in_background(build, *building, driver=queue.device.platform.name)
         kernel = cl.Kernel(first_done([built]).result(), self.name)
-        memories = {}
+        memories, images = {}, {}
         for positions, raw in self.arrays.items():
             memories[positions] = _copy_of(raw, queue.context, positions in self.overrun)
             for position in positions:
-                kernel.set_arg(position, memories[positions])
+                memory = memories[positions]
+                if position in self.images:
+                    layout, is_written = self.images[position]
+                    image = new_image(queue.context, layout, raw.size)
+                    image_copy(queue, layout, image, memory)()
+                    images[image] = image_copy(queue, layout, memory, image) if is_written else None
+                    memory = image
+                kernel.set_arg(position, memory)
         for position, value in self.values.items():
             argument = cl.LocalMemory(value) if isinstance(value, int) else value
+            argument = sampler_in(queue.context, value) if isinstance(value, Sampler) else argument
             if device_queue and kernel.get_arg_info(position, _TYPE_NAME) == "queue_t":
                 argument = device_queue
             quirks.set_argument(kernel, position, argument)
@@ -69,12 +80,14 @@ class Unsplit:
         try:
             self._wait(event, timeout)
         except (KeyboardInterrupt, RunTimeout):
-            quirks.exit_without_waiting((queue, kernel, memories, event))
+            quirks.exit_without_waiting((queue, kernel, memories, images, event))
             raise
         except Stopped:
-            in_use = queue.context, queue, kernel, memories
+            in_use = queue.context, queue, kernel, memories, images
             Thread(target=_see_out, args=(event, in_use), daemon=True).start()
             raise
+        for copy_back in filter(None, images.values()):
+            copy_back()
         for positions, raw in self.arrays.items():
             checkpoint()
             cl.enqueue_copy(queue, raw, memories[positions])
@@ -112,7 +125,7 @@ def _see_out(event: cl.Event, _in_use: object) -> None:
             sleep(_POLL_SECONDS)
 
 
-def plain_values(values: dict[int, Any]) -> dict[int, bytes | int | None]:
+def plain_values(values: dict[int, Any]) -> dict[int, bytes | int | Sampler | None]:
     return {
         position: value.size if isinstance(value, cl.LocalMemory) else value
         for position, value in values.items()

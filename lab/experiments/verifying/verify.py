@@ -6,13 +6,15 @@ from typing import Unpack
 
 from lab.devices import selectors
 from lab.devices.discovery import discover
-from lab.engine.run import plan_for
-from lab.experiments.scratch import Bench
+from lab.engine.run import left_out, plan_for
+from lab.experiments.bench import Bench
 from lab.experiments.verifying.expectation import Checks, expectation_of
-from lab.experiments.verifying.mismatch import Tolerance
 from lab.jobs.work import Work, is_plain_job, jobs_of
+from lab.memory.mismatch import Tolerance
 from lab.records import progress
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
+
+_MOST_LIMITS = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +23,7 @@ class Verified:
 
     devices: those that computed some of a result that was checked.
     planned: those of them that the plan itself gave work to.
+    limits: a sentence for each kernel that had to run whole, and each device that was left out.
     """
 
     kernel: str
@@ -29,13 +32,15 @@ class Verified:
     sanitized: bool
     doubt: str = ""  # Why the check says less than it seems to, if there is a reason.
     planned: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         clean = " Oclgrind found no bad access or race." if self.sanitized else ""
         verdict = f"Verified: {self.kernel} matches {self.against} on {' + '.join(self.devices)}."
         if self.planned and self.planned != self.devices:
             verdict += f" The plan itself used only {' + '.join(self.planned)}."
-        return f"{verdict}{clean} {self.doubt}".rstrip()
+        more = [f"And {len(self.limits) - _MOST_LIMITS} more."] * (len(self.limits) > _MOST_LIMITS)
+        return " ".join([verdict + clean, *self.limits[:_MOST_LIMITS], *more, self.doubt]).rstrip()
 
 
 @takes_a_plan
@@ -50,6 +55,7 @@ def verify(
 ) -> Verified:
     """Raise WrongResult unless the outputs match the reference, else the plain unsplit launch.
 
+    A captured job or chain must give what the program gave, while its inputs are unchanged.
     It works on copies of the arrays, with outputs poisoned. Besides the plan as given, it makes
     passes in which every device works on copied slices, with poison all around them. The
     unsplit launch is also made on a second driver, if there is one, and must agree.
@@ -62,7 +68,7 @@ def verify(
     devices = selectors.devices(given.devices)
     given.shares(len(devices))
     with progress.shown("verify"):
-        against, runs, doubt, is_idle, _ = expectation_of(Bench(job), checks).check(given)
+        against, runs, doubt, is_idle, *_ = expectation_of(Bench(job), checks).check(given)
     if doubt:
         warnings.warn(doubt, stacklevel=3)
     elif is_idle:
@@ -72,8 +78,11 @@ def verify(
         label for label, each in zip(devices.labels, devices, strict=True) if each in ran
     )
     planned = tuple(devices.labels[index] for index in sorted({c.device for c in runs[-1].chunks}))
-    names = dict.fromkeys(each.kernel.name or "kernel" for each in jobs_of(job))
+    names = dict.fromkeys(each.kernel.title for each in jobs_of(job))
     name = (
         runs[0].title if is_plain_job(job) and runs[0].kind_of_work == "job" else ", ".join(names)
     )
-    return Verified(name, against, labels, sanitize, doubt, planned)
+    absent = [f"{note}." for note in left_out(job, given, keywords)]
+    return Verified(
+        name, against, labels, sanitize, doubt, planned, (*runs[-1].kept_whole, *absent)
+    )
