@@ -249,6 +249,16 @@ static void callbacks(void)
     show(buffer);
 }
 
+static void cut_short(void)
+{
+    cl_kernel endless = built("kernel void k(volatile global int *x) { while (!*x); }");
+    cl_mem buffer = new_buffer(0);
+    MUST(clSetKernelArg(endless, 0, sizeof buffer, &buffer) || clEnqueueTask(queue, endless, LAST));
+    MUST(clFlush(queue));
+    signal(SIGINT, SIG_DFL);
+    raise(SIGINT);
+}
+
 static void reused_handles(void)
 {
     for (int round = 0; round < 20; round++) {
@@ -403,6 +413,7 @@ int main(int count, char **words)
     SCENE(crash);
     SCENE(unawaited);
     SCENE(callbacks);
+    SCENE(cut_short);
     SCENE(reused_handles);
     SCENE(racing_queues);
     SCENE(native_kernel);

@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import os
 import signal
@@ -222,6 +223,8 @@ run({SCRIPT!r})
 assert run({cell!r}) == 42
 assert shell.user_ns["kept"].spans.query("kind == 'fill'").place.tolist() == ["In[3]:3"]
 assert run("%%lab\\nx = 1") is None
+run("%%lab slow\\nimport time\\ntime.sleep(0.3)\\ncl.enqueue_copy(queue, memory, np.zeros(8))")
+assert shell.user_ns["slow"].explain()[0].cause == "host"
 assert run("cl.CommandQueue(queue.context).properties")
 run("%lab_profiling off")
 assert not run("cl.CommandQueue(queue.context).properties")
@@ -232,6 +235,44 @@ assert not run("cl.CommandQueue(queue.context).properties")
 
 
 @pytest.mark.filterwarnings("error::pyopencl.CommandQueueUsedAfterExit")
+def test_a_point_that_moves_through_zeros_is_not_unchanged_data():
+    queue, x = kit()[0], np.zeros(2**18)
+    memory = cl.Buffer(queue.context, 0, x.nbytes)
+    for moves in True, False:
+        with lab.capture() as captured:
+            profiled = cl.CommandQueue(queue.context)
+            for step in range(12):
+                x[:] = 0
+                x[1 + step * moves] = 1
+                cl.enqueue_copy(profiled, memory, x)
+        assert (commands(captured.timeline).content > 0).any() != moves
+
+
+def test_a_struct_with_a_union_can_be_uploaded_and_passed():
+    either = type(
+        "Either", (ctypes.Union,), {"_fields_": [("i", ctypes.c_int), ("f", ctypes.c_float)]}
+    )
+    value = type("Value", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_int), ("u", either)]})(
+        3
+    )
+    value.u.i, source = 4, "kernel void k(global int2 *x, int2 by) { *x += by; }"
+    with lab.capture(jobs=True) as captured:
+        queue, _, memory = kit()
+        cl.enqueue_copy(queue, memory, value)
+        cl.Program(queue.context, source).build().k(queue, (1,), None, memory, value).wait()
+    lab.run(job := captured.job("k"), devices="cpu")
+    assert job.args[0][:2].tolist() == [6, 8]
+
+
+def test_a_capture_runs_without_the_lab_s_settings_for_pocl():
+    script = (
+        "import os, lab\nlab.run(lab.workload('reduce', 1024), devices='cpu')\n"
+        "with lab.capture(): assert not [each for each in os.environ if each.startswith('POCL_')]"
+    )
+    own = {name: value for name, value in os.environ.items() if not name.startswith("POCL_")}
+    subprocess.run([sys.executable, "-c", script], env=own, check=True)
+
+
 def test_a_queue_may_end_with_its_own_with():
     with lab.capture() as captured:
         queue, kernel, memory = kit()

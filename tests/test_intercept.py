@@ -211,3 +211,10 @@ def test_two_processes_keep_their_own_queues_devices_and_clocks(load, other_devi
         "process 20000 queue 1",
     )
     assert other.queued.tolist() == pytest.approx((one.queued + 1).tolist())
+
+
+def test_commands_that_all_last_a_nanosecond_get_no_verdict(tmp_path):
+    launches = [timed("1.1", "scale", 1000 * n, 0.001, n) for n in range(1, 30)]
+    (path := tmp_path / "trace.json").write_text(file_of(meta("1.1", GPU), *launches))
+    assert "Unknown" in repr(lab.load(path))
+    assert not lab.load(path).explain()

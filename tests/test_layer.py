@@ -112,6 +112,12 @@ def test_a_program_that_is_killed_keeps_what_was_recorded(program, device):
     assert "signal 9" in repr(captured.timeline)
 
 
+def test_a_command_that_was_cut_short_is_not_blamed_on_the_driver(program, device):
+    words = repr(scene(program, "cut_short", device, status=130).timeline)
+    assert "had not ended when the program stopped" in words
+    assert "impossible timestamps" not in words
+
+
 def test_data_is_recognised_as_in_a_python_capture(program):
     own = commands(scene(program, "roundtrip", lab.devices("cpu")[0]))
     moves = own[own.kind != "kernel"]
@@ -189,7 +195,7 @@ def test_a_cached_binary_is_followed_to_its_source_or_runs_whole(
     assert "the program's own result" in repr(lab.verify(job, **plan))
     run = lab.run(job, **plan)
     assert run.chunks.device.nunique() == 1 + is_first_run_seen
-    assert job.args[0][3] == 6
+    assert job.args[0].view(np.int32)[3] == 6
 
 
 def test_a_program_that_unloads_opencl_exits_cleanly(tmp_path):

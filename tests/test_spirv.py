@@ -82,6 +82,14 @@ def test_a_kernel_is_split_only_where_that_is_right(recorder, device, bump, buil
     assert np.array_equal(job.args[0].view(np.int32), x)
 
 
+def test_a_kernel_that_asks_for_its_range_gets_no_launch_for_a_remainder(recorder, device, bump):
+    (context, queue), x = queue_on([device]), np.zeros(10_007, np.int32)
+    with lab.capture(jobs=True) as captured:
+        bump(context, "GlobalSize", back=10_000)(queue, (10_003,), None, buffer_of(context, x))
+    lab.run(job := captured.job("bump"), devices="cpu/2")
+    assert np.flatnonzero(job.args[0].view(np.int32)).tolist() == [3]
+
+
 def test_a_kernel_may_reach_before_its_pointer(recorder, device, bump):
     context, queue = queue_on([device])
     with lab.capture(jobs=True) as captured:

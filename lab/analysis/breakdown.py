@@ -32,14 +32,11 @@ def doubts(trace: Trace) -> list[Doubt]:
         record, invalid = trace.devices[device], int((~own.valid).sum())
         if invalid:
             is_fatal = untimed(own, trace.wall).seconds > _LARGE * trace.wall or not own.valid.any()
-            cut, of_all = (
-                min(record.unfinished, invalid),
-                f"of the {len(own)} command(s) on {record.label}",
-            )
+            cut = min(record.unfinished, invalid)
+            odd, of_all = invalid - cut, f"of the {len(own)} command(s) on {record.label}"
             causes = {
                 f"{cut} {of_all} had not ended when the program stopped": cut,
-                f"the driver gave impossible timestamps for {invalid - cut} {of_all}": invalid
-                - cut,
+                f"the driver gave impossible timestamps for {odd} {of_all}": odd,
             }
             text = f"Unknown: {', and '.join(filter(causes.get, causes))}, so "
             rest = "where its time went cannot be told." if is_fatal else "those are left out."

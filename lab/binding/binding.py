@@ -238,7 +238,8 @@ def bind(
     whole_groups = not readings or any(each.asks_about_group for each in readings)
     whole_groups |= any(argument.rows == "group" for argument in arguments)
     asks_range = not readings or any(each.asks_about_range for each in readings)
-    asks = Asks(whole_groups or may_wait, asks_range)
+    is_one_launch = may_wait or any(each.chunk_shows for each in readings)  # with no remainder
+    asks = Asks(whole_groups or is_one_launch, asks_range)
     geometries = plan_geometries(job, arguments, Limits.of([own for own, _ in limits]), asks)
     fixed = [
         i for i, v in values.items() if isinstance(v, bytes) and not isinstance(job.args[i], Step)

@@ -108,9 +108,8 @@ def _waits(log: CaptureLog, spans: pd.DataFrame, firsts: Mapping[QueueLog, int])
     pairs = row_of[np.array([[firsts[lane] + place for lane, place in pair] for pair in log.waits])]
     commands = spans[(serials >= 0) & spans.valid]
     before = commands.assign(row=commands.index).groupby(["device", "lane"])[["row", "end"]].shift()
-    follows = before[
-        before.end <= commands.start
-    ]  # as it need not, on a queue that is out of order
+    # On a queue that is out of order, a command need not follow the one before it.
+    follows = before[before.end <= commands.start]
     rows = [(span, after, "event") for span, after in dict.fromkeys(map(tuple, pairs.tolist()))]
     return wait_table([*rows, *((span, after, "queue") for span, after in follows.row.items())])
 

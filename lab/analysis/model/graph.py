@@ -132,9 +132,8 @@ class Graph:
         else:
             waits = trace.waits[trace.waits.via == "host"]
             awaited, resumed = self._places[waits.after], trace.spans.queued.to_numpy()[waits.span]
-            if (
-                trace.waits.empty or not trace.work.kind
-            ):  # nothing says when the host waited, so it is taken to have
+            # If nothing says when the host waited, it is taken to have.
+            if trace.waits.empty or not trace.work.kind:
                 resumed = marks
                 awaited = self._last_ended(marks)
             since = marks[(np.searchsorted(marks, resumed) - 1).clip(0)]
