@@ -55,7 +55,7 @@ def with_another_kernel(captured, folder):
 
 def test_a_replay_that_differs_is_refused_at_its_first_wrong_launch(recorder, tmp_path):
     captured = with_another_kernel(three_launches(), tmp_path)
-    with pytest.raises(lab.WrongResult, match=OWN):
+    with pytest.raises(lab.WrongResult, match=f"{OWN}.*The program ran on cpu"):
         lab.verify(captured.job("other"), devices="pair")
     for ask in lab.run, lab.verify:
         with pytest.raises(lab.WrongResult, match=r"from launch 1 \(call 0 of other\) on"):

@@ -70,7 +70,8 @@ class Replay:
         made = self.made(launch, Arrays(views_of(launch), self.steps.snapshots))
         job = replace(made.jobs[0], args=with_overlaps_shared(made.jobs[0].args))
         step = recorded_step(title, 1, self.contents(launch.args, made, [0]))
-        return replace(job, recorded=Recorded(signature_of(job), step.before, step.after, [step]))
+        recorded = Recorded(signature_of(job), step.before, step.after, [step], launch.device)
+        return replace(job, recorded=recorded)
 
     def contents(self, args: Sequence[Any], made: Made, numbers: Sequence[int]) -> list[Contents]:
         """The snapshots of a step's `args`. `numbers` are the places of its jobs in their chain."""

@@ -82,9 +82,7 @@ def doubt_about(work: Work, recorded: Recorded, plan: Plan, tolerance: Tolerance
             elif found := _difference(copy, step.after, tolerance, binding):
                 raise WrongResult(
                     f"The replay is not the program's from {title} on, even unsplit on "
-                    f"{device.name} ({device.driver}): {found}. The drivers may round differently, "
-                    "or the kernel may depend on a race, on memory that was never written, or on "
-                    "something that a capture does not keep, such as a vendor's build option."
+                    f"{device.name} ({device.driver}): {found}. {recorded.possible_causes}"
                 )
         _put(copy, step.after)
     return REORDERED.format(reordered) if reordered else DRIFTED.format(final)

@@ -23,10 +23,6 @@ from lab.records.errors import MergeConflict, WrongResult
 from lab.records.plan import Plan
 
 _MADE_UP = "The job's own data proves little, so random data was tried. "
-_UNLIKE_THE_PROGRAM = (
-    "The drivers may round differently, or the kernel may depend on a race, on memory that was "
-    "never written, or on something that a capture does not keep, such as a vendor's build option."
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,8 @@ class Trial:
             if mismatch and not self._is_only_reordered(argument, actual, end):
                 where = _whose_work(argument, mismatch.first, geometry, recording)
                 hint = self.hint or self._hint(argument, mismatch, (start, end, actual), isolated)
-                hint = self.hint or (_UNLIKE_THE_PROGRAM if is_programs else hint)
+                if is_programs and self.job.recorded and not self.hint:
+                    hint = self.job.recorded.possible_causes
                 index = mismatch.first
                 told = _MADE_UP * is_made_up + (
                     f"Argument {argument.name!r} differs from {self.against} in {mismatch.wrong} "
