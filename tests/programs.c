@@ -232,11 +232,10 @@ static _Atomic int relays_left = 10;
 static void CL_CALLBACK relay(cl_event ended, cl_int status, void *unused)
 {
     cl_event next;
-    if (relays_left > 1) {
+    if (--relays_left > 0) {
         MUST(clEnqueueNDRangeKernel(queue, relayed, 1, NULL, &n, NULL, 0, NULL, &next));
         MUST(clSetEventCallback(next, CL_COMPLETE, relay, NULL) || clFlush(queue));
     }
-    relays_left--;
 }
 
 static void callbacks(void)

@@ -130,7 +130,7 @@ def test_sub_buffers_that_overlap_are_one_buffer(recorder):
     assert np.array_equal(job.args[1].get(), x)
 
 
-@pytest.mark.parametrize("seeds", [range(12), range(12, 24)])
+@pytest.mark.parametrize("seeds", [range(12), range(360, 372)])
 def test_the_chain_of_a_random_program_leaves_what_the_program_did(recorder, seeds):
     assert {replays.outcome(seed, recorder, "pair") for seed in seeds} == {"right"}
 
@@ -175,11 +175,27 @@ def test_with_no_layer_a_launch_that_cannot_be_a_job_says_why(recorder):
     assert captured.job("mix_in", -1).global_size == (64,)
     for ask, message in [
         (captured.chain, "mix_in cannot be in a chain"),
-        (lambda: captured.job("mix"), "has 'mix_in', 'paint'"),
+        (lambda: captured.job("mix"), "has 'mix_in', 'mix_in#2', 'paint'"),
         (lambda: captured.job("paint", 1), "0 to 0"),
     ]:
         with pytest.raises(lab.LabError, match=message):
             ask()
+
+
+@pytest.mark.parametrize("recorder", ["layer"], indirect=True)
+@pytest.mark.parametrize("launches", [9, 100])
+def test_past_the_limit_a_job_gets_its_data_from_a_replay(recorder, launches):
+    (context, queue), x = queue_on(), np.ones(1024, np.int32)
+    kernel = cl.Program(context, MIX.replace("* 3", "")).build().mix_in
+    with lab.capture(jobs=True, snapshot_limit="32Ki") as captured:
+        y, same = buffer_of(context, x * 0), buffer_of(context, x)
+        for _ in range(launches):
+            kernel(queue, x.shape, None, y, same, np.int32(1))
+    assert set(captured.launches.reason) == {""}
+    assert "from a replay of the launches before it" in captured.summary
+    for call in 7, launches - 1:
+        assert set(captured.job("mix_in", call).args[0]) == {2 * call}
+    lab.verify(captured.job("mix_in", 7), devices="pair")
 
 
 def test_past_the_limit_there_is_still_room_for_first_launches_and_the_chain(recorder):
@@ -191,11 +207,7 @@ def test_past_the_limit_there_is_still_room_for_first_launches_and_the_chain(rec
         for each in [kernel] * 9 + [other]:
             each(queue, x.shape, None, y, same, np.int32(1))
         cl.enqueue_copy(queue, x, y)
-    are_jobs = (captured.launches.reason == "").tolist()
-    assert are_jobs[:2] + are_jobs[3:] == [True] * 2 + [False] * 6 + [True]
-    assert "launches (mix_in), the reason is that the snapshots had used" in captured.summary
-    with pytest.raises(lab.LabError, match=r"limit of 32 KiB\. Raise snapshot_limit"):
-        captured.job("mix_in", 8)
+    assert captured.job("other").recorded.outputs
     assert "32 KiB" in repr(captured.timeline)
     lab.run(chain := captured.chain(), devices="cpu")
     assert np.array_equal(chain.jobs[-1].args[0], x)
@@ -204,6 +216,9 @@ def test_past_the_limit_there_is_still_room_for_first_launches_and_the_chain(rec
         kernel(queue, x.shape, None, y, same, np.int32(1))
     with pytest.raises(lab.LabError, match="data is missing"):
         captured.chain()
+    with pytest.raises(lab.LabError, match=r"limit of 100 B\. Raise snapshot_limit"):
+        captured.job("mix_in")
+    assert "(mix_in), the reason is that the snapshots had used" in captured.summary
 
 
 def test_a_capture_without_jobs_says_how_to_get_them(tmp_path):

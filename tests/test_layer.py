@@ -135,7 +135,7 @@ def printed_by_its_chain(captured, capfd, index=3):
 def test_a_program_that_enqueues_from_callbacks_ends(program, device, capfd):
     captured = scene(program, "callbacks", device, jobs=True)
     assert capfd.readouterr().out == f"{3 * 2**9}\n"
-    assert "enqueued from a callback" in captured.summary
+    assert "enqueued from a callback" in captured.launches.reason.iloc[-1]
 
 
 def test_a_kernel_at_a_released_one_s_address_has_none_of_its_arguments(program, device):

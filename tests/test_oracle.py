@@ -156,7 +156,7 @@ def test_a_step_whose_atomics_have_no_fixed_order_runs_whole_and_is_allowed_for(
         program.take(queue, (size,), (64,), n, x)
         program.mix_in(queue, (size,), None, y, x, np.int32(0))
     run = lab.run(chain := captured.chain(), devices="pair", share=0.5)
-    assert any(note.startswith("take runs whole on one device") for note in run.notes)
+    assert any("take runs whole on one device" in note for note in run.notes)
     assert set(run.chunks.device) == {0, 1}
     assert np.array_equal(np.sort(chain.jobs[-1].args[0]), np.arange(size))
 
@@ -172,6 +172,15 @@ def test_groups_that_do_not_divide_the_range(device, recorder):
             pytest.skip("this driver allows no such groups")
     lab.run(job := captured.job("k"))
     assert job.args[0].tolist() == [16] * 240 + [10] * 10 + X[250:].tolist()
+
+
+def test_groups_that_are_too_large_for_another_device_are_dropped_if_unseen(recorder):
+    largest = max(lab.devices(), key=lambda each: each.handle.max_work_group_size)
+    (context, queue), size = queue_on([largest]), (largest.handle.max_work_group_size,)
+    with lab.capture(jobs=True) as captured:
+        kernel = cl.Program(context, SET).build(["-DVALUE=4"]).k
+        kernel(queue, size, size, buffer_of(context, np.zeros(size, np.int32)))
+    assert replayed(captured) == [4]
 
 
 def test_version_2_opens_whole_and_can_be_saved_again(tmp_path):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.capture.arrays import C_TYPES, Arrays
+from lab.capture.arrays import C_TYPES, Arrays, with_overlaps_shared
 from lab.capture.replay import Contents, Made, Place, Replay, recorded_step
 from lab.compiler.kernel import Kernel
 from lab.jobs.job import Job
@@ -66,6 +66,20 @@ def chain_of(replay: Replay, rows: range) -> Chain:
     kept = record.inputs, record.outputs(), record.steps, replay.steps.launches[rows.start].device
     vars(chain).update(recorded=Recorded(signature_of(chain), *kept))
     return chain
+
+
+def up_to(chain: Chain, row: int) -> tuple[list[Chain], Job]:
+    """The parts of a whole capture's chain that lead up to a launch, and that launch's job."""
+    assert chain.recorded
+    steps = chain.recorded.steps
+    place = [place for place, step in enumerate(steps) if step.title][row]
+    count = sum(step.jobs for step in steps[:place]) + steps[place].jobs // 2
+    rounds, rest = divmod(count, len(chain.jobs))
+    parts = (chain.jobs, rounds), (chain.jobs[:rest], 1)
+    job = replace(job := chain.jobs[rest], args=with_overlaps_shared(job.args))
+    return [Chain(*part) for part in parts if all(part)], replace(
+        job, recorded=Recorded(None, (), ())
+    )
 
 
 class _Record:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from math import inf, prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -38,6 +39,7 @@ T = TypeVar("T")
 class _Described(NamedTuple):
     kernel: Kernel
     parameters: list[Parameter]
+    may_see_group: bool = True
 
 
 class Place(NamedTuple):
@@ -64,7 +66,7 @@ class Replay:
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
         self._kernels: dict[object, Kernel] = {}
-        self._parameters: dict[Kernel, list[Parameter]] = {}
+        self._descriptions: dict[Kernel, _Described] = {}
 
     def job(self, launch: Launch, title: str) -> Job:
         made = self.made(launch, Arrays(views_of(launch), self.steps.snapshots))
@@ -133,16 +135,16 @@ class Replay:
 
     def _described(self, launch: Launch, kernel: Kernel) -> _Described:
         """A driver is asked only if clang cannot tell, since the job may run on another device."""
-        if kernel not in self._parameters:
+        if kernel not in self._descriptions:
             reading = first_done([future]).result() if (future := _reading_of(kernel)) else None
-            self._parameters[kernel] = (
-                with_facts(described_in(reading.function), [reading])
-                if isinstance(reading, ParsedKernel)
-                else _on_a_device(
-                    launch, partial(parameters_of, Job(kernel, launch.global_size, []))
-                )
-            )
-        return _Described(kernel, self._parameters[kernel])
+            if isinstance(reading, ParsedKernel):
+                parameters = with_facts(described_in(reading.function), [reading])
+                known = _Described(kernel, parameters, reading.asks_about_group)
+            else:
+                ask = partial(parameters_of, Job(kernel, launch.global_size, []))
+                known = _Described(kernel, _on_a_device(launch, ask))
+            self._descriptions[kernel] = known
+        return self._descriptions[kernel]
 
 
 def _reading_of(kernel: Kernel) -> Future[ParsedKernel | Unreadable] | None:
@@ -179,7 +181,11 @@ def _job_of(launch: Launch, known: _Described, args: Sequence[Argument], arrays:
         for position, (arg, value) in enumerate(zip(args, values, strict=True))
         if isinstance(arg, View)
     }
-    return Made([Job(known.kernel, launch.global_size, values, launch.local_size)], places)
+    # Groups that are too large for a device here would only keep the job from it.
+    local, largest = launch.local_size, (each.handle.max_work_group_size for each in discover())
+    if local and not known.may_see_group and prod(local) > min(largest, default=inf):
+        local = None
+    return Made([Job(known.kernel, launch.global_size, values, local)], places)
 
 
 def _from_their_pointers(args: Sequence[Argument]) -> list[Argument]:

@@ -131,6 +131,17 @@ class Steps:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
+    @property
+    def can_be_retraced(self) -> bool:
+        """Whether all the steps can be replayed, and the outcome held against the program's."""
+        last = {view.buffer: (step, view) for step in self.steps for view in views_of(step)}
+        used = {view.buffer for launch in self.launches for view in views_of(launch)}
+        has_results = all(
+            isinstance(step, Fill) or view.result is not None
+            for step, view in map(last.__getitem__, used)
+        )
+        return has_results and not (self.gap or any(each.refusal for each in self.launches))
+
 
 def views_of(step: tuple[object, ...]) -> list[View]:
     return [

@@ -14,20 +14,24 @@ from time import perf_counter
 
 import pandas as pd
 
-from lab.capture.chains import chain_of
+from lab.capture.chains import chain_of, up_to
 from lab.capture.journal import SNAPSHOT_LIMIT, Journal
 from lab.capture.layer.running import run_under_layer
 from lab.capture.log import CaptureLog
 from lab.capture.replay import Replay
 from lab.capture.session import mark, recording
 from lab.capture.tables import trace_of
+from lab.devices.discovery import discover
 from lab.jobs.job import Job
 from lab.jobs.work import Chain
+from lab.records import progress
 from lab.records.capturefolder import read_capture, write_capture
 from lab.records.errors import LabError, listed
 from lab.records.launches import Steps
+from lab.records.plan import Plan
 from lab.records.trace import Trace
 from lab.records.units import counted, parse_size
+from lab.results.run import run
 from lab.results.timeline import Timeline
 
 Names = str | Iterable[str] | None
@@ -43,6 +47,7 @@ class Capture:
     def __init__(self, record: CaptureLog | Trace, steps: Steps | None) -> None:
         self._record, self._kept_steps = record, steps
         self.status: int | None = None
+        self._is_confirmed = False  # its whole chain has been held against the program
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -56,8 +61,8 @@ class Capture:
     def launches(self) -> pd.DataFrame:
         """A row for each launch, in order. `reason` says why it cannot be a job, if it cannot."""
         rows = [
-            (each.name, each.global_size, each.local_size, each.refusal or each.lack)
-            for each in self._steps.launches
+            (each.name, each.global_size, each.local_size, reason)
+            for each, reason in zip(self._steps.launches, self._reasons, strict=True)
         ]
         table = pd.DataFrame(rows, columns=["name", "global_size", "local_size", "reason"])
         table.insert(1, "call", table.groupby("name").cumcount())
@@ -66,14 +71,16 @@ class Capture:
     def job(self, name: str, call: int = 0) -> Job:
         """One launch of a kernel, on copies of its data as it was then. -1 is the last call."""
         launches = self._steps.launches
-        if not (own := [each for each in launches if each.name == name]):
+        if not (own := [row for row, each in enumerate(launches) if each.name == name]):
             names = listed(dict.fromkeys(each.name for each in launches)) or "none"
             raise LabError(f"No kernel {name!r} was launched. The capture has {names}.")
         if not isinstance(call, Integral) or not -len(own) <= call < len(own):
             raise LabError(f"call={call!r}, but the calls of {name} are 0 to {len(own) - 1}.")
-        if reason := own[call].refusal or own[call].lack:
+        if reason := self._reasons[row := own[call]]:
             raise LabError(f"Call {call} of {name} cannot be a job, because {reason}.")
-        return self._replay.job(own[call], f"call {call % len(own)} of {name}")
+        if launches[row].lack:
+            return self._retraced(row)
+        return self._replay.job(launches[row], f"call {call % len(own)} of {name}")
 
     def chain(self, start: int = 0, stop: int | None = None) -> Chain:
         """Those rows of `launches` in order on shared arrays, with the uploads, fills and copies.
@@ -104,17 +111,23 @@ class Capture:
         launches, programs = self._steps.launches, self._steps.programs
         if not launches:
             return "No kernel was launched, so there are no jobs."
-        reasons = Counter(each.refusal or each.lack for each in launches)
+        reasons = Counter(self._reasons)
         total, able = len(launches), reasons.pop("", 0)
         which = "None" if not able else "All" if able == total else able
         lines = [f"{which} of the {total} launches can be {'jobs' if able > 1 else 'a job'}."]
         if total == 1:
             lines = [f"The one launch {'can' if able else 'cannot'} be a job."]
         for reason, count in reasons.most_common():
-            names = dict.fromkeys(e.name for e in launches if (e.refusal or e.lack) == reason)
+            pairs = zip(launches, self._reasons, strict=True)
+            names = dict.fromkeys(each.name for each, own in pairs if own == reason)
             more = ", and others" * (len(names) > _MOST_NAMED)
             whose = f"{counted(count, 'launch')} ({', '.join([*names][:_MOST_NAMED])}{more})"
             lines.append(f"For {whose}, the reason is that {reason}.")
+        if able == total and (lacking := [each.lack for each in launches if each.lack]):
+            lines.append(
+                f"For {counted(len(lacking), 'launch')}, the job gets its data from a replay of "
+                f"the launches before it, because {lacking[0]}."
+            )
         if binaries := sum(
             e.program is not None and bool(programs[e.program].device) for e in launches
         ):
@@ -139,6 +152,26 @@ class Capture:
     @cached_property
     def _replay(self) -> Replay:
         return Replay(self._steps)
+
+    @cached_property
+    def _reasons(self) -> list[str]:
+        needs_own_data = not self._steps.can_be_retraced
+        return [each.refusal or each.lack * needs_own_data for each in self._steps.launches]
+
+    def _retraced(self, row: int) -> Job:
+        """A launch with no snapshot gets its data by a replay, on its own device if possible."""
+        own = next((d for d in discover() if d.name == self._steps.launches[row].device), None)
+        plan = Plan(devices=own) if own else Plan()
+        with progress.shown("job"):
+            if not self._is_confirmed:
+                progress.tell("checking that a replay gives what the program gave")
+                run(self.chain(), plan)
+                self._is_confirmed = True
+            progress.tell("replaying the launches before it")
+            parts, job = up_to(self.chain(), row)
+            for part in parts:
+                run(part, plan)
+        return job
 
     def _finish(self) -> None:
         if isinstance(self._record, CaptureLog):
