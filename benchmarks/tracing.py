@@ -104,7 +104,9 @@ def _captured(loop: Callable[[int], None], count: int, check: bool = False) -> N
 
 
 def _a_million() -> Callable[[], object]:
-    return partial(_captured, _empty_kernels(lab.devices("cpu")[0]), _MILLION, check=True)
+    loop = _empty_kernels(lab.devices("cpu")[0])
+    _captured(loop, 10, check=True)  # which loads pandas
+    return partial(_captured, loop, _MILLION, check=True)
 
 
 def _intercept_trace(count: int) -> str:

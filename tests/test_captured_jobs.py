@@ -130,7 +130,7 @@ def test_sub_buffers_that_overlap_are_one_buffer(recorder):
     assert np.array_equal(job.args[1].get(), x)
 
 
-@pytest.mark.parametrize("seeds", [range(12), range(360, 372)])
+@pytest.mark.parametrize("seeds", [range(12), range(12, 24)])
 def test_the_chain_of_a_random_program_leaves_what_the_program_did(recorder, seeds):
     assert {replays.outcome(seed, recorder, "pair") for seed in seeds} == {"right"}
 

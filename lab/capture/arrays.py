@@ -71,9 +71,6 @@ class Arrays:
         numbers = [each.dtype for each in fields_of(seen) if not each.is_padding]
         floats = [each for each in numbers if each.kind == "f"]
         edges = [*sizes, *(edge for view in views for edge in (view.start, view.end))]
-        edges += [
-            self._extents[view.buffer][0] for view in views
-        ]  # where the buffer's array starts
         for dtype in (*floats, *numbers, np.dtype("u2")):
             if dtype.str[1:] in C_TYPES and not any(edge % dtype.itemsize for edge in edges):
                 return dtype
