@@ -143,13 +143,14 @@ def test_a_compile_hidden_before_a_launch_is_found():
     assert captured.timeline.explain()[0].cause == "build"
 
 
-def test_an_empty_capture_and_misuse():
+def test_an_empty_capture_and_misuse(recorder):
     with lab.capture() as captured:
         with pytest.raises(lab.LabError, match="still running"):
             _ = captured.timeline
         with pytest.raises(lab.LabError, match="already running"), lab.capture():
             pass
     assert "no device command" in repr(captured.timeline)
+    assert ("import lab before" in repr(captured.timeline)) == (recorder == "python")
     assert captured.timeline.explain() == []
     assert captured.timeline.figure()
 

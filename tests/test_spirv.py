@@ -90,6 +90,15 @@ def test_a_kernel_that_asks_for_its_range_gets_no_launch_for_a_remainder(recorde
     assert np.flatnonzero(job.args[0].view(np.int32)).tolist() == [3]
 
 
+def test_a_file_of_spirv_is_a_kernel(recorder, device, bump, tmp_path):
+    bump(queue_on([device])[0])
+    kernel, x = lab.Kernel.from_file(tmp_path / "bump.spv", "bump"), np.zeros(64, np.int32)
+    lab.run(job := lab.Job(kernel, 64, [x]), devices=device)
+    assert x.tolist() == list(range(64))
+    with pytest.raises(lab.LabError, match="needs a kernel's OpenCL C"):
+        lab.verify(job, devices=device, sanitize=True)
+
+
 def test_a_kernel_may_reach_before_its_pointer(recorder, device, bump):
     context, queue = queue_on([device])
     with lab.capture(jobs=True) as captured:

@@ -187,6 +187,8 @@ def data_of(arg: object) -> Any:
 def _brief(arg: object) -> str:
     if isinstance(arg, np.ndarray):
         return f"{arg.dtype}{list(arg.shape)}"
+    if isinstance(arg, bytes):
+        return f"bytes[{len(arg)}]"
     return repr(arg).partition("\n")[0]
 
 

@@ -25,6 +25,10 @@ _PLACE = re.compile(r"At line (\d+)(?: \(column \d+\))? of (.*):")
 
 def sanitize(launch: Unsplit, timeout: float | None) -> list[str]:
     """What Oclgrind finds wrong, an entry for each kind of fault and source line."""
+    if launch.source.binary:
+        raise LabError(
+            "Oclgrind needs a kernel's OpenCL C, so sanitize=True takes no binary or SPIR-V."
+        )
     with TemporaryDirectory() as vendors:
         Path(vendors, "oclgrind.icd").write_text(f"{_driver()}\n")
         settings = {
