@@ -142,6 +142,10 @@ static void *one_thread(void *unused)
 {
     cl_queue_properties any_order[] = {CL_QUEUE_PROPERTIES, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE,
                                        0};
+    // Intel's runtime can deadlock by itself when threads finish such queues at once.
+    char name[256];
+    MUST(clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof name, name, NULL));
+    any_order[1] *= !strstr(name, "Intel");
     cl_command_queue own = clCreateCommandQueueWithProperties(context, device, any_order, NULL);
     cl_kernel kernel = twice(new_buffer(0));
     launch(own, kernel, 3000);

@@ -183,6 +183,18 @@ def test_groups_that_are_too_large_for_another_device_are_dropped_if_unseen(reco
     assert replayed(captured) == [4]
 
 
+@pytest.mark.parametrize("recorder", ["layer"], indirect=True)
+def test_an_earlier_user_event_costs_snapshots_only_if_it_holds_up_the_queue(recorder):
+    context, queue = queue_on()
+    kernel, memory = cl.Program(context, SET).build(["-DVALUE=1"]).k, buffer_of(context, X)
+    gate = cl.UserEvent(context)
+    with lab.capture(jobs=True) as captured:
+        kernel(queue, X.shape, None, memory)
+        kernel(queue, X.shape, None, memory, wait_for=[gate])
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert ["user event" in each for each in captured.launches.reason] == [False, True]
+
+
 def test_version_2_opens_whole_and_can_be_saved_again(tmp_path):
     lab.load(FIXTURES / "capture-v2").save(tmp_path)
     for captured in map(lab.load, (FIXTURES / "capture-v2", tmp_path)):

@@ -102,10 +102,12 @@ static word call_driver(int slot, const word *given)
     }
 #define EIGHT(high)                                                                 \
     BOTTOM(high, 0)                                                                 \
-    BOTTOM(high, 1) BOTTOM(high, 2) BOTTOM(high, 3) BOTTOM(high, 4) BOTTOM(high, 5) \
-        BOTTOM(high, 6) BOTTOM(high, 7)
+    BOTTOM(high, 1)                                                                 \
+    BOTTOM(high, 2) BOTTOM(high, 3) BOTTOM(high, 4) BOTTOM(high, 5) BOTTOM(high, 6) \
+        BOTTOM(high, 7)
 EIGHT(0)
-EIGHT(1) EIGHT(2) EIGHT(3) EIGHT(4) EIGHT(5)
+EIGHT(1)
+EIGHT(2) EIGHT(3) EIGHT(4) EIGHT(5)
 
     HOOK(GET_EXTENSION, void *, get_extension, handle platform, const char *name)
 {

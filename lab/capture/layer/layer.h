@@ -90,6 +90,7 @@ enum slot {  // of the dispatch table, for the functions that the layer calls fo
     ENQUEUE_READ_IMAGE = 51,
     ENQUEUE_COPY_IMAGE_TO_BUFFER = 54,
     ENQUEUE_KERNEL = 59,
+    ENQUEUE_MARKER = 105,
     GET_EXTENSION = 107,
     ENQUEUE_SVM_MEMCPY = 129,
     CLONE_KERNEL = 137,

@@ -2,24 +2,61 @@
 // journal.py gives the rules.
 #include "layer.h"
 
+#include <unistd.h>
+
 #define PURPOSE FOR_JOBS
+#define MOST_POLLS 10000  // which take a second or two
 
 static pthread_mutex_t stepping = PTHREAD_MUTEX_INITIALIZER;
-static int open_user_events;
 static __thread int callbacks;  // that this thread is in
+static struct {
+    int open;
+    bool may_hold_up;  // one is from this log, or a queue was seen to stand still
+    uint32_t log_number;
+} user_events;
+
+static void count_user_events(int more, bool may_hold_up)
+{
+    LOCKED;
+    user_events.may_hold_up =
+        may_hold_up || (user_events.may_hold_up && user_events.log_number == log_number);
+    user_events.log_number = log_number;
+    user_events.may_hold_up &= (user_events.open += more) > 0;
+}
 
 HOOK(84, handle, user_event, handle context, int32_t *error)
 {
     handle event = next_user_event(context, error);
-    __atomic_add_fetch(&open_user_events, !!event, __ATOMIC_SEQ_CST);
+    count_user_events(!!event, event);
     return event;
 }
 
 HOOK(85, int32_t, set_user_event, handle event, int32_t value)
 {
     int32_t status = next_set_user_event(event, value);
-    __atomic_sub_fetch(&open_user_events, !status, __ATOMIC_SEQ_CST);
+    count_user_events(-!status, false);
     return status;
+}
+
+// One that an earlier capture or cell left unset most likely holds up nothing, which a marker
+// shows.
+static bool may_await_user_event(struct order order)
+{
+    count_user_events(0, false);
+    if (user_events.may_hold_up || user_events.open <= 0)
+        return user_events.may_hold_up;
+    typedef int32_t mark(handle, EVENTS);
+    handle marker;
+    if (((mark *)driver[ENQUEUE_MARKER])(order.queue, order.waits, order.wait_list, &marker))
+        return true;
+    tell(FLUSH, order.queue);
+    int polls = MOST_POLLS;
+    while (ASK(int32_t, GET_EVENT_INFO, marker, EVENT_COMMAND_EXECUTION_STATUS) > COMPLETE &&
+           --polls)
+        usleep(100);
+    tell(RELEASE_EVENT, marker);
+    count_user_events(0, !polls);
+    return !polls;
 }
 
 struct callback {
@@ -60,9 +97,8 @@ struct step {
 static void begin_step(struct step *step, const char *what, struct order order, enum need need,
                        const char *lack)
 {
-    if (__atomic_load_n(&open_user_events, __ATOMIC_SEQ_CST) > 0)
-        lack = lack ?: "user event";
-    *step = (struct step){.order = order, need, lack ?: callbacks ? "callback" : NULL};
+    lack = lack ?: callbacks ? "callback" : may_await_user_event(order) ? "user event" : NULL;
+    *step = (struct step){.order = order, need, lack};
     if (!step->lack) {
         step_aside();
         pthread_mutex_lock(&stepping);
