@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import lab
-from benchmarks.c_programs import built, loader_of_pyopencl
+from benchmarks.c_programs import built
 from lab.capture import origins
 from lab.capture.layer.building import compile_c
+from lab.capture.layer.standby import loaded_loaders
 from lab.devices import loader
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the layer is for Linux")
@@ -200,7 +201,7 @@ def test_a_cached_binary_is_followed_to_its_source_or_runs_whole(
 
 def test_a_program_that_unloads_opencl_exits_cleanly(tmp_path):
     (script := tmp_path / "unload.py").write_text(UNLOADING)
-    captured = lab.Program([script, loader_of_pyopencl()]).capture()
+    captured = lab.Program([script, loaded_loaders()[0]]).capture()
     assert captured.status == 0
     assert len(commands(captured)) == 20_000
 
@@ -224,7 +225,7 @@ def test_a_loader_that_ignores_layers_is_replaced(tmp_path, monkeypatch):
 def test_a_script_s_other_libraries_are_seen_with_its_lines(tmp_path):
     (script := tmp_path / "unload.py").write_text(UNLOADING.replace("20_000", "3"))
     trace = tmp_path / "trace.json"
-    assert not splitlab("capture", "--trace", trace, script, loader_of_pyopencl()).returncode
+    assert not splitlab("capture", "--trace", trace, script, loaded_loaders()[0]).returncode
     (place,) = set(lab.load(trace).spans.query("kind == 'fill'").place)
     assert "clEnqueueFillBuffer" in UNLOADING.splitlines()[int(place.rpartition(":")[2]) - 1]
 

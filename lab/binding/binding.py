@@ -27,12 +27,12 @@ from lab.binding.geometry import (
 from lab.binding.usage import Usage, lay_out
 from lab.compiler import rewriting
 from lab.compiler.clang import Unreadable
+from lab.compiler.kernel import Kernel
 from lab.compiler.preprocessor import written_kernel_names
 from lab.compiler.programs import BuiltProgram, Recipe, start_build
 from lab.compiler.reading import ParsedKernel, read_kernel, start_reading
 from lab.compiler.rewriting import Sizes
 from lab.compiler.signature import IMAGE, SAMPLER, Parameter, cannot_be_split, described_in
-from lab.compiler.source import Source
 from lab.devices import quirks
 from lab.devices.discovery import Device, discover
 from lab.devices.events import Phases
@@ -288,7 +288,7 @@ def bind(
         whole_groups=whole_groups,
         has_barrier=not readings or any(each.has_barrier for each in readings),
         has_children=source.enqueues,
-        why_whole=_why_whole(source, readings, unreadable, arguments),
+        why_whole=_why_whole(job.kernel, readings, unreadable, arguments),
         images=images,
         may_wait=may_wait or (not readings and hides_atomics and len(workers) == 1),
         shift_of=shift_of,
@@ -311,9 +311,10 @@ def _images(
 
 
 def _why_whole(
-    source: Source, readings: Sequence[ParsedKernel], unreadable: str, arrays: list[ArrayArgument]
+    kernel: Kernel, readings: Sequence[ParsedKernel], unreadable: str, arrays: list[ArrayArgument]
 ) -> str:
-    if source.enqueues or (source.binary and not source.is_spirv):
+    source = kernel.assembled
+    if kernel.runs_whole:
         return "it enqueues other kernels" if source.enqueues else "it is a binary with no source"
     if written := [each.name for each in arrays if each.is_image and each.writes]:
         return f"it writes the image {written[0]!r}"

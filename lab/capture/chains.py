@@ -17,7 +17,7 @@ from lab.capture.arrays import C_TYPES, Arrays, with_overlaps_shared
 from lab.capture.replay import Contents, Made, Place, Replay, recorded_step
 from lab.compiler.kernel import Kernel
 from lab.jobs.job import Job
-from lab.jobs.recorded import Piece, Recorded, RecordedStep
+from lab.jobs.recorded import NO_RESULTS, Piece, Recorded, RecordedStep
 from lab.jobs.work import Chain, signature_of
 from lab.memory.elements import as_bytes, page_aligned
 from lab.records.boxes import Box, Ranges
@@ -77,9 +77,7 @@ def up_to(chain: Chain, row: int) -> tuple[list[Chain], Job]:
     rounds, rest = divmod(count, len(chain.jobs))
     parts = (chain.jobs, rounds), (chain.jobs[:rest], 1)
     job = replace(job := chain.jobs[rest], args=with_overlaps_shared(job.args))
-    return [Chain(*part) for part in parts if all(part)], replace(
-        job, recorded=Recorded(None, (), ())
-    )
+    return [Chain(*part) for part in parts if all(part)], replace(job, recorded=NO_RESULTS)
 
 
 class _Record:

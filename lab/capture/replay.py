@@ -182,7 +182,7 @@ def _job_of(launch: Launch, known: _Described, args: Sequence[Argument], arrays:
         if isinstance(arg, View)
     }
     # Groups that are too large for a device here would only keep the job from it.
-    local, largest = launch.local_size, (each.handle.max_work_group_size for each in discover())
+    local, largest = launch.local_size, (each.max_group_size for each in discover())
     if local and not known.may_see_group and prod(local) > min(largest, default=inf):
         local = None
     return Made([Job(known.kernel, launch.global_size, values, local)], places)

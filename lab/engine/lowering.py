@@ -217,10 +217,8 @@ class TaskLowering:
 
     def _copy_image(self, index: int, bound: BoundImage, is_back: bool) -> None:
         """It goes on the kernels' queue, whose order is all that guards the image."""
-        (store, copy, box), (channel, queue) = (
-            bound.extent,
-            self._builder.queue_for(index, "kernels"),
-        )
+        store, copy, box = bound.extent
+        channel, queue = self._builder.queue_for(index, "kernels")
         assert copy
         ends = (copy.memory, bound.image) if is_back else (bound.image, copy.memory)
         label = CommandLabel(index, "copy", f"image {store.name}", box.size, queue)

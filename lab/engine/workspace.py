@@ -34,7 +34,7 @@ from lab.devices.threads import helper
 from lab.engine.request import Request
 from lab.engine.setup import Setup, Stores
 from lab.jobs.job import Declaration, Job
-from lab.jobs.recorded import Recorded
+from lab.jobs.recorded import NO_RESULTS
 from lab.jobs.work import Chain, Step, Work, data_in, jobs_of, with_stand_ins, written_in
 from lab.memory.buffer import Resident
 from lab.memory.elements import Cluster, as_bytes, clusters
@@ -184,7 +184,7 @@ class Tenancy:
         self.work = with_stand_ins(work, {id(data[i]): own for i, own in found.stand_ins.items()})
         self.jobs = jobs_of(self.work)
         for job in self.jobs:
-            vars(job).update(reference=None, recorded=job.recorded and Recorded(None, (), ()))
+            vars(job).update(reference=None, recorded=job.recorded and NO_RESULTS)
 
     @property
     def is_current(self) -> bool:

@@ -51,3 +51,6 @@ class Recorded:
             "kernel may depend on a race, on memory that was never written, or on something that "
             "a capture does not keep, such as a vendor's build option."
         )
+
+
+NO_RESULTS = Recorded(None, (), ())  # for a capture's job that has nothing to be held against

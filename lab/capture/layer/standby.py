@@ -75,10 +75,10 @@ def _is_driver(library: str) -> bool:
 
 @cache
 def _honours_layers() -> bool:
-    return bool(loaders := _loaders()) and all(map(_takes_layers, loaders))
+    return bool(loaders := loaded_loaders()) and all(map(_takes_layers, loaders))
 
 
-def _loaders() -> list[Path]:
+def loaded_loaders() -> list[Path]:
     return sorted(Path(each) for each in _loaded() if Path(each).name.startswith("libOpenCL"))
 
 
@@ -94,7 +94,7 @@ def lent_loader(folder: Path) -> dict[str, str]:
     asking = {**os.environ, "LD_PRELOAD": _LOADER, "LD_TRACE_LOADED_OBJECTS": "1"}
     libraries = subprocess.run(["/bin/sh", "-c", ""], env=asking, capture_output=True).stdout
     usual = re.search(rf"{_LOADER} => (.*) \(0x", os.fsdecode(libraries))
-    own = next(filter(_takes_layers, _loaders()), None)
+    own = next(filter(_takes_layers, loaded_loaders()), None)
     if not (usual and own) or _takes_layers(Path(usual[1])):
         return {}
     for name in _LOADER, _LOADER.removesuffix(".1"):

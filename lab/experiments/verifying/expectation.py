@@ -36,7 +36,7 @@ from lab.experiments.verifying.answers import (
 from lab.experiments.verifying.poison import poison, quiet_poison
 from lab.experiments.verifying.trial import Trial
 from lab.jobs.job import Job, data_of
-from lab.jobs.recorded import OWN_RESULT, Recorded
+from lab.jobs.recorded import NO_RESULTS, OWN_RESULT
 from lab.jobs.scratch import Scratch
 from lab.jobs.work import Chain, Work, afresh, at_step, is_plain_job, jobs_of, record_of
 from lab.memory.blocks import compact_copy, copy_into
@@ -325,7 +325,7 @@ class _OfSequence(Expectation[Chain]):
         """The first repetition, each job on the data that those before it leave."""
         given = jobs_of(Scratch(self._work, as_arrays=True).work)
         if getattr(self._work, "recorded", None):  # which lets each be checked as a captured job
-            given = tuple(replace(job, recorded=Recorded(None, (), ())) for job in given)
+            given = tuple(replace(job, recorded=NO_RESULTS) for job in given)
         jobs, plainly, alone = edited(given, edits), one_by_one(copied), dict[int, Plan]()
         for number, step in enumerate(at_step(job, 0) for job in jobs):
             # Views of one buffer, and kernels that share variables, can only be checked together.
