@@ -199,6 +199,19 @@ def test_a_cached_binary_is_followed_to_its_source_or_runs_whole(
     assert job.args[0].view(np.int32)[3] == 6
 
 
+def test_a_device_that_cannot_run_a_binary_is_left_out_with_a_note(program, tmp_path, monkeypatch):
+    own = lab.devices()[0]
+    if not (others := [each for each in lab.devices() if each.name != own.name]):
+        pytest.skip("this machine has only one device")
+    monkeypatch.setenv("CACHE", str(tmp_path / "binary"))
+    monkeypatch.setattr(origins, "user_cache_path", lambda _: tmp_path)
+    subprocess.run([program, "cached", own.name], check=True)
+    job = scene(program, "cached", own, jobs=True).job("twice")
+    for devices, count in ([own, others[0]], 1), (lab.devices([own, others[0]]), 1), ([own], 0):
+        notes = lab.run(job, devices=devices).notes
+        assert sum("was left out, as twice is a binary" in each for each in notes) == count
+
+
 def test_a_program_that_unloads_opencl_exits_cleanly(tmp_path):
     (script := tmp_path / "unload.py").write_text(UNLOADING)
     captured = lab.Program([script, loaded_loaders()[0]]).capture()

@@ -28,7 +28,6 @@ from lab.records.plan import Plan
 
 Action = Callable[[Tenancy, Request], None]
 
-_ABLE = "These are the devices that can run the work."
 _USUAL = RunOptions()
 _TRUSTING = RunOptions(canaries={})  # a false declaration is for `verify` to find
 
@@ -66,13 +65,13 @@ def plan_for(work: Work, keywords: Mapping[str, Any]) -> Plan:
         best = selectors.best_one(on_device)
         return replace(plan, devices=best if is_fit(best) or not able else able[0])
     if able and able != list(asked):
-        return replace(plan, devices=Devices(able, _ABLE), share=None)
+        return replace(plan, devices=able, share=None)
     return plan
 
 
 def left_out(work: Work, plan: Plan, keywords: Mapping[str, Any]) -> list[str]:
     """A note for each device that was asked for, and that `plan_for` took out of the plan."""
-    if not (isinstance(plan.devices, Devices) and plan.devices.note == _ABLE):
+    if not (isinstance(plan.devices, tuple) and any(map(_is_choosy, jobs_of(work)))):
         return []
     asked = selectors.devices(Plan.from_keywords(keywords).devices)
     return [
