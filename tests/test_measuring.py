@@ -143,7 +143,7 @@ def test_a_device_that_would_take_far_too_long_alone_is_timed_on_a_part():
     source = """kernel void k(global float *x) {
         float sum = get_global_id(0);
         #ifdef POCL_DEVICE_ADDRESS_BITS
-        for (int i = 0; i < 3000; i++) sum = sum * 0.5f + 1;
+        for (int i = 0; i < 20000; i++) sum = sum * 0.5f + 1;
         #endif
         x[get_global_id(0)] = sum;
     }"""
