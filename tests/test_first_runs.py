@@ -151,13 +151,14 @@ def test_a_device_joins_a_long_run_once_it_is_ready(slow_intel, in_chain):
         slow_intel.set()
         finish_background()
 
-    job = unseen_spin_job(2**17 // (1 + 7 * in_chain), 20_000)
+    steps = 200_000  # over a second in all, since a device joins only to save a tenth or more
+    job = unseen_spin_job(2**17 // (1 + 7 * in_chain), steps)
     work = lab.Chain([job], 8) if in_chain else job
     run = lab.run(work, devices="pocl+intel", on_read=hook)
     assert run.chunks.device.nunique() == 2
     assert run.chunks["size"].sum() == 2**17
     expected = np.zeros_like(got := job.args[0].array)
-    lab.run(lab.Job(SPIN, got.size, [expected, 20_000]), devices="cpu")
+    lab.run(lab.Job(SPIN, got.size, [expected, steps]), devices="cpu")
     assert np.array_equal(got, expected)
 
 
