@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lab.experiments.roofline import Roofline, roofline
     from lab.experiments.sweeping.grid import Grid, Maker
     from lab.experiments.sweeping.sweep import sweep
+    from lab.experiments.tuning.tune import tune
     from lab.experiments.verifying.verify import verify
     from lab.magic import load_ipython_extension
     from lab.records.finding import Finding
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from lab.results.loading import load
     from lab.results.speedup import speedup
     from lab.results.sweep import Sweep
+    from lab.results.tuning import Tuning
     from lab.widgets.explorer import Explorer
     from lab.widgets.views import GanttView, SweepView
     from lab.workloads import workload
@@ -68,6 +70,7 @@ __all__ = [
     "Step",
     "Sweep",
     "Timeline",
+    "Tuning",
     "Until",
     "WrongResult",
     "advise",
@@ -89,6 +92,7 @@ __all__ = [
     "span",
     "speedup",
     "sweep",
+    "tune",
     "verify",
     "workload",
 ]
@@ -101,6 +105,7 @@ _LATER = {
     "experiments.probe": ["probe"],
     "experiments.roofline": ["Roofline", "roofline"],
     "experiments.sweeping.sweep": ["sweep"],
+    "experiments.tuning.tune": ["tune"],
     "experiments.verifying.verify": ["verify"],
     "magic": ["load_ipython_extension"],
     "records.finding": ["Finding"],
@@ -109,6 +114,7 @@ _LATER = {
     "results.loading": ["load"],
     "results.speedup": ["speedup"],
     "results.sweep": ["Sweep"],
+    "results.tuning": ["Tuning"],
     "workloads": ["workload"],
 }
 import_module("lab.capture.layer.standby").stand_by()

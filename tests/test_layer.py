@@ -182,7 +182,7 @@ def test_a_cached_binary_is_followed_to_its_source_or_runs_whole(
     program, device, tmp_path, monkeypatch, is_first_run_seen
 ):
     monkeypatch.setenv("CACHE", str(tmp_path / "binary"))
-    monkeypatch.setattr(origins, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(origins, "user_cache_path", lambda *_: tmp_path)
     if is_first_run_seen:
         scene(program, "cached", device)
     else:
@@ -204,7 +204,7 @@ def test_a_device_that_cannot_run_a_binary_is_left_out_with_a_note(program, tmp_
     if not (others := [each for each in lab.devices() if each.name != own.name]):
         pytest.skip("this machine has only one device")
     monkeypatch.setenv("CACHE", str(tmp_path / "binary"))
-    monkeypatch.setattr(origins, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(origins, "user_cache_path", lambda *_: tmp_path)
     subprocess.run([program, "cached", own.name], check=True)
     job = scene(program, "cached", own, jobs=True).job("twice")
     for devices, count in ([own, others[0]], 1), (lab.devices([own, others[0]]), 1), ([own], 0):

@@ -14,10 +14,10 @@ from jobs import add_job, job_of, spin_job
 
 import lab
 from lab.analysis.verdict import Timing
-from lab.experiments.sweeping import isolated
+from lab.experiments import isolated
+from lab.experiments.shipping import shipped, unpacked
 from lab.experiments.sweeping.evaluator import Evaluator
 from lab.experiments.sweeping.fingerprint import fingerprint
-from lab.experiments.sweeping.shipping import shipped, unpacked
 from lab.records.points import Point, append_points, read_points
 
 SHARES = {"share": [0.25, 0.5]}

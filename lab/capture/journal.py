@@ -6,6 +6,7 @@ snapshot finds them other than the last step left them. That covers every way to
 a recorder does not see, such as a native kernel, or the host's own memory.
 """
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ import numpy as np
 from lab.compiler.source import Source
 from lab.records.boxes import Box, Ranges
 from lab.records.launches import (
+    DRIVER_SETTING,
     Argument,
     Copy,
     Fill,
@@ -97,10 +99,22 @@ class _Left(NamedTuple):
         return np.resize(np.roll(self.data, -first), box.size)
 
 
-class Journal:
-    """kernels: the names of those to take snapshots for, or nothing for all."""
+class ReadBack(NamedTuple):
+    """Data that the program read, after so many steps. A digest of 0 means that it was not seen."""
 
-    def __init__(self, limit: int, kernels: Sequence[str] = ()) -> None:
+    steps: int
+    view: View
+    digest: int
+    data: Bytes | None
+
+
+class Journal:
+    """kernels: the names of those to take snapshots for, or nothing for all.
+    read_limit: the most bytes to keep of what the program reads back. Only the layer does that.
+    """
+
+    def __init__(self, limit: int, kernels: Sequence[str] = (), read_limit: int = 0) -> None:
+        self.read_limit, self.reads = read_limit, list[ReadBack]()
         self.limit, self.kernels, self.steps, self.lacks = limit, kernels, Steps(), set[str]()
         self._lock, self._used = threading.RLock(), 0
         self._numbers, self._count = dict[tuple[object, int], int](), count()
@@ -141,6 +155,14 @@ class Journal:
             number = self._number(region)
             self._changed[number] = self._changed[number].plus(region.box)
             self._known[number] = self._known[number].minus(region.box)
+
+    def saw_setting(self, name: str, value: str) -> None:
+        if re.match(DRIVER_SETTING, name):
+            self.steps.settings[name] = value
+
+    def read_back(self, region: BufferRange, digest: int, data: Bytes | None) -> None:
+        view = View(self._number(region), region.start, region.end)
+        self.reads.append(ReadBack(len(self.steps.steps), view, digest, data))
 
     def filled(self, region: BufferRange, pattern: bytes) -> None:
         with self._lock:

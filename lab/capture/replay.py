@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from math import inf, prod
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
@@ -28,7 +29,7 @@ from lab.devices.threads import first_done
 from lab.jobs.job import Job, data_of
 from lab.jobs.recorded import Piece, Recorded, RecordedStep
 from lab.jobs.work import signature_of
-from lab.memory.images import Sampler
+from lab.memory.images import Sampler, channel_dtype
 from lab.records.errors import BuildError, LabError, RunError
 from lab.records.files import internal_source
 from lab.records.launches import Argument, Launch, ProgramText, SamplerModes, Steps, View, views_of
@@ -39,7 +40,7 @@ T = TypeVar("T")
 class _Described(NamedTuple):
     kernel: Kernel
     parameters: list[Parameter]
-    may_see_group: bool = True
+    reading: ParsedKernel | None = None
 
 
 class Place(NamedTuple):
@@ -73,7 +74,26 @@ class Replay:
         job = replace(made.jobs[0], args=with_overlaps_shared(made.jobs[0].args))
         step = recorded_step(title, 1, self.contents(launch.args, made, [0]))
         recorded = Recorded(signature_of(job), step.before, step.after, [step], launch.device)
-        return replace(job, recorded=recorded)
+        return self.made_of(launch, replace(job, recorded=recorded))
+
+    def made_of(self, launch: Launch, job: Job) -> Job:
+        """Remember which launch a job stands for."""
+        _origins[job] = self, launch
+        return job
+
+    def source_of(self, launch: Launch) -> Source:
+        """As the program built it, even with its vendor's options."""
+        return self._source(self.steps.programs[launch.program or 0], tuple)
+
+    def element_of(self, launch: Launch, position: int) -> np.dtype[Any]:
+        """The type of the numbers that a launch's argument points to."""
+        known = self._described(launch, self._kernel(launch))
+        parameter, arg = known.parameters[position], launch.args[position]
+        if isinstance(arg, View) and arg.image:
+            return channel_dtype(arg.image.channel_type)
+        element = _element_of(parameter)
+        stored = known.reading and element.itemsize == 1 and known.reading.stored_floats([position])
+        return stored or element
 
     def contents(self, args: Sequence[Any], made: Made, numbers: Sequence[int]) -> list[Contents]:
         """The snapshots of a step's `args`. `numbers` are the places of its jobs in their chain."""
@@ -120,18 +140,15 @@ class Replay:
     def _kernel(self, launch: Launch) -> Kernel:
         offset = (*(launch.offset or ()), 0, 0, 0)[:3]
         if (key := (launch.program, launch.entry or launch.name, offset)) not in self._kernels:
-            source = self._source(self.steps.programs[launch.program or 0])
-            if any(offset):
-                defines = "".join(f"#define LAB_START_{d} {n}UL\n" for d, n in enumerate(offset))
-                source = source.preceded_by(defines + internal_source("offset"))
-            self._kernels[key] = Kernel.of(source, key[1])
+            source = self._source(self.steps.programs[launch.program or 0], portable_options)
+            self._kernels[key] = Kernel.of(with_offset(source, offset), key[1])
         return self._kernels[key]
 
-    def _source(self, program: ProgramText) -> Source:
+    def _source(self, program: ProgramText, kept: Callable[[Any], tuple[str, ...]]) -> Source:
         text, options, files, libraries, number, device = program
         binary = b"" if number is None else self.steps.snapshots[number].tobytes()
-        linked = tuple(map(self._source, libraries))
-        return Source(text, portable_options(options), files, binary, device, linked)
+        linked = tuple(self._source(each, kept) for each in libraries)
+        return Source(text, kept(options), files, binary, device, linked)
 
     def _described(self, launch: Launch, kernel: Kernel) -> _Described:
         """A driver is asked only if clang cannot tell, since the job may run on another device."""
@@ -139,12 +156,26 @@ class Replay:
             reading = first_done([future]).result() if (future := _reading_of(kernel)) else None
             if isinstance(reading, ParsedKernel):
                 parameters = with_facts(described_in(reading.function), [reading])
-                known = _Described(kernel, parameters, reading.asks_about_group)
+                known = _Described(kernel, parameters, reading)
             else:
                 ask = partial(parameters_of, Job(kernel, launch.global_size, []))
                 known = _Described(kernel, _on_a_device(launch, ask))
             self._descriptions[kernel] = known
         return self._descriptions[kernel]
+
+
+_origins = WeakKeyDictionary[Job, tuple[Replay, Launch]]()
+
+
+def origin_of(job: Job) -> tuple[Replay, Launch] | None:
+    return _origins.get(job)
+
+
+def with_offset(source: Source, offset: Sequence[int]) -> Source:
+    """A job has no global offset, so a launch's is written into its source."""
+    starts = enumerate((*offset, 0, 0, 0)[:3])
+    defines = "".join(f"#define LAB_START_{d} {n}UL\n" for d, n in starts)
+    return source.preceded_by(defines + internal_source("offset")) if any(offset) else source
 
 
 def _reading_of(kernel: Kernel) -> Future[ParsedKernel | Unreadable] | None:
@@ -182,8 +213,9 @@ def _job_of(launch: Launch, known: _Described, args: Sequence[Argument], arrays:
         if isinstance(arg, View)
     }
     # Groups that are too large for a device here would only keep the job from it.
+    is_blind = known.reading and not known.reading.asks_about_group
     local, largest = launch.local_size, (each.max_group_size for each in discover())
-    if local and not known.may_see_group and prod(local) > min(largest, default=inf):
+    if local and is_blind and prod(local) > min(largest, default=inf):
         local = None
     return Made([Job(known.kernel, launch.global_size, values, local)], places)
 
@@ -208,13 +240,17 @@ def _stays_inside(job: Job, positions: Sequence[int], device: Device) -> bool:
     return all(each.footprint and each.footprint.stays_inside for each in own)
 
 
+def _element_of(parameter: Parameter) -> np.dtype[Any]:
+    return parameter.scalar or (parameter.struct.dtype if parameter.struct else np.dtype("u1"))
+
+
 def _value(parameter: Parameter, arg: Argument, arrays: Arrays) -> Any:
     """The layer knows an argument only by its size and bytes, so the parameter says what it is."""
     scalar, space = parameter.scalar, parameter.space
     if isinstance(arg, View) and arg.image and space in (IMAGE, UNKNOWN):
         return arrays.image(arg, arg.image)
     if isinstance(arg, View) and space in ("global", "constant", UNKNOWN):
-        dtype = scalar or (parameter.struct.dtype if parameter.struct else np.dtype("u1"))
+        dtype = _element_of(parameter)
         return arrays.typed(arg, dtype, parameter.size or dtype.itemsize)
     if isinstance(arg, SamplerModes) and space in (SAMPLER, UNKNOWN):
         return Sampler(*arg)

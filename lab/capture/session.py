@@ -1,5 +1,6 @@
 """Beginning and ending a capture of this process: by the layer, or else of pyopencl's calls."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -59,6 +60,9 @@ def _start(log: CaptureLog) -> None:
     else:
         stack.callback((patches := Patches()).undo)
         interception, log.hint = Interception(log, places), _ONLY_PYOPENCL
+        if log.journal:
+            for setting in os.environ.items():
+                log.journal.saw_setting(*setting)
         snapshots = Snapshots(log.journal, interception).wrappers() if log.journal else {}
         for wrappers in interception.wrappers(), snapshots:
             patches.apply(_in_foreground(wrappers) if has_background_work() else wrappers)

@@ -1,7 +1,8 @@
-"""The `splitlab` command."""
+"""The `splitlab` command. What loads pandas is imported late, so that `apply` starts at once."""
 
 import glob
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,10 @@ import typer
 
 import lab
 from lab.capture.journal import SNAPSHOT_LIMIT
+from lab.capture.layer.applying import Applier
+from lab.capture.layer.running import run_under_layer
 from lab.cli import health
-from lab.cli.programs import capture_program
+from lab.compiler.source import read_source
 from lab.devices.discovery import NO_DEVICE
 from lab.engine.run import plan_for
 from lab.experiments.bench import Bench
@@ -27,7 +30,7 @@ from lab.records.capturefolder import is_capture, make_folder
 from lab.records.errors import trying_to
 from lab.records.files import NOTEBOOKS, replacing
 from lab.records.plan import CHOICES
-from lab.results.capture import load_capture
+from lab.records.tuningfolder import read_tuning, refuse_to_overwrite
 from lab.results.timeline import load_timeline
 from lab.workloads import CHAINS, WORKLOADS
 
@@ -43,6 +46,13 @@ _COLUMNS = 100
 
 TraceFile = Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")]
 PlotFile = Annotated[Path | None, typer.Option(help="Save the Gantt chart: .png, .svg, .pdf.")]
+Command = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="PROGRAM [ARGUMENTS]", help="An executable, a Python script, or -m MODULE."
+    ),
+]
+_BEFORE_A_PROGRAM = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
 def _choice(keyword: str) -> Any:
@@ -126,14 +136,9 @@ def run_job(
         print(lab.verify(job, **plan))
 
 
-@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@app.command(context_settings=_BEFORE_A_PROGRAM)
 def capture(
-    command: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="PROGRAM [ARGUMENTS]", help="An executable, a Python script, or -m MODULE."
-        ),
-    ],
+    command: Command,
     jobs: Annotated[
         Path | None, typer.Option(help="Keep the launches as jobs in this folder, for lab.load.")
     ] = None,
@@ -143,6 +148,7 @@ def capture(
     kernel: Annotated[
         list[str] | None, typer.Option(help="Keep data for this kernel only. It may be repeated.")
     ] = None,
+    apply: Annotated[Path | None, typer.Option(help="Use the variants in this folder.")] = None,
     trace: TraceFile = None,
     plot: PlotFile = None,
 ) -> None:
@@ -153,13 +159,46 @@ def capture(
     if jobs:
         make_folder(jobs := jobs.expanduser().absolute())
     trace, plot = (path and path.absolute() for path in (trace, plot))  # the program may chdir
-    captured = capture_program(command, bool(jobs), snapshot_limit, kernel or None)
+    from lab.cli.programs import capture_program
+
+    captured = capture_program(command, bool(jobs), snapshot_limit, kernel or None, apply)
     if jobs:
         captured.save(jobs)
     _report(captured.timeline, trace, plot)
     if jobs:
         print(f"{captured.summary}\nThe capture is in {jobs}.")
     raise typer.Exit(captured.status or 0)
+
+
+@app.command(context_settings=_BEFORE_A_PROGRAM)
+def tune(
+    command: Command,
+    out: Annotated[Path, typer.Option(help="The folder for the variants.")] = Path("tuned"),
+    fast_math: Annotated[
+        bool, typer.Option("--fast-math", help="Allow changes that cost accuracy.")
+    ] = False,
+    budget: Annotated[float, typer.Option(help="Seconds for the search.")] = 60,
+    rtol: Annotated[float | None, typer.Option(help="The relative error to let pass.")] = None,
+) -> None:
+    """Make a program's hot kernels faster, check and time it with them, and save the variants."""
+    refuse_to_overwrite(out := out.expanduser())
+    tuning = lab.tune(lab.Program(command), fast_math=fast_math, budget=budget, rtol=rtol)
+    print("", _wrapped(repr(tuning)), "", sep="\n")
+    tuning.save(out)
+    if tuning.record.variants:
+        print(f"The variants and their patch are in {out}. To run the program with them:")
+        print(" ", shlex.join(["splitlab", "apply", str(out), *command]))
+
+
+@app.command(context_settings=_BEFORE_A_PROGRAM)
+def apply(
+    folder: Annotated[Path, typer.Argument(help="That `splitlab tune` wrote.")], command: Command
+) -> None:
+    """Run a program as it is, with tuned variants in place of its kernels, and exit as it did."""
+    applier = Applier(read_tuning(folder.expanduser(), read_source).variants)
+    status = run_under_layer(command[command[:1] == ["--"] :], None, applier)
+    applier.report()
+    raise typer.Exit(status)
 
 
 def _without_own_options(command: list[str]) -> tuple[list[str], dict[str, Path]]:
@@ -184,6 +223,8 @@ def explain(
     plot: PlotFile = None,
 ) -> None:
     """Show a saved trace's timeline and findings."""
+    from lab.results.capture import load_capture
+
     _check_folders(plot)
     _report(load_capture(file).timeline if is_capture(file) else load_timeline(file), None, plot)
 

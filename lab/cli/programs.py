@@ -20,10 +20,16 @@ _RUNNERS = ("<frozen runpy>", runpy.__file__)
 
 
 def capture_program(
-    command: Sequence[str], jobs: bool, snapshot_limit: int | str, kernels: Names
+    command: Sequence[str],
+    jobs: bool,
+    snapshot_limit: int | str,
+    kernels: Names,
+    apply: Path | None,
 ) -> Capture:
     """`command` may start with "-m" and a module."""
     program, *arguments = command
+    if apply:  # the layer takes variants only in a process of the program's own
+        return Program(command).capture(jobs, apply, snapshot_limit=snapshot_limit, kernels=kernels)
     if program == "-m":
         sys.path.insert(0, os.getcwd())
         if not arguments or not find_spec(arguments[0].partition(".")[0] or "?"):

@@ -103,6 +103,7 @@ class Function:
         head, _, body = found[1].partition("\n")
         self._head: str = head
         self.body: str = body
+        self.requires_group = "!reqd_work_group_size" in head
         self.parameters = [operand(part) for part in split(head[: _closing(head, 0, 1) - 1])]
         self.structs = dict(re.findall(rf"^({_NAME}) = type (.*)$", module, re.M))
         self.variables = dict(
@@ -139,6 +140,13 @@ class Function:
         line = re.search(r"line: (\d+)", node)
         file = re.search(r'filename: "(.*?)"', self._node("file:", self._node("scope:", node)))
         return file[1] if file else "", int(line[1]) if line else 0
+
+    def written_in(self, instruction: Instruction) -> str:
+        """The name of the function whose source an instruction comes from, before any inlining."""
+        node = self._node("!dbg", instruction.metadata)
+        while node and "DISubprogram(" not in node:
+            node = self._node("scope:", node)
+        return name[1] if (name := re.search(r'\bname: "(.*?)"', node)) else ""
 
     def parameter_types(self) -> list[str]:
         """Each parameter's type in OpenCL C, or that of what it points to, without typedefs."""

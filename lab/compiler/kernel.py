@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lab.compiler.preprocessor import evident_kernel_names
+from lab.compiler.preprocessor import evident_kernel_names, without_line_directives
 from lab.compiler.programs import build_binary
 from lab.compiler.rewriting import with_copies
 from lab.compiler.source import SPIRV_MAGIC, Source, read_header, read_source
@@ -126,7 +126,7 @@ class Kernel:
             raise LabError("Replicas need the kernel's source and its name.")
         count = whole_number(count, "count", least=1)
         text = with_copies(self.assembled.text, self.name, count, keep_original=False)
-        return re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^#line .*\n", "", text)).lstrip()
+        return re.sub(r"\n{3,}", "\n\n", without_line_directives(text)).lstrip()
 
     def save_binary(self, path: str | PathLike[str], devices: object) -> None:
         """Build it for one device, or for replicas such as "gpu*10", and write the program."""

@@ -6,7 +6,7 @@ lab's clang can then be given the source with every condition replaced by 1 or 0
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import count, islice
 
@@ -34,6 +34,19 @@ def without_comments(text: str, line_end: str = "\n") -> str:
         return match[0] if match[0][0] in "\"'" else " " + line_end * match[0].count("\n")
 
     return _COMMENT_OR_LITERAL.sub(blank, text)
+
+
+def blanked(text: str) -> str:
+    """The text with spaces for its comments, so that every character keeps its place."""
+
+    def blank(match: re.Match[str]) -> str:
+        return match[0] if match[0][0] in "\"'" else " " * len(match[0])
+
+    return _COMMENT_OR_LITERAL.sub(blank, text)
+
+
+def without_line_directives(text: str) -> str:
+    return re.sub(r"(?m)^#line .*\n", "", text)
 
 
 @lru_cache(maxsize=64)
@@ -98,11 +111,21 @@ def on_any_driver(code: str) -> Iterator[str]:
     own = set(macro_names(code))
     open_ = [c for c in _CONDITION.finditer(code) if set(_DRIVERS_MACRO.findall(c[2])) - own]
     for true in dict.fromkeys([(), tuple(open_), *((each,) for each in open_)]):
-        variant = code
-        for each in open_:
-            fixed = f"{each[1]} {int(each in true)}".ljust(len(each[0]))
-            variant = variant[: each.start()] + fixed + variant[each.end() :]
-        yield variant
+        yield _with_answers(code, {each.start(): each in true for each in open_})
+
+
+def on_one_driver(code: str, marks: str) -> str:
+    """The code with the branches that a driver took. Every character keeps its place."""
+    pairs = zip(_CONDITION.finditer(code), marks, strict=False)
+    return _with_answers(code, {each.start(): mark == "1" for each, mark in pairs})
+
+
+def _with_answers(code: str, answers: Mapping[int, bool]) -> str:
+    def answered(each: re.Match[str]) -> str:
+        answer = answers.get(each.start())
+        return each[0] if answer is None else f"{each[1]} {answer:d}".ljust(len(each[0]))
+
+    return _CONDITION.sub(answered, code)
 
 
 def is_alike_everywhere(text: str) -> bool:

@@ -59,6 +59,7 @@ class ParsedKernel:
             for position in self.positions(atomic.pointer):
                 self.atomics[position].append(atomic)
         calls = {each.callee[0] for each in function.instructions if each.opcode == "call"}
+        self.calls = calls
         self.has_barrier = any("barrier" in name for name in calls)
         self.asks_about_group = "addrspace(3)" in function.body or any(
             map(_ABOUT_GROUP.search, calls)

@@ -1,4 +1,4 @@
-"""The one place where a kernel's text is changed: for chunks, for views and for replicas.
+"""Changing a kernel's text: for chunks, views and replicas, and by any edits for variants.
 
 A view or a replica gets a copy of the kernel, at the positions that clang gives. A wrapper that
 called the user's kernel would be simpler, but gives wrong results on PoCL when that kernel declares
@@ -6,12 +6,12 @@ local memory. A sub-buffer would serve for a view, but it must be aligned to 128
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from lab.compiler.clang import syntax_trees
-from lab.compiler.preprocessor import code_of, on_any_driver, without_comments
+from lab.compiler.preprocessor import code_of, without_comments
+from lab.compiler.syntax import Definition, definitions
 from lab.records.errors import LabError
 from lab.records.files import internal_source
 
@@ -79,21 +79,19 @@ def shortened(launch: NDRange) -> Iterator[NDRange]:
         yield NDRange((low, y, high), (min(step, x + width - start), height, 1), (*local, 1, 1)[:3])
 
 
-class _Parameter(NamedTuple):
-    name: str
-    place: int | None  # of its name, unless that comes from a macro
-    space: str  # of what it points to, or empty for a value
+class Edit(NamedTuple):
+    place: int
+    removed: int  # characters
+    put: str
 
 
-class _Definition(NamedTuple):
-    """Where a kernel's parts are in a text. `closing` is the bracket after its parameters."""
-
-    begin: int
-    name: int
-    closing: int
-    body: int
-    end: int
-    parameters: list[_Parameter]
+def with_edits(text: str, edits: Iterable[Edit], start: int, end: int) -> str:
+    """That part of a text, changed. Edits at one place are made in the order given."""
+    pieces, position = [], start
+    for place, removed, put in sorted(edits, key=lambda edit: edit.place):
+        pieces += [text[position:place], put]
+        position = max(position, place + removed)
+    return "".join([*pieces, text[position:end]])
 
 
 def copy_name(name: str, number: int) -> str:
@@ -109,7 +107,7 @@ def hidden_definition(name: str) -> LabError:
 
 def values_of(text: str, name: str) -> set[int]:
     """The positions of the kernel's parameters that are no pointers."""
-    found = _definitions(without_comments(text), name)[:1]
+    found = definitions(without_comments(text), name)[:1]
     return {i for each in found for i, own in enumerate(each.parameters) if not own.space}
 
 
@@ -121,8 +119,8 @@ def with_copies(
     A copy takes one more `long` for each `shifted` parameter: the bytes to move that pointer by.
     """
     text = without_comments(text)
-    pieces, position, found = [], 0, _definitions(text, name)
-    if not found or any(min(each[:5]) < 0 for each in found):
+    pieces, position, found = [], 0, definitions(text, name)
+    if not found or any(each.is_hidden for each in found):
         raise hidden_definition(name)
     for each in found:
         pieces.append(text[position : each.end if keep_original else each.begin])
@@ -138,75 +136,23 @@ def with_shifts(text: str, name: str, shifted: Sequence[int]) -> str:
     return re.sub(rf"\b{copy_name(name, 0)}\b", name, with_copies(text, name, 1, shifted, False))
 
 
-def _copy(text: str, kernel: _Definition, old: str, new: str, shifted: Sequence[int]) -> str:
+def _copy(text: str, kernel: Definition, old: str, new: str, shifted: Sequence[int]) -> str:
     """A shifted parameter gets another name, and a variable in the body takes its own."""
-    edits = [(kernel.name, len(old), new)]  # a place, how much to remove there, and what to put
+    edits = [Edit(kernel.name, len(old), new)]
     for position in (each for each in shifted if each < len(kernel.parameters)):
-        name, place, space = kernel.parameters[position]
+        name, place, space, _ = kernel.parameters[position]
         base, shift = f"lab_base{position}", f"lab_shift{position}"
-        edits.append((kernel.closing, 0, f", long {shift}"))
+        edits.append(Edit(kernel.closing, 0, f", long {shift}"))
         if place is not None:
-            edits.append((place, len(name), base))
+            edits.append(Edit(place, len(name), base))
         elif name:
-            edits.append((kernel.name + len(old), 0, f"\n#define {name} {base}\n"))
-            edits.append((kernel.body, 0, f"\n#undef {name}{_line_at(text, kernel.body)}"))
+            edits.append(Edit(kernel.name + len(old), 0, f"\n#define {name} {base}\n"))
+            edits.append(Edit(kernel.body, 0, f"\n#undef {name}{_line_at(text, kernel.body)}"))
         moved = (
             f"__typeof__({base}) {name} = (__typeof__({base}))(({space} char *){base} + {shift});"
         )
-        edits += [(kernel.body + 1, 0, moved)] * bool(name)
-    pieces, position = [], kernel.begin
-    for place, removed, put in sorted(edits, key=lambda edit: edit[0]):
-        pieces += [text[position:place], put]
-        position = place + removed
-    return "".join([*pieces, text[position : kernel.end]])
-
-
-@lru_cache(maxsize=64)
-def _definitions(text: str, name: str) -> list[_Definition]:
-    """Those that any driver may compile, in order. A part that a macro makes has the place -1."""
-    found: dict[int, _Definition] = {}
-    for variant in on_any_driver(text):
-        # In ASCII, clang's count of bytes is a count of characters.
-        code = re.sub(r"[^\0-\x7f]", "_", variant)
-        code = re.sub(r"(?m)^[ \t]*#[ \t]*include.*", lambda line: " " * len(line[0]), code)
-        trees, origin = syntax_trees(code, name)
-        for tree in trees:
-            if tree.get("name") == name and (each := _definition(tree, code, origin)):
-                found.setdefault(each.name, each)
-        if len(found) >= len(re.findall(rf"\b{name}\s*\(", text)) and found:
-            break
-    return sorted(found.values())
-
-
-def _definition(tree: Any, code: str, origin: int) -> _Definition | None:
-    def place(location: dict[str, Any]) -> int:
-        return int(location.get("offset", origin - 1) - origin)
-
-    parts = tree.get("inner", [])
-    if not (body := next((each for each in parts if each["kind"] == "CompoundStmt"), None)):
-        return None
-    parameters = []
-    for each in (each for each in parts if each["kind"] == "ParmVarDecl"):
-        type_ = each["type"].get("desugaredQualType", each["type"]["qualType"])
-        space = re.search(r"__global|__constant", type_)
-        at = place(each["loc"]) if each.get("name") else -1
-        parameters.append(
-            _Parameter(each.get("name", ""), at if at >= 0 else None, space[0] if space else "")
-        )
-    first, name, opening = tree["range"]["begin"], place(tree["loc"]), place(body["range"]["begin"])
-    begin, end = place(first.get("expansionLoc", first)), place(body["range"]["end"]) + 1 or -1
-    while begin > 0 and _open_conditions(code[begin:end]) < 0:  # its attributes are in an #if
-        begin = max(each.start() for each in re.finditer(r"(?m)^[ \t]*#[ \t]*if", code[:begin]))
-    depth, closing = 0, -1
-    for bracket in re.compile(r"[()]").finditer(code, max(name, 0), opening):
-        if not (depth := depth + (1 if bracket[0] == "(" else -1)):
-            closing = bracket.start()
-            break
-    return _Definition(begin, name, closing, opening, end, parameters)
-
-
-def _open_conditions(code: str) -> int:
-    return sum(1 if word == "if" else -1 for word in re.findall(r"(?m)^\s*#\s*(if|endif)", code))
+        edits += [Edit(kernel.body + 1, 0, moved)] * bool(name)
+    return with_edits(text, edits, kernel.begin, kernel.end)
 
 
 def _line_at(text: str, position: int) -> str:

@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 import pyopencl
 
-from lab.compiler.preprocessor import calls, header_names, without_comments
+from lab.compiler.preprocessor import calls, header_names, without_comments, without_line_directives
 from lab.records.errors import LabError, trying_to
 
 SPIRV_MAGIC = b"\x03\x02\x23\x07"
@@ -28,6 +29,8 @@ _NEXT_FLAG = re.compile(r'\s+(?=-(?:[DIU]|cl-|Werror|[wg](?:\s|$))(?:[^"()]|"[^"
 # Quotes only group words, except for an escaped one, and those of a character in a macro's value.
 _LITERAL_QUOTES = re.compile(r"""(?:\\"|(?<=\S)'(?:\\\w+|\\.|[^'"\\\s])')""")
 _HIDDEN, _SHOWN = str.maketrans("\"'", "\1\2"), str.maketrans("\1\2", "\"'")
+_CACHE_DEFEATER = re.compile(r"__constant int pyopencl_defeat_cache_\w+ = 0;")
+_IDLE_OPTIONS = ("-I", "-cl-kernel-arg-info")  # they have no say in what is compiled
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
 
 
@@ -57,6 +60,14 @@ class Source:
     def all_text(self) -> str:
         """With that of its libraries, for searching."""
         return "".join(each.text for each in (self, *self.libraries))
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for the same code and options, wherever the files lie. Tunings store it."""
+        code = _CACHE_DEFEATER.sub("", without_line_directives(self.text)).strip()
+        options = [each for each in self.options if not each.startswith(_IDLE_OPTIONS)]
+        parts = [code, *options, *(each.digest for each in self.libraries)]
+        return sha256("\0".join(parts).encode(errors="replace") + self.binary).hexdigest()
 
     @classmethod
     def assemble(

@@ -130,6 +130,11 @@ def confuses_launches_of_one_binary(device: cl.Device) -> bool:
     return _is_pocl(device) and bool(re.match(r"[0-6]\.", device.driver_version))
 
 
+def keeps_its_builds(platform: str) -> bool:
+    """These two cache what they compile, and PoCL is very slow to give a binary."""
+    return "NVIDIA" in platform or "Portable Computing" in platform
+
+
 def link_options(device: cl.Device) -> list[str]:
     """PoCL describes a linked kernel's parameters only if it is asked again. Others refuse that."""
     return ["-cl-kernel-arg-info"] * _is_pocl(device)

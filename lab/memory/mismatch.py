@@ -1,5 +1,6 @@
 """Finding where two arrays differ by more than rounding."""
 
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -67,6 +68,23 @@ def find_mismatch(
     return Mismatch(tuple(map(int, index)), count, total)
 
 
+def largest_error(actual: NDArray[Any], expected: NDArray[Any], element: np.dtype[Any]) -> float:
+    """As a part of the expected value, or of a typical one where that is larger."""
+    size, errors = element.itemsize, [0.0]
+
+    def largest_in(got: NDArray[Any], wanted: NDArray[Any], typical: float, block: slice) -> float:
+        ours, theirs = got[block].astype(np.float64), wanted[block].astype(np.float64)
+        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        with np.errstate(all="ignore"):
+            parts = np.abs(ours - theirs)[differs] / np.maximum(np.abs(theirs[differs]), typical)
+        return float(np.nan_to_num(parts, nan=np.inf, posinf=np.inf).max(initial=0))
+
+    for field in (each for each in fields_of(element) if not each.is_padding):
+        got, wanted = (field.view(as_bytes(array), size) for array in (actual, expected))
+        errors += by_block(partial(largest_in, got, wanted, _typical(wanted)), len(wanted), size)
+    return max(errors)
+
+
 def _are_close(got: NDArray[Any], wanted: NDArray[Any], limits: tuple[float, float] | None) -> Any:
     return np.isclose(got, wanted, *limits, equal_nan=True) if limits else got == wanted
 
@@ -76,8 +94,10 @@ def _filled_in(tolerance: Tolerance, expected: NDArray[Any]) -> tuple[float, flo
     if expected.dtype.kind != "f":
         return None
     rtol = tolerance.relative(expected.itemsize)
-    if tolerance.atol is not None:
-        return rtol, tolerance.atol
-    sample = np.abs(expected[:: len(expected) // _SAMPLE | 1].astype(np.float64))
+    return rtol, rtol * _typical(expected) if tolerance.atol is None else tolerance.atol
+
+
+def _typical(values: NDArray[Any]) -> float:
+    sample = np.abs(values[:: len(values) // _SAMPLE | 1].astype(np.float64))
     sample = sample[np.isfinite(sample) & (sample > 0)]
-    return rtol, rtol * float(np.median(sample)) if sample.size else 0.0
+    return float(np.median(sample)) if sample.size else 0.0

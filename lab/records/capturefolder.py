@@ -43,7 +43,7 @@ def write_capture(trace: Trace, steps: Steps | None, folder: Path) -> None:
     if steps:
         programs = list(map(_written, steps.programs))
         document |= {"steps": list(map(_written, steps.steps)), "programs": programs}
-        document |= {"gap": steps.gap}
+        document |= {"gap": steps.gap, "settings": steps.settings}
     # Written beside the old files first, so that a full disk leaves those whole.
     with trying_to("write", folder), TemporaryDirectory(dir=folder) as draft:
         write_trace(trace, Path(draft, _TIMELINE))
@@ -90,7 +90,11 @@ def _steps(document: object, snapshots: Path) -> Steps:
 
     stored = schemas.checked(document, schemas.CaptureSteps)
     steps = Steps(
-        [*read(stored.steps)], [*read(stored.programs)], _snapshots(snapshots), stored.gap
+        [*read(stored.steps)],
+        [*read(stored.programs)],
+        _snapshots(snapshots),
+        stored.gap,
+        stored.settings,
     )
     shapes = {number: each.shape for number, each in enumerate(steps.snapshots)}
     for view in (view for step in steps.steps for view in views_of(step)):

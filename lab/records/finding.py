@@ -62,7 +62,7 @@ class Finding:
         fix = f"<br>Fix: <code>{html.escape(self.fix_text)}</code>" if self.fix else ""
         head = f"{_PAID_ONCE}: " * self.is_paid_once + f"<b>{self.cause}</b>, {self._saving}."
         text = html.escape(self.text).replace("\n", "<br>")
-        return _plain_html(f"{head} {text}{fix}")
+        return plain_html(f"{head} {text}{fix}")
 
 
 class Findings(list[Finding]):
@@ -93,11 +93,11 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         ranked = "".join(f"<li>{each._repr_html_()}</li>" for each in self if not each.is_paid_once)
-        preface = "".join(f"<p>{_plain_html(html.escape(each))}</p>" for each in self.preface)
+        preface = "".join(f"<p>{plain_html(html.escape(each))}</p>" for each in self.preface)
         once = "".join(f"<p>{each._repr_html_()}</p>" for each in self if each.is_paid_once)
         return preface + (f"<ol>{ranked}</ol>" if ranked else "") + once
 
 
-def _plain_html(markup: str) -> str:
+def plain_html(markup: str) -> str:
     """A kernel's name may hold dollar signs, which a notebook would take for mathematics."""
     return f'<span class="tex2jax_ignore mathjax_ignore">{markup}</span>'

@@ -7,6 +7,14 @@ from lab.records.boxes import Box
 from lab.records.trace import Sizes
 from lab.records.units import Bytes
 
+# The variables that change how a driver compiles or runs a kernel. A saved capture may name no
+# other, since they go into the environment of the lab's own processes.
+DRIVER_SETTING = (
+    r"^(POCL_(AFFINITY|CPU_MAX_CU_COUNT|MAX_PTHREAD_COUNT|VECTORIZER_\w+|WORK_GROUP_\w+"
+    r"|FULL_REPLICATION_THRESHOLD)|CL_CONFIG_(USE_VECTORIZER|CPU_(TARGET_ARCH|VECTORIZER_MODE"
+    r"|TBB_NUM_WORKERS|RT_LOOP_UNROLL_FACTOR|FORCE_\w+))|DPCPP_CPU_\w+)$"
+)
+
 
 class ProgramText(NamedTuple):
     """A source with its headers and macros written into it. `files` are the names and texts.
@@ -120,12 +128,15 @@ Step = Launch | Fill | Copy
 
 @dataclass
 class Steps:
-    """gap: why the snapshots do not suffice to replay all the steps in order, if they do not."""
+    """gap: why the snapshots do not suffice to replay all the steps in order, if they do not.
+    settings: the program's environment variables that steer a driver.
+    """
 
     steps: list[Step] = field(default_factory=list)
     programs: list[ProgramText] = field(default_factory=list)
     snapshots: list[Bytes] = field(default_factory=list)
     gap: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
 
     @property
     def launches(self) -> list[Launch]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from time import monotonic
+from typing import TextIO
 
 Listener = Callable[[str], object]
 
@@ -72,6 +73,15 @@ def shown(title: str, show: Listener | None = None) -> Iterator[None]:
         drawer.join()
 
 
+def say(sentence: str) -> None:
+    """Print a line that stays, apart from a program's own output."""
+    print(sentence, file=_stream(), flush=True)
+
+
+def _stream() -> TextIO:
+    return sys.stdout if notebook_shell() else sys.stderr  # a notebook shows stderr in red
+
+
 def notebook_shell() -> object:
     """IPython's shell, if this process is the kernel of a notebook."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -82,6 +92,5 @@ def notebook_shell() -> object:
 def _line_on_the_screen() -> Iterator[Listener]:
     from tqdm import tqdm
 
-    stream = sys.stdout if notebook_shell() else sys.stderr  # a notebook shows stderr in red
-    with tqdm(bar_format="{desc}", leave=False, file=stream, dynamic_ncols=True) as line:
+    with tqdm(bar_format="{desc}", leave=False, file=_stream(), dynamic_ncols=True) as line:
         yield line.set_description_str

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 from msgspec import Struct as Struct
 
+from lab.records.launches import DRIVER_SETTING
 from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, REMARK_KINDS, WAIT_KINDS
 
 T = TypeVar("T")
@@ -240,3 +241,71 @@ class CaptureSteps(Struct):
     steps: list[Launch | Fill | Copy]
     programs: list[ProgramText]
     gap: str
+    settings: dict[Annotated[str, Meta(pattern=DRIVER_SETTING)], str] = {}
+
+
+# A tuning's folder
+
+Word = Annotated[str, Meta(pattern=r"^[^\0]*$")]
+Position = Annotated[int, Meta(ge=0, le=4095)]
+Sides = Annotated[tuple[Positive, ...], Meta(max_length=3)]
+Timing = tuple[Seconds, Seconds, Seconds, Count]
+
+
+class Conditions(Struct, forbid_unknown_fields=True):
+    values: dict[Position, Hex]
+    apart: tuple[tuple[Position, Position], ...]
+    global_size: LocalSize | None
+    local_size: Sides | None
+    allows_offset: bool
+
+
+class Reshaping(Struct, forbid_unknown_fields=True):
+    order: Annotated[tuple[Count, ...], Meta(max_length=3)]
+    items: Sides
+    local_size: Sides
+    global_size: Sides
+
+    def __post_init__(self) -> None:
+        count = len(self.global_size or self.order)
+        is_order = sorted(self.order) == [*range(len(self.items))]
+        if not is_order or len(self.local_size) not in (0, count):
+            raise ValueError("a launch's order, items and sizes do not have the same dimensions")
+
+
+class Variant(Struct):
+    file: Annotated[str, Meta(pattern=r"^[\w.-]+\.cl$")]
+    saved: str
+    kernel: Annotated[str, Meta(pattern=r"^[\w$]+$")]
+    original: str
+    device: str
+    options: tuple[Word, ...]
+    conditions: Conditions
+    launch: Reshaping
+
+
+class TunedKernel(Struct):
+    name: str
+    launches: Count
+    replaced: Count
+    before: Timing | None
+    after: Timing | None
+    changes: str
+    remarks: tuple[str, ...]
+
+
+class Attempt(Struct):
+    kernel: str
+    changes: str
+    status: str
+    seconds: Seconds | None
+    error: Amount | None
+    message: str
+
+
+class Tuning(Struct):
+    variants: list[Variant]
+    kernels: list[TunedKernel]
+    tries: list[Attempt]
+    runs: tuple[tuple[Seconds, ...], tuple[Seconds, ...]] | None
+    notes: tuple[str, ...]

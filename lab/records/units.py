@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -55,6 +56,12 @@ def time_unit(seconds: float) -> tuple[str, float]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{('es' if noun.endswith('ch') else 's') * (count != 1)}"
+
+
+def joined(words: Iterable[str]) -> str:
+    """Such as "a, b and c"."""
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def format_seconds(seconds: float) -> str:

@@ -1,8 +1,6 @@
 """Recording code that knows nothing of the lab, and making jobs of its launches."""
 
 import os
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +14,7 @@ import pandas as pd
 
 from lab.capture.chains import chain_of, up_to
 from lab.capture.journal import SNAPSHOT_LIMIT, Journal
+from lab.capture.layer.applying import Applier
 from lab.capture.layer.running import run_under_layer
 from lab.capture.log import CaptureLog
 from lab.capture.replay import Replay
@@ -33,6 +32,7 @@ from lab.records.trace import Trace
 from lab.records.units import counted, parse_size
 from lab.results.run import run
 from lab.results.timeline import Timeline
+from lab.results.tuning import Tuning, load_tuning
 
 Names = str | Iterable[str] | None
 _MOST_NAMED = 3
@@ -80,7 +80,7 @@ class Capture:
             raise LabError(f"Call {call} of {name} cannot be a job, because {reason}.")
         if launches[row].lack:
             return self._retraced(row)
-        return self._replay.job(launches[row], f"call {call % len(own)} of {name}")
+        return self.replay.job(launches[row], f"call {call % len(own)} of {name}")
 
     def chain(self, start: int = 0, stop: int | None = None) -> Chain:
         """Those rows of `launches` in order on shared arrays, with the uploads, fills and copies.
@@ -101,7 +101,7 @@ class Capture:
                 f"is launch {row}, which chain(start, stop) can leave out."
             )
         try:
-            return chain_of(self._replay, rows)
+            return chain_of(self.replay, rows)
         except MemoryError as error:
             raise LabError(f"The chain's buffers do not fit in memory: {error}.") from error
 
@@ -150,7 +150,8 @@ class Capture:
         return self._kept_steps
 
     @cached_property
-    def _replay(self) -> Replay:
+    def replay(self) -> Replay:
+        """What makes its jobs, for the lab's own use."""
         return Replay(self._steps)
 
     @cached_property
@@ -171,7 +172,7 @@ class Capture:
             parts, job = up_to(self.chain(), row)
             for part in parts:
                 run(part, plan)
-        return job
+        return self.replay.made_of(self._steps.launches[row], job)
 
     def _finish(self) -> None:
         if isinstance(self._record, CaptureLog):
@@ -232,21 +233,32 @@ class Program:
     def capture(
         self,
         jobs: bool = False,
+        apply: Tuning | str | PathLike[str] | None = None,
         *,
         snapshot_limit: int | str = SNAPSHOT_LIMIT,
         kernels: Names = None,
     ) -> Capture:
-        """Run it to its end, with its own input and output. The keywords are `lab.capture`'s."""
-        name, *arguments = self.command
-        path = os.path.expanduser(name)
-        if not (found := os.path.abspath(path) if Path(path).is_file() else shutil.which(path)):
-            raise LabError(f"There is no file {name}.")
-        runner = [sys.executable] if Path(found).suffix.lower() == ".py" else []
-        log = _new_log(Path(name).name, jobs, snapshot_limit, kernels)
-        captured = _capture_of(log)
-        captured.status = run_under_layer(
-            [*runner, path if os.sep in path else found, *arguments], log
-        )
+        """Run it to its end, with its own input and output.
+
+        apply: a tuning or its folder, whose variants then run in place of the program's kernels.
+        The other keywords are `lab.capture`'s.
+        """
+        journal = _new_log("", jobs, snapshot_limit, kernels).journal
+        if not isinstance(apply, Tuning | str | PathLike | None):
+            raise LabError(f"apply= takes a lab.Tuning or its folder, not {apply!r}.")
+        if apply is None:
+            return self.run(journal)
+        tuning = apply if isinstance(apply, Tuning) else load_tuning(Path(apply).expanduser())
+        captured = self.run(journal, applier := Applier(tuning.record.variants))
+        applier.report()
+        return captured
+
+    def run(
+        self, journal: Journal | None, applier: Applier | None = None, is_quiet: bool = False
+    ) -> Capture:
+        """One captured run, for the lab's own use."""
+        captured = _capture_of(log := CaptureLog(Path(self.command[0]).name, journal))
+        captured.status = run_under_layer(self.command, log, applier, is_quiet)
         return captured
 
     def __repr__(self) -> str:

@@ -1,8 +1,9 @@
-// For jobs: what each kernel's arguments are. An argument is only bytes, so the layer must remember
-// which are the handles of what, and for how long. It does so also while it stands by.
+// For jobs and variants: what each kernel's arguments are. An argument is only bytes, so the layer
+// must remember which are the handles of what, and for how long. It does so also while it stands
+// by.
 #include "layer.h"
 
-#define PURPOSE FOR_JOBS
+#define PURPOSE FOR_ARGUMENTS
 
 struct memory *memory_of(handle object)
 {
@@ -84,7 +85,7 @@ struct argument argument_of(handle handle, uint32_t index)
     return is_gone ? (struct argument){UNSET} : argument;
 }
 
-HOOK(38, int32_t, set_argument, handle kernel, uint32_t index, size_t size, void *value)
+HOOK(SET_ARGUMENT, int32_t, set_argument, handle kernel, uint32_t index, size_t size, void *value)
 {
     int32_t status = next_set_argument(kernel, index, size, value);
     handle candidate = NULL;
@@ -102,22 +103,23 @@ HOOK(38, int32_t, set_argument, handle kernel, uint32_t index, size_t size, void
     return 0;
 }
 
-static int32_t pointed(int32_t status, handle kernel, uint32_t index, void *pointer)
+static int32_t pointed(int32_t status, handle kernel, uint32_t index, void *pointer, bool is_usm)
 {
     LOCKED;
     if (!status)  // as with a buffer, no value stands for a null pointer
-        set(kernel, index, (struct argument){pointer ? POINTER : LOCAL, sizeof pointer, pointer});
+        set(kernel, index,
+            (struct argument){pointer ? POINTER : LOCAL, sizeof pointer, pointer, 0, is_usm});
     return status;
 }
 
-HOOK(134, int32_t, set_svm, handle kernel, uint32_t index, void *pointer)
+HOOK(SET_SVM_ARGUMENT, int32_t, set_svm, handle kernel, uint32_t index, void *pointer)
 {
-    return pointed(next_set_svm(kernel, index, pointer), kernel, index, pointer);
+    return pointed(next_set_svm(kernel, index, pointer), kernel, index, pointer, false);
 }
 
 HOOK(USM_SET_ARGUMENT, int32_t, set_usm, handle kernel, uint32_t index, void *pointer)
 {
-    return pointed(next_set_usm(kernel, index, pointer), kernel, index, pointer);
+    return pointed(next_set_usm(kernel, index, pointer), kernel, index, pointer, true);
 }
 
 HOOK(CLONE_KERNEL, handle, clone_arguments, handle original, int32_t *error)

@@ -100,14 +100,15 @@ static word call_driver(int slot, const word *given)
     {                                                                               \
         driver[CORE_SLOTS + 8 * high + low] = bottom_##high##low;                   \
     }
-#define EIGHT(high)                                                                 \
-    BOTTOM(high, 0)                                                                 \
-    BOTTOM(high, 1)                                                                 \
-    BOTTOM(high, 2) BOTTOM(high, 3) BOTTOM(high, 4) BOTTOM(high, 5) BOTTOM(high, 6) \
-        BOTTOM(high, 7)
+#define EIGHT(high) \
+    BOTTOM(high, 0) \
+    BOTTOM(high, 1) \
+    BOTTOM(high, 2) BOTTOM(high, 3) BOTTOM(high, 4) BOTTOM(high, 5) BOTTOM(high, 6) BOTTOM(high, 7)
 EIGHT(0)
 EIGHT(1)
-EIGHT(2) EIGHT(3) EIGHT(4) EIGHT(5)
+EIGHT(2)
+EIGHT(3)
+EIGHT(4) EIGHT(5)
 
     HOOK(GET_EXTENSION, void *, get_extension, handle platform, const char *name)
 {

@@ -5,13 +5,14 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
-#define MOST_HOOKS 160
+#define MOST_HOOKS 192
 #define MOST_LOADERS 8
 
 void *driver[SLOTS], *table[SLOTS];
 volatile bool is_recording, profiles_queues;
 volatile uint32_t log_number;
-word snapshot_limit;
+bool is_applying;
+word snapshot_limit, read_limit;
 const char *wanted_kernels;
 
 static struct hook {
@@ -85,13 +86,22 @@ static void begin(uint32_t count, void *const *below)
     Dl_info loader;
     if (dladdr(driver[GET_PLATFORM_INFO], &loader))
         dlopen(loader.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+    const char *variants = getenv("SPLITLAB_VARIANTS"), *reads = getenv("SPLITLAB_READ_LIMIT");
+    read_limit = limit && reads ? strtoull(reads, NULL, 10) : 0;
+    if ((is_applying = folder && variants && start_applying(variants)))
+        install(FOR_VARIANTS);
     install(FOR_TIMELINE);
+    if (limit || stands_by || is_applying)
+        install(FOR_ARGUMENTS);
     if (limit || stands_by)
         install(FOR_JOBS);
+    if (read_limit)
+        install(FOR_READS);
     pthread_atfork(before_fork, in_parent, in_child);
     if (folder) {
         splitlab_start(folder, limit ? strtoull(limit, NULL, 10) : 0, getenv("SPLITLAB_KERNELS"),
                        NULL);
+        is_recording = !getenv("SPLITLAB_NO_TIMELINE");
         LOCKED;
         open_log();  // now, to show that the loader took the layer
     }

@@ -27,6 +27,7 @@ enum {  // as in the OpenCL specification, without CL_
     MEM_TYPE = 0x1100,
     MEM_FLAGS = 0x1101,
     MEM_SIZE = 0x1102,
+    MEM_HOST_PTR = 0x1103,
     MEM_CONTEXT = 0x1106,
     MEM_ASSOCIATED_MEMOBJECT = 0x1107,
     MEM_OFFSET = 0x1108,
@@ -43,6 +44,7 @@ enum {  // as in the OpenCL specification, without CL_
     PROGRAM_KERNEL_NAMES = 0x1168,
     PROGRAM_IL = 0x1169,
     PROGRAM_BUILD_OPTIONS = 0x1182,
+    PROGRAM_BUILD_LOG = 0x1183,
     KERNEL_FUNCTION_NAME = 0x1190,
     KERNEL_NUM_ARGS = 0x1191,
     KERNEL_CONTEXT = 0x1193,
@@ -58,6 +60,7 @@ enum {  // as in the OpenCL specification, without CL_
     QUEUE_PROFILING_ENABLE = 2,
     QUEUE_ON_DEVICE = 4,
     MEM_READ_ONLY = 4,
+    MEM_USE_HOST_PTR = 8,
     MEM_COPY_HOST_PTR = 32,
     MAP_READ = 1,
     MEM_HOST_WRITE_ONLY = 128,
@@ -76,9 +79,15 @@ enum slot {  // of the dispatch table, for the functions that the layer calls fo
     GET_MEM_OBJECT_INFO = 20,
     GET_IMAGE_INFO = 21,
     GET_SAMPLER_INFO = 25,
+    CREATE_PROGRAM = 26,
+    CREATE_PROGRAM_WITH_BINARY = 27,
+    RELEASE_PROGRAM = 29,
+    BUILD_PROGRAM = 30,
     GET_PROGRAM_INFO = 32,
     GET_PROGRAM_BUILD_INFO = 33,
+    CREATE_KERNEL = 34,
     RELEASE_KERNEL = 37,
+    SET_ARGUMENT = 38,
     GET_KERNEL_INFO = 39,
     GET_EVENT_INFO = 42,
     RETAIN_EVENT = 43,
@@ -90,9 +99,12 @@ enum slot {  // of the dispatch table, for the functions that the layer calls fo
     ENQUEUE_READ_IMAGE = 51,
     ENQUEUE_COPY_IMAGE_TO_BUFFER = 54,
     ENQUEUE_KERNEL = 59,
+    COMPILE_PROGRAM = 98,
+    LINK_PROGRAM = 99,
     ENQUEUE_MARKER = 105,
     GET_EXTENSION = 107,
     ENQUEUE_SVM_MEMCPY = 129,
+    SET_SVM_ARGUMENT = 134,
     CLONE_KERNEL = 137,
     CORE_SLOTS = 149,
     // Functions of extensions have no slots of their own. extensions.c gives them these.
@@ -127,7 +139,11 @@ extern volatile uint32_t log_number;
 extern word snapshot_limit;         // it is 0 unless a capture with jobs is running
 extern const char *wanted_kernels;  // a name on each line, or none for all
 
-enum purpose { FOR_TIMELINE, FOR_JOBS };
+extern bool is_applying;  // then programs are noted, even if no commands are
+extern word read_limit;   // for the data that the program reads back, if that is to be kept
+
+// In the order in which their hooks are put on the driver's functions.
+enum purpose { FOR_VARIANTS, FOR_TIMELINE, FOR_ARGUMENTS, FOR_JOBS, FOR_READS };
 void add_hook(enum purpose purpose, int slot, void *function, void **next);
 
 // Defines the stand-in for a slot. Its body passes the call on through next_<name>.
@@ -231,6 +247,7 @@ extern pthread_mutex_t lock;  // for the memos and the files. No driver is calle
 static inline void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 
 void open_log(void);
+const char *path_of_notes(void);   // or null
 void new_log(const char *folder);  // this needs the lock
 word now(void);
 uint32_t this_thread(void);
@@ -298,6 +315,20 @@ struct argument {
     size_t size;  // of a value or of local memory
     void *value;  // a handle, a pointer, or a value's bytes on the heap
     word serial;  // that the handle had when it was set
+    bool is_usm;
+};
+
+struct program {
+    handle handle;
+    word serial, build;   // of the program, and of its latest build
+    uint32_t log_number;  // in which that build was noted
+    bool has_source, is_specialized;
+    struct {  // the binaries or the SPIR-V that it was made from, as JSON
+        uint32_t log_number;
+        char *list;
+    } given;
+    int references;          // that the program holds to it and to its kernels, under variants
+    struct choice *choices;  // of variants for its kernels
 };
 
 struct kernel {
@@ -305,8 +336,15 @@ struct kernel {
     uint32_t log_number, count;
     word name, build;  // in that log
     struct argument *arguments;
+    struct choice *choice;
+    bool is_untuned, has_hidden_arguments;
 };
 struct kernel described_kernel(handle kernel);
+char *listed_binaries(handle program, void **binaries);
+
+// variants.c
+
+bool start_applying(const char *folder);
 
 // headers.c
 
@@ -319,6 +357,10 @@ struct memory {
     enum sort sort;
     int references;  // the program's own
     word serial;
+    struct extent {  // addresses in some memory's own space, or in the host's if that is null
+        handle space;
+        word start, end;
+    } extent;
     struct history {  // in one log
         uint32_t log_number;
         word uploads, uploads_saved;  // how often the host has written it
@@ -353,7 +395,12 @@ void print_region(FILE *file, const struct view *view);
 void print_before(FILE *file, struct view *view, struct order order, enum need need,
                   const char *lack);
 void print_after(FILE *file, const struct view *view, struct order order, enum need need);
+void *contents_of(const struct view *view, struct order order);
 void mark_written(const struct view *view, bool by_host);
+
+// steps.c
+
+const char *why_not_wait(struct order order);
 
 // python.c
 

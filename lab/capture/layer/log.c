@@ -106,6 +106,13 @@ void open_log(void)
     files.sizes[DATA] = 8;  // so that offset 0 can mean nothing
 }
 
+const char *path_of_notes(void)
+{
+    LOCKED;
+    open_log();
+    return files.has_failed ? NULL : files.paths[NOTES];
+}
+
 void new_log(const char *folder)
 {
     for (struct memo **bucket = buckets; bucket < buckets + BUCKETS && files.paths[0]; bucket++)

@@ -55,6 +55,10 @@ void note_device(handle device)
     // Handlers run in reverse, so this one comes before those that the driver has registered.
     if (getenv("SPLITLAB_LOG"))
         atexit(harvest_at_exit);
+    for (char **each = environ; snapshot_limit && *each; each++)
+        if (!strncmp(*each, "POCL_", 5) || !strncmp(*each, "CL_", 3) ||
+            !strncmp(*each, "DPCPP_", 6))
+            NOTE("setting", "\"text\":%llu", stored_text(*each));
     handle platform = ASK(handle, GET_DEVICE_INFO, device, DEVICE_PLATFORM);
     NOTE("device",
          "\"handle\":%llu,\"platform\":%llu,\"index\":%d,\"name\":%llu,\"version\":%llu,"

@@ -7,21 +7,12 @@
 
 #define PURPOSE FOR_TIMELINE
 
-struct program {
-    handle handle;
-    word serial, build;   // of the program, and of its latest build
-    uint32_t log_number;  // in which that build was noted
-    bool has_source, is_specialized;
-    struct {  // the binaries or the SPIR-V that it was made from, as JSON
-        uint32_t log_number;
-        char *list;
-    } given;
-};
+#define IS_FOLLOWING (is_recording || is_applying)
 
 static struct program *new_program(handle handle)
 {
     struct program *program = calloc(1, sizeof *program);  // a kernel may outlive it
-    *program = (struct program){handle, new_serial()};
+    *program = (struct program){handle, new_serial(), .references = 1};
     LOCKED;
     return find_or_add(PROGRAM, (word)handle)->more = program;
 }
@@ -57,21 +48,22 @@ static handle made_from(handle made, uint32_t count, const handle *devices, cons
                         void *const *codes)
 {
     struct program *program = made ? new_program(made) : NULL;
-    if (program && count && is_recording) {
+    if (program && count && IS_FOLLOWING) {
         program->given.list = listed(count, devices, sizes, codes);
         program->given.log_number = log_number;
     }
     return made;
 }
 
-HOOK(26, handle, from_source, handle context, uint32_t count, const char **texts,
+HOOK(CREATE_PROGRAM, handle, from_source, handle context, uint32_t count, const char **texts,
      const size_t *sizes, int32_t *error)
 {
     return made_from(next_from_source(context, count, texts, sizes, error), 0, NULL, NULL, NULL);
 }
 
-HOOK(27, handle, from_binaries, handle context, uint32_t count, const handle *devices,
-     const size_t *sizes, void *const *binaries, int32_t *statuses, int32_t *error)
+HOOK(CREATE_PROGRAM_WITH_BINARY, handle, from_binaries, handle context, uint32_t count,
+     const handle *devices, const size_t *sizes, void *const *binaries, int32_t *statuses,
+     int32_t *error)
 {
     handle made = next_from_binaries(context, count, devices, sizes, binaries, statuses, error);
     return made_from(made, count, devices, sizes, binaries);
@@ -89,7 +81,7 @@ HOOK(145, int32_t, specialize, handle program, uint32_t id, size_t size, const v
 }
 
 // `binaries` are those that the program has just fetched, or null.
-static char *listed_binaries(handle program, void **binaries)
+char *listed_binaries(handle program, void **binaries)
 {
     size_t sizes[MOST_DEVICES] = {0}, bytes = 0;
     handle devices[MOST_DEVICES];
@@ -183,12 +175,12 @@ static word build_of(struct program *program)
     return program->build;
 }
 
-HOOK(30, int32_t, build, handle program, uint32_t count, const handle *devices, const char *options,
-     void *notify, void *data)
+HOOK(BUILD_PROGRAM, int32_t, build, handle program, uint32_t count, const handle *devices,
+     const char *options, void *notify, void *data)
 {
     word start = now();
     int32_t status = next_build(program, count, devices, options, notify, data);
-    if (is_recording && program) {
+    if (IS_FOLLOWING && program) {
         struct note note;
         begin_build(&note, "build", program_of(program), count, devices, options, start, status);
         end_note(&note);
@@ -196,14 +188,14 @@ HOOK(30, int32_t, build, handle program, uint32_t count, const handle *devices, 
     return status;
 }
 
-HOOK(98, int32_t, compile, handle program, uint32_t count, const handle *devices,
+HOOK(COMPILE_PROGRAM, int32_t, compile, handle program, uint32_t count, const handle *devices,
      const char *options, uint32_t header_count, const handle *headers, const char **names,
      void *notify, void *data)
 {
     word start = now();
     int32_t status =
         next_compile(program, count, devices, options, header_count, headers, names, notify, data);
-    if (!is_recording || !program)
+    if (!IS_FOLLOWING || !program)
         return status;
     struct note note;
     begin_build(&note, "compile", program_of(program), count, devices, options, start, status);
@@ -216,7 +208,7 @@ HOOK(98, int32_t, compile, handle program, uint32_t count, const handle *devices
     return status;
 }
 
-HOOK(99, handle, link_programs, handle context, uint32_t count, const handle *devices,
+HOOK(LINK_PROGRAM, handle, link_programs, handle context, uint32_t count, const handle *devices,
      const char *options, uint32_t input_count, const handle *inputs, void *notify, void *data,
      int32_t *error)
 {
@@ -225,7 +217,7 @@ HOOK(99, handle, link_programs, handle context, uint32_t count, const handle *de
     handle linked = next_link_programs(context, count, devices, options, input_count, inputs,
                                        notify, data, status);
     struct program *program = new_program(linked);
-    if (!is_recording)
+    if (!IS_FOLLOWING)
         return linked;
     input_count *= !*status;
     program->has_source = true;
@@ -248,7 +240,7 @@ HOOK(32, int32_t, program_info, handle program, uint32_t key, size_t room, void 
      size_t *size)
 {
     int32_t status = next_program_info(program, key, room, value, size);
-    if (is_recording && !status && value && key == PROGRAM_BINARIES) {
+    if (IS_FOLLOWING && !status && value && key == PROGRAM_BINARIES) {
         word build = build_of(program_of(program));
         char *list = listed_binaries(program, value);
         NOTE("fetched", "\"build\":%llu,\"codes\":[%s]", build, list);
@@ -260,7 +252,7 @@ HOOK(32, int32_t, program_info, handle program, uint32_t key, size_t room, void 
 // pyopencl knows the source of a program that it has loaded from its own cache.
 EXPORTED void splitlab_note_source(handle program, const char *source)
 {
-    if (is_recording)
+    if (IS_FOLLOWING)
         NOTE("source", "\"build\":%llu,\"source\":%llu", build_of(program_of(program)),
              stored_text(source));
 }
@@ -275,10 +267,12 @@ static handle new_kernel(handle made, struct program *program)
             free(each->value);
     free(kernel->arguments);
     *kernel = (struct kernel){program};
+    if (program)
+        program->references++;
     return made;
 }
 
-HOOK(34, handle, one_kernel, handle program, const char *name, int32_t *error)
+HOOK(CREATE_KERNEL, handle, one_kernel, handle program, const char *name, int32_t *error)
 {
     handle made = next_one_kernel(program, name, error);
     return made ? new_kernel(made, program_of(program)) : NULL;

@@ -41,20 +41,24 @@ class Process:
 
     def __init__(self, log: CaptureLog, folder: Path, number: int, around: Surroundings) -> None:
         self.log, self.folder, self.number, self.around = log, folder, number, around
-        self._main_thread, self._data = int(folder.name.partition("-")[0]), self._file("data")
-        lines = self._file("notes").tobytes().split(b"\n")[:-1]
-        self.notes: list[Note] = list(map(json.loads, lines))
+        self._main_thread, self._bytes_read = int(folder.name.partition("-")[0]), 0
+        self.notes: list[Note] = []
         self.devices: dict[int, Device] = {}  # by handle
         self.queues: dict[int, tuple[QueueLog, int]] = {}  # by number, with its device's handle
         self._builds: dict[int, dict[int, Built]] = {}  # by number, then by device or 0 for any
         self._latest: dict[int, dict[int, Built]] = {}  # by program
 
     def read_objects(self, devices: dict[object, Device], origins: Origins) -> None:
-        """`devices` has those of the processes so far. A thread may note one after its queue."""
-        for note in (each for each in self.notes if each["what"] == "device"):
+        """Take in the notes that are new. `devices` has those of the processes so far."""
+        *lines, _ = self._file("notes")[self._bytes_read :].tobytes().split(b"\n")
+        self._bytes_read += sum(len(line) + 1 for line in lines)
+        self._data = self._file("data")  # after the notes, which refer to it
+        self.notes += (notes := list(map(json.loads, lines)))
+        # A thread may note a device after its queue.
+        for note in (each for each in notes if each["what"] == "device"):
             own = self.around.devices.get(note["handle"])
             self.devices[note["handle"]] = own or self._device(note, devices)
-        for note in self.notes:
+        for note in notes:
             if note["what"] == "queue" and (device := self.devices.get(note["device"])):
                 lane = QueueLog(self._named(f"queue {note['number']}"), device, self.number)
                 lane.is_profiled = bool(note["is_profiled"])
@@ -67,12 +71,12 @@ class Process:
                     known[key] = built if built.has_source else Built([unit.with_files()])
             elif note["what"] == "fetched":
                 for handle, offset in note["codes"]:
-                    if (built := self._build(note["build"], handle)).has_source:
+                    if (built := self.build(note["build"], handle)).has_source:
                         origins.remember(self.stored(offset).tobytes(), built.units)
 
     def kernel(self, name: int, build: int, queue: int) -> tuple[str, Built, str]:
         """The name that a launch is shown as, its program, and its own name there."""
-        built = self._build(build, self.queues[queue][1] if queue in self.queues else 0)
+        built = self.build(build, self.queues[queue][1] if queue in self.queues else 0)
         return self.log.programs.name_of(entry := self.text(name), built), built, entry
 
     def stored(self, offset: int) -> Bytes:
@@ -103,7 +107,7 @@ class Process:
         device = Device(name, kind, driver, version, note["units"], platform)
         return known.setdefault((platform, name, place), device)
 
-    def _build(self, number: int, device: int) -> Built:
+    def build(self, number: int, device: int) -> Built:
         """A sub-device has the program of the device that it is part of."""
         known = self._builds.get(number, {})
         return known.get(device) or known.get(0) or next(iter(known.values()), Built([]))
@@ -132,11 +136,11 @@ class Process:
         offset = codes.get(device) or next(iter(codes.values()), 0)
         code = self.stored(offset).tobytes() if offset else b""
         if "inputs" in note:
-            parts = (self._build(each, device).units or [Unit("")] for each in note["inputs"])
+            parts = (self.build(each, device).units or [Unit("")] for each in note["inputs"])
             units = [unit for part in parts for unit in part]
         else:
             is_binary = code and not code.startswith(SPIRV_MAGIC)
-            units = (origins.recall(code) if is_binary else []) or [unit]
+            units = (origins.recall(code, unit) if is_binary else []) or [unit]
         own = self.devices.get(device) or next(iter(self.devices.values()), None)
         return Built(units, code, own.name if own else "")
 

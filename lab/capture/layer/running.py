@@ -21,9 +21,9 @@ from weakref import ref
 
 import pyopencl as cl
 
+from lab.capture.layer.applying import IGNORED, Applier
 from lab.capture.layer.building import built_layer
 from lab.capture.layer.reading import Process, Surroundings
-from lab.capture.layer.spans import first_instant, read_spans
 from lab.capture.layer.standby import layers_with, lent_loader
 from lab.capture.layer.steps import read_steps
 from lab.capture.log import PATIENCE_SECONDS, UNPROFILED, CaptureLog
@@ -36,35 +36,64 @@ from lab.devices.threads import background_threads, has_background_work
 from lab.records.errors import LabError, trying_to
 from lab.records.names import unnumbered
 
-_IGNORED = (
-    "The layer was never loaded, so nothing was recorded. Either the program made no OpenCL call, "
-    "or it brings a libOpenCL of its own that ignores OPENCL_LAYERS. Replace that with ocl-icd 2.3."
-)
 _FAILED = "The layer could not write all of its log, so the end is missing. The disk may be full."
 _HELD_UP = 2  # as splitlab_harvest says it
 
 
-def run_under_layer(command: Sequence[str], log: CaptureLog) -> int:
-    """Fill in the log, and return the exit status as a shell would give it."""
+def run_under_layer(
+    command: Sequence[str],
+    log: CaptureLog | None,
+    applier: Applier | None = None,
+    is_quiet: bool = False,
+) -> int:
+    """Fill in the log, if there is one, and return the exit status as a shell would give it."""
     if sys.platform != "linux":
-        raise LabError("An executable can be captured only on Linux. Here, give a Python script.")
+        raise LabError(
+            "A program can be run under the lab's layer only on Linux. Here, a Python script can "
+            "still be captured with `splitlab capture script.py`."
+        )
+    command = _runnable(*command)
     with TemporaryDirectory(prefix="splitlab-") as folder, TemporaryDirectory() as links:
         variables = {"OPENCL_LAYERS": layers_with(built_layer()), "SPLITLAB_LOG": folder}
-        if log.journal:  # pyopencl's cache may be older than any capture, which hides a source
-            variables |= {"SPLITLAB_SNAPSHOT_LIMIT": str(log.journal.limit)}
-            variables |= {"SPLITLAB_KERNELS": _wanted(log), "PYOPENCL_NO_CACHE": "1"}
-        with quirks.users_own_environment(), loader.wheel_driver_registered():
+        variables |= _variables_for(log)
+        with ExitStack() as stack:
+            stack.enter_context(quirks.users_own_environment())
+            stack.enter_context(loader.wheel_driver_registered())
             variables |= lent_loader(Path(links))
-            log.origin = perf_counter()  # on Linux, the layer's clock too
-            status = _status_of(command, {**os.environ, **variables})
-            log.ended = perf_counter()
-        log.notes += [] if any(Path(folder).iterdir()) else [_IGNORED]
-        _read(log, Path(folder), Surroundings())
-    if status < 0:
+            variables |= stack.enter_context(applier.serving(Path(folder))) if applier else {}
+            origin = perf_counter()  # on Linux, the layer's clock too
+            status = _status_of(command, {**os.environ, **variables}, is_quiet)
+            ended = perf_counter()
+        if log:
+            log.origin, log.ended = origin, ended
+            log.notes += [] if any(Path(folder).iterdir()) else [IGNORED]
+            _read(log, Path(folder), Surroundings())
+    if status < 0 and log:
         log.notes.append(
             f"The program was ended by signal {-status} ({signal.strsignal(-status)})."
         )
     return 128 - status if status < 0 else status
+
+
+def _runnable(name: str, *arguments: str) -> list[str]:
+    """A file in this folder needs no "./", and a Python script or module runs in this Python."""
+    if name == "-m":
+        return [sys.executable, name, *arguments]
+    path = os.path.expanduser(name)
+    if not (found := os.path.abspath(path) if Path(path).is_file() else shutil.which(path)):
+        raise LabError(f"There is no file {name}.")
+    runner = [sys.executable] if Path(found).suffix.lower() == ".py" else []
+    return [*runner, path if os.sep in path else found, *arguments]
+
+
+def _variables_for(log: CaptureLog | None) -> dict[str, str]:
+    if not (log and log.journal):
+        return {} if log else {"SPLITLAB_NO_TIMELINE": "1"}
+    return {
+        "SPLITLAB_SNAPSHOT_LIMIT": str(log.journal.limit),
+        "SPLITLAB_READ_LIMIT": str(log.journal.read_limit),
+        "SPLITLAB_KERNELS": _wanted(log),
+    }
 
 
 class LayerRecorder:
@@ -143,6 +172,8 @@ def _wanted(log: CaptureLog) -> str:
 
 
 def _read(log: CaptureLog, folder: Path, around: Surroundings) -> None:
+    from lab.capture.layer.spans import first_instant, read_spans  # which loads pandas
+
     starts = {each: first_instant(each) for each in folder.iterdir()}
     active, origins = sorted(filter(starts.get, starts), key=starts.__getitem__), Origins()
     devices: dict[object, Device] = {}
@@ -157,10 +188,13 @@ def _read(log: CaptureLog, folder: Path, around: Surroundings) -> None:
         log.notes.append(_FAILED)
 
 
-def _status_of(command: Sequence[str], environment: dict[str, str]) -> int:
+def _status_of(command: Sequence[str], environment: dict[str, str], is_quiet: bool) -> int:
     """A terminal sends Ctrl-C to the program too. The lab outlives it, to show what it did."""
     with trying_to("run", command[0]):
-        program = subprocess.Popen(command, env=environment, close_fds=False)
+        output = subprocess.DEVNULL if is_quiet else None
+        program = subprocess.Popen(
+            command, env=environment, close_fds=False, stdout=output, stderr=output
+        )
 
     handlers: dict[int, Any] = {
         signal.SIGINT: signal.SIG_IGN,

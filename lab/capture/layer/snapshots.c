@@ -132,7 +132,7 @@ static int32_t read_now(const struct view *view, void *host, struct order order)
 }
 
 // Its contents, which the caller frees, or null.
-static void *contents_of(const struct view *view, struct order order)
+void *contents_of(const struct view *view, struct order order)
 {
     void *host = malloc(view->size + 1);
     if (host && !read_now(view, host, order))

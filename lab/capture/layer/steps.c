@@ -82,6 +82,12 @@ HOOK(81, int32_t, set_callback, handle event, int32_t when, void *function, void
     return next_set_callback(event, when, call_back, callback);
 }
 
+// Waiting for a command's data could hang the program.
+const char *why_not_wait(struct order order)
+{
+    return callbacks ? "callback" : may_await_user_event(order) ? "user event" : NULL;
+}
+
 // One step, from its note to its results. Steps that read take turns, so that no other's kernel
 // shows in their snapshots.
 struct step {
@@ -97,8 +103,7 @@ struct step {
 static void begin_step(struct step *step, const char *what, struct order order, enum need need,
                        const char *lack)
 {
-    lack = lack ?: callbacks ? "callback" : may_await_user_event(order) ? "user event" : NULL;
-    *step = (struct step){.order = order, need, lack};
+    *step = (struct step){.order = order, need, lack ?: why_not_wait(order)};
     if (!step->lack) {
         step_aside();
         pthread_mutex_lock(&stepping);

@@ -59,6 +59,11 @@ class _Reader:
         match note["what"]:
             case "changed":
                 self._journal.changed(self._region(note))
+            case "setting":
+                self._journal.saw_setting(*self._process.text(note["text"]).split("=", 1))
+            case "read":
+                data = self._process.stored(note["data"]).copy() if note["data"] else None
+                self._journal.read_back(self._region(note), note["digest"], data)
             case "fill":
                 pattern = self._process.stored(note["pattern"]).tobytes()
                 self._journal.filled(self._region(note), pattern)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from ctypes import CDLL
 from dataclasses import replace
-from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from lab.devices import selectors
 from lab.devices.threads import as_they_end
 from lab.engine.run import plan_for, prepare, run_work
 from lab.experiments.bench import Bench
+from lab.experiments.isolated import Stage
 from lab.experiments.sweeping.fingerprint import fingerprint
 from lab.experiments.sweeping.grid import Maker, Setting
 from lab.experiments.variants import Edits, edited, macros_in, refuse_idle_macros
@@ -39,15 +39,6 @@ from lab.results.run import Run
 MOST_BYTES = 128 * 2**20  # of jobs' arrays, each of which is held twice or more; or else one job
 _LEAST_BYTES = 2**19  # for what a job holds besides its arrays
 _BUILDERS = 4  # the others can read while one builds
-
-
-class Stage(Enum):
-    """What a point is doing, with the time allowed: a multiple of the timeout, and more seconds."""
-
-    MAKE = 1, 120
-    FIRST_RUN = 1, 2
-    VERIFY = 10, 30
-    RUN = 1, 0
 
 
 class Rules(NamedTuple):
@@ -156,6 +147,8 @@ class Evaluator:
 
         A driver builds one program at a time, but meanwhile the lab can read and check another.
         """
+        if self._watch:
+            return  # in a child, a compiler's crash must fall on the right point
         if len(set(map(self._name_of_job, indices))) > 1:
             return  # several jobs may not all fit in memory
         seen = set[str]()

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lab.devices.threads import as_they_end
+from lab.experiments.isolated import Crashed, InChild
 from lab.experiments.measuring import Budget, Candidate, measure
+from lab.experiments.shipping import shipped, unpacked
 from lab.experiments.sweeping.evaluator import Evaluator, Rules
 from lab.experiments.sweeping.grid import Maker, Setting
-from lab.experiments.sweeping.isolated import Crashed, InChild
-from lab.experiments.sweeping.shipping import shipped, unpacked
 from lab.records import progress
 from lab.records.errors import RunTimeout, Stopped, WrongResult, message_of
 from lab.records.points import Point
@@ -63,11 +63,13 @@ class Here:
         self._task, cargo = task, (task.job, task.settings, task.rules)
         # A driver's threads do not survive a fork, so a forked worker needs a child of its own.
         is_apart = task.timeout or os.getpid() != _FIRST_PROCESS
-        self._evaluator = InChild(cargo, task.timeout) if is_apart else Evaluator(*cargo)
+        self._evaluator: Any = (
+            InChild(Evaluator, cargo, task.timeout) if is_apart else Evaluator(*cargo)
+        )
 
     def measure(self, indices: Sequence[int], effort: Effort, together: bool = True) -> None:
         task, order = self._task, random.Random(effort.seed).sample(indices, len(indices))
-        with _failures_into(Point({})):  # they recur below, where it is clear whose they are
+        with failures_into(Point({})):  # they recur below, where it is clear whose they are
             self._evaluator.build(order, {point.key for point in task.known.values()})
         for number, index in enumerate(order, 1):
             with progress.within(f"point {number} of {len(order)}"):
@@ -75,7 +77,7 @@ class Here:
         candidates = {self._candidate(i): i for i in order if task.points[i].status == "ok"}
 
         def changed(candidate: Candidate) -> None:
-            with _failures_into(point := task.points[candidates[candidate]]):
+            with failures_into(point := task.points[candidates[candidate]]):
                 point.spent = candidate.spent
                 if candidate.is_done and not point.done:
                     point.trace = self._evaluator.finish(candidates[candidate])
@@ -93,7 +95,7 @@ class Here:
         self._evaluator.close()
 
     def _check(self, index: int) -> None:
-        with _failures_into(point := self._task.points[index]):
+        with failures_into(point := self._task.points[index]):
             vars(point).update(identity := self._evaluator.identify(index))
             if stored := self._task.stored(point):
                 own = {"labels": point.labels, "order": point.order, "problem": identity["problem"]}
@@ -108,7 +110,7 @@ class Here:
         return Candidate(point.name, run, point.samples, point.problem, spent=point.spent)
 
     def _sample(self, index: int) -> float | None:
-        with _failures_into(point := self._task.points[index]):
+        with failures_into(point := self._task.points[index]):
             point.done = False
             return float(self._evaluator.sample(index))
         return None
@@ -175,7 +177,7 @@ def _measured(
 
 
 @contextmanager
-def _failures_into(point: Point) -> Iterator[None]:
+def failures_into(point: Point) -> Iterator[None]:
     try:
         yield
     except Stopped:

@@ -55,6 +55,17 @@ def answer_of(job: Job, binding: Binding, device: Device, timeout: float | None)
     return _telling(case(given), job, binding, device, case)
 
 
+def with_other_data(answer: Answer, job: Job, binding: Binding, device: Device) -> Answer:
+    """The answer with a case of random data too, if the kernel can take that."""
+
+    def case(start: Arrays, is_made_up: bool) -> Case:
+        plain = replace(job, reference=None)  # which may be written for its own data alone
+        return Case(start, _outcome(plain, binding, device, start, None), is_made_up)
+
+    other = None if answer.cases[-1].is_made_up else _made_up(answer.cases[0], binding, case)
+    return answer._replace(cases=[*answer.cases, other]) if other else answer
+
+
 def _programs_results(job: Job, binding: Binding) -> Arrays | None:
     recorded = record_of(job)
     pieces = {piece.position: piece.data for piece in recorded.outputs} if recorded else {}
@@ -177,16 +188,19 @@ def second_opinion(
     return ""
 
 
-def unsplit(job: Job, binding: Binding, arrays: Arrays) -> Unsplit:
+def plain_local_size(binding: Binding) -> tuple[int, ...] | None:
+    """The one that the lab has chosen, unless one launch cannot have it."""
     geometry = binding.geometry
-    whole = all(
-        n % size == 0 for n, size in zip(geometry.global_size, geometry.local_size, strict=True)
-    )
+    pairs = zip(geometry.global_size, geometry.local_size, strict=True)
+    return geometry.local_size if geometry.is_uneven or not any(n % k for n, k in pairs) else None
+
+
+def unsplit(job: Job, binding: Binding, arrays: Arrays) -> Unsplit:
     return Unsplit(
         source=job.kernel.assembled,
         name=next(iter(binding.kernels.values())).function_name,  # a binary may have only copies
-        global_size=geometry.global_size,
-        local_size=geometry.local_size if whole or geometry.is_uneven else None,
+        global_size=binding.geometry.global_size,
+        local_size=plain_local_size(binding),
         arrays={u.positions: as_bytes(a) for u, a in zip(binding.arguments, arrays, strict=True)},
         values=plain_values(binding.values),
         overrun=[usage.argument.positions for usage in binding.usages if usage.overruns],

@@ -44,11 +44,16 @@ def quiet_poison(array: Array, element: np.dtype[Any]) -> Array:
 
 
 def other_data(array: Array, element: np.dtype[Any], seed: int) -> Array:
-    """Small random numbers, in an array like the given one."""
+    """Small random numbers, in an array like the given one.
+
+    Integers that vary may be codes or counts, so they only change places.
+    """
     random = np.random.default_rng(seed)
 
     def spoiler(values: Array) -> Spoiler:
         is_float = values.dtype.kind == "f"
+        if not is_float and values.min() < values.max():
+            return lambda rows: rows[::-1]
         drawn = random.uniform(-2, 2, 10_007) if is_float else random.integers(1, 10, 10_007)
         return lambda rows: np.resize(drawn, rows.shape)
 

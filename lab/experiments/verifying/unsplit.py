@@ -23,6 +23,8 @@ from lab.records.errors import RunError, RunTimeout, Stopped
 from lab.records.launches import ImageLayout
 from lab.records.units import Bytes
 
+Positions = tuple[int, ...]  # of the parameters that one array is passed to
+
 _TYPE_NAME = cl.kernel_arg_info.TYPE_NAME
 # A timeout is for a split run. One device may be slower, and may compile again at the launch.
 _SLOWER, _COMPILE_SECONDS = 10, 3.0
@@ -37,9 +39,9 @@ class Unsplit:
     name: str
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None
-    arrays: dict[tuple[int, ...], Bytes]  # by the positions that each is passed at
+    arrays: dict[Positions, Bytes]
     values: dict[int, bytes | int | Sampler | None]  # an int is that many bytes of local memory
-    overrun: Collection[tuple[int, ...]] = ()  # the arrays that it reads slightly outside of
+    overrun: Collection[Positions] = ()  # the arrays that it reads slightly outside of
     images: Mapping[int, tuple[ImageLayout, bool]] = field(default_factory=dict)  # and if written
 
     @driver_calls()
@@ -48,49 +50,33 @@ class Unsplit:
         quirks.refuse_ids_that_would_wrap(device.handle, self.global_size)
         try:
             with Activity():
-                self._launch(cl.CommandQueue(_context_of(device.handle)), timeout)
+                self._launch(cl.CommandQueue(context_of(device.handle)), timeout)
         except cl.Error as error:
             raise RunError(f"The unsplit launch failed on {device.name}: {error}") from error
 
     def _launch(self, queue: cl.CommandQueue, timeout: float | None) -> None:
-        device_queue = self.source.enqueues and new_device_queue(queue.context, queue.device)
         building = queue.context, self.source.text, self.source
         built = in_background(build, *building, driver=queue.device.platform.name)
-        kernel = cl.Kernel(first_done([built]).result(), self.name)
-        memories, images = {}, {}
-        for positions, raw in self.arrays.items():
-            memories[positions] = _copy_of(raw, queue.context, positions in self.overrun)
-            for position in positions:
-                memory = memories[positions]
-                if position in self.images:
-                    layout, is_written = self.images[position]
-                    image = new_image(queue.context, layout, raw.size)
-                    image_copy(queue, layout, image, memory)()
-                    images[image] = image_copy(queue, layout, memory, image) if is_written else None
-                    memory = image
-                kernel.set_arg(position, memory)
-        for position, value in self.values.items():
-            argument = cl.LocalMemory(value) if isinstance(value, int) else value
-            argument = sampler_in(queue.context, value) if isinstance(value, Sampler) else argument
-            if device_queue and kernel.get_arg_info(position, _TYPE_NAME) == "queue_t":
-                argument = device_queue
-            quirks.set_argument(kernel, position, argument)
+        kernel, arguments = (
+            cl.Kernel(first_done([built]).result(), self.name),
+            OnDevice(self, queue),
+        )
+        arguments.give_to(kernel)
         event = cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
         queue.flush()
         try:
             self._wait(event, timeout)
         except (KeyboardInterrupt, RunTimeout):
-            quirks.exit_without_waiting((queue, kernel, memories, images, event))
+            quirks.exit_without_waiting((kernel, arguments, event))
             raise
         except Stopped:
-            in_use = queue.context, queue, kernel, memories, images
-            Thread(target=_see_out, args=(event, in_use), daemon=True).start()
+            Thread(
+                target=_see_out, args=(event, (queue.context, kernel, arguments)), daemon=True
+            ).start()
             raise
-        for copy_back in filter(None, images.values()):
-            copy_back()
         for positions, raw in self.arrays.items():
             checkpoint()
-            cl.enqueue_copy(queue, raw, memories[positions])
+            arguments.fetch(positions, raw)
         queue.finish()
 
     def _wait(self, event: cl.Event, timeout: float | None) -> None:
@@ -106,8 +92,59 @@ class Unsplit:
             sleep(min((perf_counter() - start) / 10, _POLL_SECONDS))
 
 
+class OnDevice:
+    """A launch's arguments in a device's memory. Arrays go by their positions."""
+
+    def __init__(self, launch: Unsplit, queue: cl.CommandQueue) -> None:
+        self._launch, self._queue, context = launch, queue, queue.context
+        self._device_queue = launch.source.enqueues and new_device_queue(context, queue.device)
+        self._buffers, self._images = dict[Positions, cl.Buffer](), dict[int, cl.Image]()
+        self._starts: dict[Positions, cl.Buffer] = {}
+        for positions, raw in launch.arrays.items():
+            self._buffers[positions] = _copy_of(raw, context, positions in launch.overrun)
+            for position in launch.images.keys() & positions:
+                self._images[position] = new_image(context, launch.images[position][0], raw.size)
+            self._fill_images(positions)
+        self._values = {
+            position: sampler_in(context, value) if isinstance(value, Sampler) else value
+            for position, value in launch.values.items()
+        }
+
+    def give_to(self, kernel: cl.Kernel) -> None:
+        for positions, buffer in self._buffers.items():
+            for position in positions:
+                kernel.set_arg(position, self._images.get(position, buffer))
+        for position, value in self._values.items():
+            argument = cl.LocalMemory(value) if isinstance(value, int) else value
+            if self._device_queue and kernel.get_arg_info(position, _TYPE_NAME) == "queue_t":
+                argument = self._device_queue
+            quirks.set_argument(kernel, position, argument)
+
+    def restore(self, positions: Positions) -> None:
+        """Put back what an array held at first, from a copy that stays on the device."""
+        if positions not in self._starts:
+            self._starts[positions] = _copy_of(
+                self._launch.arrays[positions], self._queue.context, False
+            )
+        cl.enqueue_copy(self._queue, self._buffers[positions], self._starts[positions])
+        self._fill_images(positions)
+
+    def fetch(self, positions: Positions, into: Bytes) -> None:
+        buffer = self._buffers[positions]
+        for position in self._images.keys() & positions:
+            layout, is_written = self._launch.images[position]
+            if is_written:
+                image_copy(self._queue, layout, buffer, self._images[position])()
+        cl.enqueue_copy(self._queue, into, buffer)
+
+    def _fill_images(self, positions: Positions) -> None:
+        for position in self._images.keys() & positions:
+            layout, _ = self._launch.images[position]
+            image_copy(self._queue, layout, self._images[position], self._buffers[positions])()
+
+
 @cache
-def _context_of(device: cl.Device) -> cl.Context:
+def context_of(device: cl.Device) -> cl.Context:
     """Making a context on a GPU, and dropping it, can take seconds if others use the GPU."""
     return cl.Context([device])
 

@@ -5,16 +5,18 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from functools import partial
+from math import inf
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import IO, Any
 
 from lab.devices.threads import slices
 from lab.experiments.children import calling, crash_of
-from lab.experiments.sweeping.evaluator import Evaluator, Stage
-from lab.experiments.sweeping.shipping import shipped, unpacked
+from lab.experiments.shipping import shipped, unpacked
 from lab.records import progress
 from lab.records.errors import LabError, RunError, RunTimeout, message_of
 
@@ -23,19 +25,49 @@ class Crashed(RunError):
     """The child died."""
 
 
-class InChild:
-    """Has an evaluator's methods. After a timeout or a crash, the next call starts a new child."""
+class Stage(Enum):
+    """What a child is doing, with the time allowed: a multiple of the timeout, and more seconds."""
 
-    def __init__(self, arguments: tuple[Any, ...], timeout: float | None) -> None:
-        self._cargo, self._timeout = shipped(arguments), timeout
+    MAKE = 1, 120
+    FIRST_RUN = 1, 2
+    VERIFY = 10, 30
+    RUN = 1, 0
+
+
+class InChild:
+    """Has the methods of `make(*arguments, watch)`. `watch` is told of each stage that begins.
+
+    After a timeout or a crash, the next call starts a new child, in the environment of the first.
+
+    deadline: by `monotonic`, when any call is given up.
+    """
+
+    def __init__(
+        self,
+        make: Callable[..., object],
+        arguments: tuple[Any, ...],
+        timeout: float | None,
+        is_quiet: bool = False,
+    ) -> None:
+        self._cargo, self.timeout, self.deadline = shipped((make, arguments)), timeout, inf
+        self._how = calling(serve)
+        self._how["stderr"] = subprocess.DEVNULL if is_quiet else None
         self._child: subprocess.Popen[bytes] | None = None
         self._answers: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self.identify, self.check, self.sample, self.finish = (
-            partial(self._call, method) for method in ("identify", "check", "sample", "finish")
-        )
 
-    def build(self, indices: Sequence[int], known: Container[str]) -> None:
-        """Nothing is built ahead, so that a compiler's crash falls on the right point."""
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        """The child, which gets ready meanwhile if it is new."""
+        if not (child := self._child):
+            pipe = subprocess.PIPE
+            # In a session of its own, a terminal's Ctrl-C does not make it print a traceback.
+            child = subprocess.Popen(**self._how, stdin=pipe, stdout=pipe, start_new_session=True)
+            self._child, self._answers = child, SimpleQueue()
+            threading.Thread(target=_relay, args=(child.stdout, self._answers), daemon=True).start()
+            _request(child, self._cargo)
+        return child
 
     def close(self) -> None:
         if child := self._child:
@@ -46,9 +78,9 @@ class InChild:
                 assert child.stdin
                 child.stdin.close()
 
-    def _call(self, method: str, index: int) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            what, value = self._ask(method, index)
+            what, value = self._ask(method, arguments)
         except BaseException:
             self.close()
             raise
@@ -56,14 +88,8 @@ class InChild:
             raise value
         return value
 
-    def _ask(self, method: str, index: int) -> tuple[str, Any]:
-        is_new = self._child is None
-        child = self._child = self._child or self._start()
-        assert child.stdin
-        with suppress(OSError):  # a broken pipe, which is EINVAL on Windows. Its death shows below
-            if is_new:
-                _send(child.stdin, self._cargo)
-            _send(child.stdin, (method, index))
+    def _ask(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+        _request(child := self.start(), (method, arguments))
         what, value = "stage", Stage.MAKE
         while what == "stage":
             what, value = self._answer_in(value)
@@ -77,20 +103,16 @@ class InChild:
 
     def _answer_in(self, stage: Stage) -> tuple[str, Any]:
         times, extra = stage.value
-        for seconds in slices(None if self._timeout is None else times * self._timeout + extra):
+        for seconds in slices(None if self.timeout is None else times * self.timeout + extra):
+            if monotonic() > self.deadline:
+                raise RunTimeout("The budget ran out.")
             with suppress(Empty):
                 what, value = self._answers.get(timeout=seconds)
                 if what != "doing":
                     return what, value
                 progress.tell(value)
         words = stage.name.lower().replace("_", " ")
-        raise RunTimeout(f"It passed the timeout of {self._timeout:g} s ({words}).")
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        child = subprocess.Popen(**calling(serve), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._answers = SimpleQueue()
-        threading.Thread(target=_relay, args=(child.stdout, self._answers), daemon=True).start()
-        return child
+        raise RunTimeout(f"It passed the timeout of {self.timeout:.3g} s ({words}).")
 
 
 def serve() -> None:
@@ -104,16 +126,22 @@ def serve() -> None:
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    job, settings, rules = unpacked(requests.get())
-    evaluator = Evaluator(job, settings, rules, lambda stage: _send(answers, ("stage", stage)))
+    make, given = unpacked(requests.get())
+    evaluator = make(*given, lambda stage: _send(answers, ("stage", stage)))
     while True:
-        method, index = requests.get()
+        method, arguments = requests.get()
         try:
             with progress.told_to(lambda doing: _send(answers, ("doing", doing))):
-                _send(answers, ("returned", getattr(evaluator, method)(index)))
+                _send(answers, ("returned", getattr(evaluator, method)(*arguments)))
         except Exception as error:
             plain = error if isinstance(error, LabError) else LabError(message_of(error))
             _send(answers, ("raised", plain))
+
+
+def _request(child: "subprocess.Popen[bytes]", message: object) -> None:
+    assert child.stdin
+    with suppress(OSError):  # a broken pipe, which is EINVAL on Windows. Its death shows later
+        _send(child.stdin, message)
 
 
 def _send(stream: IO[bytes], message: object) -> None:

@@ -1,0 +1,1 @@
+"""Making variants of a kernel by editing its text."""

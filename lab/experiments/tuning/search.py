@@ -1,0 +1,212 @@
+"""Finding the best variant of one launch.
+
+Each round tries some changes on top of the best so far, and keeps one that gains 3%:
+
+1. The user's own variants.
+2. What the lab knows and the compiler does not: `restrict` and constants. They often pay only with
+   a later change, so they are kept unless they cost something.
+3. Other groups and swapped dimensions; then unrolling and several items, for as long as one gains.
+4. Each number halved and doubled, for as long as one gains.
+5. The changes that cost accuracy.
+6. Each change is taken out again. One that is not missed stays out, which leaves fewer conditions.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import inf
+from time import monotonic
+from typing import NamedTuple
+
+from lab.analysis.verdict import Speedup
+from lab.compiler.variants.draft import LOSSY, Changes, Impossible, Steady
+from lab.experiments.measuring import Budget
+from lab.experiments.tuning import moves
+from lab.experiments.tuning.edits import Edited
+from lab.experiments.tuning.trials import Children, Example, Try
+from lab.memory.mismatch import Tolerance
+
+LOSSY_RTOL = 1e-3
+_GAIN = 1.03
+_CONTENDER, _MOST_CONTENDERS = 1.2, 3  # by its first run, at most so much slower than the best
+_MOST_ROUNDS = 3  # of one kind
+_GLANCE, _ROUND = Budget(0, repeats=1), Budget(0.1, fewest=3, most=12)
+_WEIGHING = Budget(0.25, fewest=6, most=20)  # a change, whose worth is then told
+_KNOWN = ("restrict", "integers", "sizes")
+_UNPROVEN = (
+    "This launch changes nothing or gives zeros, so its data cannot show an edit to be right."
+)
+
+
+class Wishes(NamedTuple):
+    fast_math: bool
+    tolerance: Tolerance
+
+    @property
+    def most_error(self) -> float:
+        """For a change that costs accuracy."""
+        return LOSSY_RTOL if self.tolerance.rtol is None else self.tolerance.rtol
+
+
+class Search:
+    """texts: the original under the name "", and the user's variants.
+    worth: for each of the best's changes, how much faster the best is than it would be without.
+    lossy: the fastest that costs accuracy, with its gain over the best, unless it is the best.
+    """
+
+    def __init__(
+        self,
+        texts: Mapping[str, Edited],
+        steady: Steady,
+        example: Example,
+        children: Children,
+        wishes: Wishes,
+        tell: Callable[[Sequence[Try]], object],
+    ) -> None:
+        self._tell = tell
+        self._texts, self._steady, self._example = texts, steady, example
+        self._children, self._wishes, self._deadline = children, wishes, inf
+        self.original = self.best = Try("", Changes(), texts[""].rewritten(steady, Changes()))
+        self._tries = {("", Changes()): self.original}
+        self.worth: dict[str, Speedup] = {}
+        self.lossy: tuple[Try, Speedup] | None = None
+        self.was_cut_short = False
+
+    @property
+    def tries(self) -> list[Try]:
+        return [each for each in dict.fromkeys(self._tries.values()) if each.child]
+
+    def start(self) -> None:
+        """Check and time the original."""
+        self._children.allow(None, inf)
+        self._children.check([self.original], self._example, self._wishes.tolerance)
+        self._children.time([self.original], self._example, Budget(0, repeats=2))
+        self._seconds = self.original.seconds
+
+    def run(self, seconds: float) -> None:
+        call, device, start = self._steady.call, self._children.device, monotonic()
+        self._until(start + 0.7 * seconds)
+        self._try_edits()
+        known = self._possible(_KNOWN)
+        all_known = self.best.changes.also(*known)
+        alone = (Changes().also(name) for name in known)
+        self._round([all_known, *alone], favourite=all_known)
+        # A kernel with a race gives another answer when its work-items run in another order.
+        has_race = any(e.footprint and e.footprint.dependence for e in self._example.binding.usages)
+        if not has_race:
+            self._round(moves.shapes(self.best.changes, call, device))
+        for _ in range(_MOST_ROUNDS):
+            tried = moves.loops_and_items(self.best.changes, call)
+            if not self._round(each for each in tried if not (has_race and each.items)):
+                break
+        for _ in range(_MOST_ROUNDS * (not has_race)):
+            if not self._round(moves.neighbours(self.best.changes, call, device)):
+                break
+        self._until(start + 0.9 * seconds)
+        if self._wishes.fast_math:
+            self._try_lossy()
+        self._prune()
+        if not self._wishes.fast_math:
+            self._try_lossy()
+        self._children.allow(self._seconds, inf)
+
+    def _until(self, deadline: float) -> None:
+        """What has begun may take a little longer."""
+        self._deadline = deadline
+        self._children.allow(self._seconds, deadline + max(1.0, 10 * self._seconds))
+
+    def _try_edits(self) -> None:
+        tries = [self._try(name, Changes()) for name in self._texts if name]
+        edits = [each for each in tries if each]
+        self._children.check(edits, self._example, self._wishes.tolerance, is_thorough=True)
+        for each in (each for each in edits if each.is_ok and not self._example.is_telling):
+            each.point.status, each.point.message = "unproven", _UNPROVEN
+        self._keep_the_best([each for each in edits if each.child])
+
+    def _possible(self, names: Iterable[str]) -> list[str]:
+        changes = self.best.changes
+        return [n for n in names if self._try(self.best.edit, changes.also(n))]
+
+    def _try(self, edit: str, changes: Changes) -> Try | None:
+        """Changes that come to the same text and launch are one try."""
+        if (edit, changes) not in self._tries:
+            try:
+                own = Try(edit, changes, self._texts[edit].rewritten(self._steady, changes))
+            except Impossible:
+                return None
+            call = self._steady.call
+            twins = (e for e in self._tries.values() if e.runnable(call) == own.runnable(call))
+            self._tries[edit, changes] = next(twins, own) if not edit or changes.made else own
+        return self._tries[edit, changes]
+
+    def _checked(self, wanted: Iterable[Changes]) -> list[Try]:
+        found = dict.fromkeys(self._try(self.best.edit, each) for each in wanted)
+        tries = [each for each in found if each and each is not self.best]
+        new = [each for each in tries if not each.child]
+        if new and monotonic() < self._deadline:
+            self._children.check(new, self._example, self._wishes.tolerance)
+        self.was_cut_short |= not all(each.child for each in tries)
+        return [each for each in tries if each.child and each.is_ok]
+
+    def _round(self, wanted: Iterable[Changes], favourite: Changes | None = None) -> bool:
+        """Returns whether there is a new best. A favourite wins unless another gains on it."""
+        tries = [each for each in self._checked(wanted) if not each.point.samples]
+        return self._keep_the_best(tries, favourite and self._try(self.best.edit, favourite))
+
+    def _keep_the_best(self, tries: Sequence[Try], favourite: Try | None = None) -> bool:
+        before = self.best
+        self._children.time(tries, self._example, _GLANCE, together=False)
+        limit = _CONTENDER * min(each.seconds for each in (before, *tries))
+        close = sorted((e for e in tries if e.seconds <= limit), key=lambda each: each.seconds)
+        favourites = [favourite] if favourite in tries and favourite else []
+        if contenders := list(dict.fromkeys([*favourites, *close[:_MOST_CONTENDERS]])):
+            self._time([before, *contenders])
+            if favourite in contenders and favourite and favourite.seconds < _GAIN * before.seconds:
+                self.best = favourite
+            if (
+                _GAIN * (fastest := min(contenders, key=lambda e: e.seconds)).seconds
+                < self.best.seconds
+            ):
+                self.best = fastest
+        return self.best is not before
+
+    def _time(self, tries: Sequence[Try], budget: Budget = _ROUND) -> None:
+        """The first is the best so far, which the deadline must not pass off as failed."""
+        self._children.allow(self._seconds, inf)
+        self._children.time(tries, self._example, budget, baseline=tries[0])
+        self._until(self._deadline)
+        self._tell(self.tries)
+
+    def _try_lossy(self) -> None:
+        best, names = self.best, self._possible(LOSSY)
+        chosen = [names, *([name] for name in names)]
+        tries = self._checked(best.changes.also(*own) for own in chosen)
+        if not tries:
+            return
+        self._time([best, *tries], _WEIGHING)
+        allowed = [each for each in tries if each.error <= self._wishes.most_error]
+        fastest = min(allowed or tries, key=lambda each: each.seconds)
+        if allowed and self._wishes.fast_math and _GAIN * fastest.seconds < best.seconds:
+            self.best = fastest
+        elif fastest.is_ok and best.is_ok:
+            self.lossy = fastest, Speedup.of(best.point.samples, fastest.point.samples)
+        for each in (each for each in tries if each not in allowed):
+            each.refuse_as_inexact(self._wishes.most_error)
+
+    def _prune(self) -> None:
+        while True:
+            best, self.worth = self.best, {}
+            self._checked(best.changes.without(name) for name in best.changes.made)
+            lesser = {n: self._try(best.edit, best.changes.without(n)) for n in best.changes.made}
+            able = {n: e for n, e in lesser.items() if e and e.child and e.is_ok and e is not best}
+            if not able:
+                return
+            self._time([best, *dict.fromkeys(able.values())], _WEIGHING)
+            timed = {name: each for name, each in able.items() if each.is_ok and best.is_ok}
+            self.worth = {
+                n: Speedup.of(e.point.samples, best.point.samples) for n, e in timed.items()
+            }
+            if not (idle := [name for name, own in self.worth.items() if own.ratio < _GAIN]):
+                return
+            self.best = min((timed[name] for name in idle), key=lambda each: each.seconds)
+            for bare in self._checked([best.changes.without(*idle)]) if idle[1:] else ():
+                self._time([best, bare])
+                self.best = bare if bare.seconds < _GAIN * best.seconds else self.best

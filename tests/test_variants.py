@@ -1,0 +1,230 @@
+"""The lab's variants are right by construction: on any launch that their conditions allow."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from conftest import present
+
+import lab
+from lab.compiler.programs import build
+from lab.compiler.variants.changes import rewritten
+from lab.compiler.variants.draft import Changes, Impossible, Items, KernelText, Steady
+from lab.engine.run import prepare
+from lab.records.variants import Call
+
+WIDTH, HEIGHT, ROOM = 24, 12, 2048
+X, Y = "get_global_id(0)", "get_global_id(1)"
+IDS = [
+    (X, Y),
+    ("get_group_id(0) * get_local_size(0) + get_local_id(0)", Y),
+    (X, "get_group_id(1) * get_local_size(1) + get_local_id( 1 )"),
+    ("column()", Y),
+    ("COLUMN", "max(get_global_id(1), (size_t)0)"),
+]
+STATEMENTS = [
+    "for (int k = 0; k < n; k++) { out[i] += in[i] + k; }",
+    "for (int k = 0; k < 3; k++)\n        for (int j = 0; j < n; j++) v += table[j + k] * j;",
+    "out[i] = v; v += in[i];",
+    "v += get_local_id(0) * 3 + get_local_size(1) + get_num_groups(0);",
+    "v += get_global_size(0) - get_global_size(1) * get_group_id(1);",
+    "if (x % 5 == n) return;",
+    "n += 2; table += 1; v ^= table[n];",
+    "atomic_add(&total[0], in[i] & 7);",
+    "v /= step; v += step;",
+    "BARRIER",
+]
+BARRIERS = [
+    "tile[me] = v; barrier(CLK_LOCAL_MEM_FENCE); v += tile[0];",
+    "out[i] = v; barrier(CLK_GLOBAL_MEM_FENCE); v += out[i - get_local_id(0)];"
+    " barrier(CLK_GLOBAL_MEM_FENCE);",
+]
+KINDS = {
+    "restrict": [True],
+    "integers": [True],
+    "floats": [True],
+    "sizes": [True],
+    "swap": [1],
+    "group": [(3, 1), (12, 6), (5, 5), (1, 1)],
+    "items": [Items(0, 2, True), Items(0, 4, False), Items(1, 3, True), Items(1, 5, False)],
+    "required": [True],
+    "unroll": [(4, 1), (2, 2)],
+}
+
+
+def random_source(draw):
+    (x, y), statements = draw.choice(IDS), draw.sample(STATEMENTS, 4)
+    if "BARRIER" in statements:
+        statements = [e for e in statements if "return" not in e]
+    body = "\n    ".join(statements).replace("BARRIER", draw.choice(BARRIERS))
+    tile = "local int tile[256]; int me = get_local_id(1) * get_local_size(0) + get_local_id(0);"
+    return f"""#define COLUMN get_global_id(0)
+size_t column(void) {{ return get_global_id(0); }}
+__kernel void k(global int *out, global int* in, global int *table, global int *total,
+                int n, const uint step, float scale) {{ // one item
+    int x = {x}, y = {y}, i = y * get_global_size(0) + x;
+    {tile * ("tile" in body)}
+    int v = in[i] * scale;
+    {body}
+    out[i] += v; /* done */
+}}
+"""
+
+
+def call_of(size=(WIDTH, HEIGHT), local=(4, 2), n=3, step=7, scale=2.0, is_aliased=False):
+    scalars = np.int32(n), np.uint32(step), np.float32(scale)
+    values = {i: each.tobytes() for i, each in enumerate(scalars, 4)}
+    return Call(size, local, values, frozenset([(0, 1)] * is_aliased))
+
+
+CALLS = [
+    call_of(),
+    call_of(is_aliased=True),
+    call_of(n=4, step=2, scale=0.5),
+    call_of(size=(48, 30)),
+    call_of(local=(8, 3)),
+    call_of(size=(20, 10)),
+]
+
+
+@cache
+def queue_on(device):
+    return (context := cl.Context([device.handle])), cl.CommandQueue(context)
+
+
+def outcome(queue, kernel, call, sizes, seed):
+    arrays = np.random.default_rng(seed).integers(0, 1000, (4, ROOM), np.int32)
+    buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=e) for e in arrays]
+    buffers[1] = buffers[0 if call.overlaps else 1]
+    for position, value in (dict(enumerate(buffers)) | call.values).items():
+        kernel.set_arg(position, value)
+    cl.enqueue_nd_range_kernel(queue, kernel, sizes[0], sizes[1] or None)
+    for array, buffer in zip(arrays, buffers, strict=True):
+        cl.enqueue_copy(queue, array, buffer)
+    return arrays
+
+
+def text_of(source, args=None, size=(WIDTH, HEIGHT)):
+    args = args or [*np.ones((4, ROOM), np.int32), 3, 7, 2.0]
+    job = lab.Job(lab.Kernel(source, "k"), size, args)
+    return KernelText(job.kernel.assembled, "k", prepare(job, lab.Plan(devices="cpu")).reading)
+
+
+def variant(text, call, **changes):
+    try:
+        return rewritten(text, Steady(call, [*call.values], True, True), Changes(**changes))
+    except Impossible:
+        return None
+
+
+def random_variants(seed):
+    """Each kind that the kernel can take is in one of two variants."""
+    draw = random.Random(seed)
+    text, call = text_of(random_source(draw)), call_of(is_aliased=seed % 4 == 3)
+    kinds = draw.sample(sorted(KINDS), len(KINDS))
+    for half in kinds[:5], kinds[5:]:
+        changes = {}
+        for kind in half:
+            more = changes | {kind: draw.choice(KINDS[kind])}
+            changes = more if variant(text, call, **more) else changes
+        yield text, changes, variant(text, call, **changes)
+
+
+SEEDS = range(12)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_variants_agree_on_fresh_data_wherever_their_conditions_hold(seed):
+    # PoCL takes every pointer for a restricted one, and so gets even an aliased original wrong.
+    context, queue = queue_on(lab.devices(present("intel" if seed % 2 else "cpu"))[0])
+    for text, changes, made in random_variants(seed):
+        programs = (build(context, each.text, each) for each in (text.source, made.source))
+        original, changed = (cl.Kernel(each, "k") for each in programs)
+        served = [e for e in CALLS if made.conditions.hold_for(e) and made.reshaping.sizes_for(e)]
+        assert served
+        for number, call in enumerate(served):
+            got = outcome(queue, changed, call, made.reshaping.sizes_for(call), number)
+            wanted = outcome(queue, original, call, call[:2], number)
+            assert np.array_equal(got, wanted), (changes, call, made.source.text)
+
+
+def test_the_seeds_cover_every_kind_of_change_and_of_kernel():
+    found = [each for seed in SEEDS for each in random_variants(seed)]
+    assert {kind for _, changes, _ in found for kind in changes} == set(KINDS)
+    assert any(made.reshaping.global_size for *_, made in found)
+    for word in "barrier", "atomic_add", "column()", "return;":
+        assert any(word in text.source.text.partition("__kernel")[2] for text, *_ in found)
+
+
+def small(body, head="global float *a, global float *b, int n", before=""):
+    source = f"{before}kernel void k({head})\n{{\n    int i = {X};\n    {body}\n}}\n"
+    return text_of(source, [np.ones(64, np.float32), np.ones(64, np.float32), 8], (32,))
+
+
+SMALL = Call((32,), (8,), {2: np.int32(8).tobytes()})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "local float t[8]; t[i % 8] = b[i]; barrier(CLK_LOCAL_MEM_FENCE); a[i] = t[0];",
+        "a[i] = b[i]; mem_fence(CLK_GLOBAL_MEM_FENCE); a[i + 32] = a[i];",
+        "a[atomic_inc((global int *)b) & 31] = i;",
+        "a[i] = b[i] * get_local_size(n - 8);",
+    ],
+)
+def test_work_items_that_work_together_keep_their_groups(body):
+    text = small(body)
+    assert not variant(text, SMALL, group=(16,))
+    assert not variant(text, SMALL, items=Items(0, 2, True))
+
+
+def test_a_kernel_that_assumes_its_group_s_size_still_finds_that_size():
+    text = small("a[get_group_id(0) * 8 + get_local_id(0)] = b[i];")
+    made = variant(text, SMALL, group=(16,))
+    assert "a[(get_global_id(0) / 8) * 8 + (get_global_id(0) % 8)]" in made.source.text
+    assert not made.conditions.hold_for(SMALL._replace(local_size=(4,)))
+    assert not variant(text, SMALL._replace(local_size=()), group=(16,))
+
+
+def test_restrict_is_not_put_on_an_array_that_carries_data_between_work_items():
+    text = small("a[i] = b[i]; barrier(CLK_GLOBAL_MEM_FENCE); a[i + 32] = a[i ^ 1];")
+    made = variant(text, SMALL, restrict=True)
+    assert "k(global float *a, const global float *restrict b, int n)" in made.source.text
+    assert made.conditions.apart == ((0, 1),)
+    assert not variant(text, SMALL._replace(overlaps=frozenset([(0, 1)])), restrict=True)
+
+
+def test_a_launch_with_an_offset_keeps_its_dimensions():
+    text, shifted = small("a[i] = b[i];"), SMALL._replace(offset=(4,))
+    assert not variant(text, shifted, items=Items(0, 2, True))
+    assert variant(text, shifted, group=(16,)).conditions.hold_for(shifted)
+    assert not variant(text, SMALL, items=Items(0, 2, True)).conditions.hold_for(shifted)
+
+
+def test_changes_that_cost_accuracy_touch_only_floats():
+    made = variant(small("a[i] = sin(b[i]) * 0.5 + 1e-3 + 2.f;"), SMALL, single=True, native=True)
+    assert "native_sin(b[i]) * 0.5f + 1e-3f + 2.f;" in made.source.text
+    assert not variant(small("a[i] = sin((double)b[i]);"), SMALL, native=True)
+    made = variant(small("a[i] = b[i] * HALF;", before="#define HALF 0.1\n"), SMALL, single=True)
+    assert made.source.options == ("-cl-single-precision-constant",)
+
+
+def test_comments_branches_and_text_that_is_not_ascii_stay_where_they_were():
+    before = "// größer\n#ifdef cl_nv_no_such\nkernel void k(int other) {}\n#else\n"
+    text = text_of(
+        before + "kernel void k(global float *a, /* µ */ global float *b, int n) {\n"
+        "\t// for (;;)\n\tfor (int j = 0; j < n; j++) a[get_global_id(0)] += b[j];\n}\n#endif\n",
+        [np.ones(64, np.float32), np.ones(64, np.float32), 8],
+        (32,),
+    )
+    made = variant(text, SMALL, restrict=True, integers=True, unroll=(4, 1))
+    assert made.source.files[0][1].partition("n = 8.\n")[2] == (
+        "kernel void k(global float *restrict a, /* µ */ const global float *restrict b, int n) {\n"
+        "\tn = 8;\n\t// for (;;)\n\t#pragma unroll 4\n"
+        "\tfor (int j = 0; j < n; j++) a[get_global_id(0)] += b[j];\n}\n#endif\n"
+    )
+    assert replace(made.source, text=text.source.text).digest == text.source.digest
