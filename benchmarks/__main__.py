@@ -24,11 +24,13 @@ from benchmarks import (
     strangers,
     tracing,
     tuning,
+    variants,
     workloads,
 )
 from benchmarks.report import Report
 from lab.workloads import WORKLOADS
 
+_UNTUNED = Path(__file__).with_name("untuned.py")
 _ONLY_BY_NAME = ("soak-short", "tuning", "libraries", "replays", "report")
 
 
@@ -42,7 +44,7 @@ def main(
         typer.Option(help="The devices, for the sections that let you choose."),
     ] = None,
     cases: Annotated[
-        Path | None, typer.Option(help="For lives: a Python file of other kernels to use.")
+        Path | None, typer.Option(help="For lives and variants: a Python file of kernels.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the random plans of findings.")] = 2,
     cache: Annotated[
@@ -92,6 +94,10 @@ def main(
         "roofline": lambda: workloads.under_their_roofs(report, names, device or "all"),
         "sweep-memory": lambda: tuning.sweep_memory(report),
         "tuning": lambda: tuning.against_kernel_tuner(report, device or "pair", cache),
+        "variants": lambda: variants.untuned_kernels(
+            report, strangers.cases_of(cases or _UNTUNED, workload), device or one
+        ),
+        "apply": lambda: variants.applying(report, device or "all"),
         "soak": lambda: soak.soak(report, 10_000),
         "soak-short": lambda: soak.soak(report, 1000),
         "million": lambda: tracing.million(report),

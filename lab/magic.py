@@ -15,15 +15,19 @@ def load_ipython_extension(shell: Any) -> None:
     def lab(line: str, cell: str) -> object:
         """Capture the cell's OpenCL calls, and show the timeline and its findings.
 
-        `%%lab name` also keeps the timeline in that variable.
+        `%%lab name` also keeps the timeline in that variable. `%%lab name --jobs` keeps the whole
+        capture, whose launches `name.job(...)` makes jobs of.
         """
         from IPython.display import display
 
-        name = line.strip()
-        if name and not name.isidentifier():
-            raise LabError(f"%%lab takes a variable's name for the timeline, not {name!r}.")
+        words = line.split()
+        jobs, name = "--jobs" in words, " ".join(each for each in words if each != "--jobs")
+        if (name or jobs) and not name.isidentifier():
+            raise LabError(
+                f"Write %%lab, %%lab name or %%lab name --jobs, and not %%lab {line.strip()}."
+            )
         parts, last = _compiled(shell, cell)
-        with capture_cell() as captured:
+        with capture_cell(jobs) as captured:
             for statements, are_imports in parts:
                 start = perf_counter()
                 exec(statements, shell.user_global_ns, shell.user_ns)
@@ -31,9 +35,9 @@ def load_ipython_extension(shell: Any) -> None:
                     mark("imports", start, "setup")
             value = eval(last, shell.user_global_ns, shell.user_ns)
         if name:
-            shell.user_ns[name] = captured.timeline
+            shell.user_ns[name] = captured if jobs else captured.timeline
         display(captured.timeline, captured.timeline.explain())
-        return value
+        return None if shell.displayhook.semicolon_at_end_of_expression(cell) else value
 
     def lab_profiling(line: str) -> None:
         """`%lab_profiling off` leaves new queues as they are asked for. It starts as `on`."""

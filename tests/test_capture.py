@@ -224,6 +224,11 @@ run({SCRIPT!r})
 assert run({cell!r}) == 42
 assert shell.user_ns["kept"].spans.query("kind == 'fill'").place.tolist() == ["In[3]:3"]
 assert run("%%lab\\nx = 1") is None
+assert run("%%lab\\n6 * 7;  # quiet") is None
+run("import numpy, pyopencl.array; ones = pyopencl.array.to_device(queue, numpy.ones(8, 'f4'))")
+run("%%lab both --jobs\\nones + ones")
+assert shell.user_ns["both"].job(shell.user_ns["both"].launches["name"][0]).args
+assert "--jobs" in str(shell.run_cell("kept.job('axpbyz')").error_in_exec)
 run("%%lab slow\\nimport time\\ntime.sleep(0.3)\\ncl.enqueue_copy(queue, memory, np.zeros(8))")
 assert shell.user_ns["slow"].explain()[0].cause == "host"
 assert run("cl.CommandQueue(queue.context).properties")

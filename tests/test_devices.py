@@ -129,7 +129,8 @@ with lab.capture():
 def test_a_registration_that_links_to_nothing_is_named(tmp_path, monkeypatch):
     (tmp_path / "old.icd").symlink_to(tmp_path / "removed")
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
-    assert any("old.icd is empty or cannot be read" in hint for hint in health.hints())
+    with pytest.raises(lab.LabError, match=r"old\.icd is empty or cannot be read"):
+        lab.devices("no such device")
 
 
 def test_the_wheels_driver_joins_those_of_opencl_vendor_path(tmp_path, monkeypatch):

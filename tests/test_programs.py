@@ -112,4 +112,4 @@ def test_a_kernel_that_reads_other_items_is_not_to_be_fused(kit):
 
 def test_a_single_work_item_does_not_fill_a_device(kit):
     finding = kit.findings(lambda: kit.spin(kit.queue, (1,), (1,), kit.x))["underfilled"]
-    assert "“spin”, has 1 work-item(s)" in finding.text
+    assert "“spin”, has 1 work-item" in finding.text

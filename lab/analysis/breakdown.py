@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lab.analysis.periods import Periods
 from lab.records.trace import DEVICE_KINDS, HOST, HOST_KINDS, NO_CHUNK, REPLICAS, UNNAMED, Trace
-from lab.records.units import format_seconds
+from lab.records.units import counted, format_seconds
 
 _LARGE = 0.1  # of the run
 IDLE_CAUSES = ("launch", "host", "imbalance", "unused", "other", "unknown", "occupied")
@@ -33,7 +33,7 @@ def doubts(trace: Trace) -> list[Doubt]:
         if invalid:
             is_fatal = untimed(own, trace.wall).seconds > _LARGE * trace.wall or not own.valid.any()
             cut = min(record.unfinished, invalid)
-            odd, of_all = invalid - cut, f"of the {len(own)} command(s) on {record.label}"
+            odd, of_all = invalid - cut, f"of the {counted(len(own), 'command')} on {record.label}"
             causes = {
                 f"{cut} {of_all} had not ended when the program stopped": cut,
                 f"the driver gave impossible timestamps for {odd} {of_all}": odd,

@@ -7,7 +7,7 @@ from lab.analysis.losses import Losses
 from lab.analysis.periods import Periods
 from lab.analysis.verdict import Speedup
 from lab.records.trace import Trace
-from lab.records.units import format_bytes, format_seconds
+from lab.records.units import counted, format_bytes, format_seconds
 
 _MEANINGS = {
     "setup": "set-up",
@@ -49,7 +49,10 @@ def run_headline(trace: Trace) -> str:
     commands = trace.spans[trace.spans.device >= 0]
     if commands.kind.isin(["upload", "download"]).all():
         moves = commands.groupby("kind").bytes.agg(["count", "sum"]).itertuples()
-        told = " and ".join(f"{n} {kind}(s) of {format_bytes(size)}" for kind, n, size in moves)
+        told = " and ".join(
+            f"{counted(n, kind)} ({format_bytes(size)}{' in all' * (n > 1)})"
+            for kind, n, size in moves
+        )
         busy = format_seconds(Periods.of(commands).seconds)
         return f"{trace.title or 'The run'}: {told}, which took {busy}"
     shares = working / trace.wall
@@ -89,6 +92,6 @@ def diff_headline(before: float, after: float, speedup: Speedup, change: pd.Seri
 
 def provenance(trace: Trace) -> str:
     """Where the figures come from. A recording always says that it is one."""
-    hardware = " + ".join(dict.fromkeys(device.name for device in trace.devices))
+    hardware = " + ".join(dict.fromkeys(f"{each.name} ({each.driver})" for each in trace.devices))
     how = f"Recorded {trace.machine.get('date', 'earlier')}" if trace.recorded else "Measured"
     return f"{how} on {hardware}" if hardware else f"{how}, with no device command"

@@ -22,6 +22,7 @@ from lab.memory.elements import fields_of
 from lab.memory.images import Sampler
 from lab.memory.store import BufferView, Store
 from lab.records.errors import LabError, SplitError
+from lab.records.units import counted
 
 LocalMemory = cl.LocalMemory
 
@@ -69,8 +70,9 @@ def match_arguments(
     if len(args) != len(parameters):
         missing = ", ".join(repr(parameter.name) for parameter in parameters[len(args) :])
         raise LabError(
-            f"{kernel}({', '.join(map(str, parameters))}) takes {len(parameters)} argument(s), but "
-            f"the job gives {len(args)}. {f'Add {missing}.' if missing else 'Remove the extra.'}"
+            f"{kernel}({', '.join(map(str, parameters))}) takes "
+            f"{counted(len(parameters), 'argument')}, but the job gives {len(args)}. "
+            f"{f'Add {missing}.' if missing else 'Remove the extra.'}"
         )
     arguments: dict[object, ArrayArgument] = {}
     values: dict[int, Any] = {}

@@ -12,6 +12,7 @@ from lab.compiler.rewriting import NDRange
 from lab.devices.discovery import Device
 from lab.jobs.job import Job
 from lab.records.errors import LabError
+from lab.records.units import counted
 
 _GPU_UNIT_ITEMS = 2048  # that a compute unit works on at once, to hide their latencies
 _GOOD_GROUP = 256
@@ -172,7 +173,7 @@ def _given_local_size(job: Job, limits: Limits, asks: Asks) -> tuple[int, ...] |
         if (*(local or limits.required[:dimensions]), 1, 1)[:3] != limits.required:
             raise LabError(
                 f"The kernel has reqd_work_group_size{limits.required}, which local_size={local} "
-                f"in {dimensions} dimension(s) does not match. Give that size, or none."
+                f"in {counted(dimensions, 'dimension')} does not match. Give that size, or none."
             )
         local = limits.required[:dimensions]
     if local is None:

@@ -1,16 +1,13 @@
 """Finding the line of the user's own code that led to a call."""
 
 import sys
-import sysconfig
 import threading
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
 from lab.records.files import PACKAGE
-
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+from lab.records.tracebacks import is_a_librarys
 
 
 class Places:
@@ -51,13 +48,7 @@ def _is_users(frame: FrameType) -> bool:
         return False
     if frame.f_globals.get("__name__") == "__main__":
         return True
-    return not (name.startswith("<") or any(map(_holds_libraries, Path(name).parents)))
-
-
-@cache
-def _holds_libraries(folder: Path) -> bool:
-    is_usual = folder == _STANDARD_LIBRARY or folder.name in ("site-packages", "dist-packages")
-    return is_usual or (str(folder) in sys.path[1:] and any(folder.glob("*.dist-info")))
+    return not is_a_librarys(name)
 
 
 def _spelled(frame: FrameType) -> str:

@@ -22,6 +22,7 @@ from lab.capture.layer.running import run_under_layer
 from lab.cli import health
 from lab.compiler.source import read_source
 from lab.devices.discovery import NO_DEVICE
+from lab.devices.hints import hints
 from lab.engine.run import plan_for
 from lab.experiments.bench import Bench
 from lab.jobs.work import Work
@@ -66,13 +67,13 @@ def list_devices(
     """List the OpenCL devices, try a tiny kernel on each, and say what is amiss."""
     found = lab.devices(selector)
     if not found:
-        raise lab.LabError("\n".join([NO_DEVICE, *health.hints()]))
+        raise lab.LabError("\n".join([NO_DEVICE, *hints()]))
     print(_wrapped(repr(found)), end="\n\n")
     faults = {each: health.fault_of(each) for each in found.physical}
     for index, device in enumerate(found):
         fault = faults[device.physical]
         print(_wrapped(f"{index}: fails: {fault}") if fault else f"{index}: works")
-    print(*map(_wrapped, health.hints()), sep="\n")
+    print(*map(_wrapped, hints()), sep="\n")
     if all(faults.values()):
         raise lab.LabError("No device works. Update its driver, or install another.")
 

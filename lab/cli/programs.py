@@ -5,18 +5,16 @@ import runpy
 import shutil
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from lab.records.errors import LabError, trying_to
-from lab.records.files import PACKAGE
+from lab.records.tracebacks import without_own_frames
 from lab.results.capture import Capture, Names, Program, capture
 
 _INTERRUPTED = 130
-_RUNNERS = ("<frozen runpy>", runpy.__file__)
 
 
 def capture_program(
@@ -77,20 +75,7 @@ def _status_of(run: Callable[[], object]) -> int:
             print(request.code, file=sys.stderr)
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
     except BaseException as error:
-        report = traceback.TracebackException.from_exception(error)
-        _drop_own_frames(report)
-        print(*report.format(), sep="", end="", file=sys.stderr)
+        print(*without_own_frames(error).format(), sep="", end="", file=sys.stderr)
         status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     threading._shutdown()  # type: ignore[attr-defined]  # its threads and pools are part of it
     return status
-
-
-def _drop_own_frames(report: traceback.TracebackException) -> None:
-    report.stack[:] = [
-        frame
-        for frame in report.stack
-        if not (Path(frame.filename).is_relative_to(PACKAGE) or frame.filename in _RUNNERS)
-    ]
-    for other in (report.__cause__, report.__context__, *(report.exceptions or ())):
-        if other:
-            _drop_own_frames(other)

@@ -12,7 +12,7 @@ import pyopencl as cl
 from lab.devices import loader, quirks
 from lab.devices.guard import driver_calls
 from lab.records.trace import REPLICAS, DeviceRecord, distinct_labels
-from lab.records.units import format_bytes
+from lab.records.units import counted, format_bytes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +116,7 @@ class Devices(tuple[Device, ...]):
         """A few lines for each, since the table is too wide for a terminal."""
         entries = [
             f"{index}  {row['name']} ({row.kind}, {row.driver})\n"
-            f"   {row.units} compute unit(s), {row.memory} of memory, arrays up to "
+            f"   {counted(row.units, 'compute unit')}, {row.memory} of memory, arrays up to "
             f"{row['max array']}, groups up to {row['max group']}\n   {row['can do']}".rstrip()
             for index, row in self.table.iterrows()
         ]

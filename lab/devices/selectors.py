@@ -15,6 +15,7 @@ from lab.devices.discovery import (
     discover,
 )
 from lab.devices.guard import driver_calls
+from lab.devices.hints import hints
 from lab.records.errors import LabError
 
 MOST_REPLICAS = 256
@@ -117,7 +118,7 @@ def devices(selector: object = None) -> Devices:
 @cache
 def _select(text: str) -> Devices:
     if not discover():
-        raise LabError(NO_DEVICE)
+        raise LabError("\n".join([NO_DEVICE, *hints()]))
     if text == "all":
         return _physical()
     if text == "pair":
@@ -156,7 +157,7 @@ def _one(name: str) -> Device:
         matches = [d for d in present if name in f"{d.driver} {d.platform}".lower()]
         matches += [d for d in present if name in d.name.lower()]
     if not name or not matches:
-        raise _refusal(f"No device matches {name!r}.")
+        raise _refusal(f"No device matches {name!r}.", is_missing=True)
     return matches[0]
 
 
@@ -197,9 +198,10 @@ def _distinct(chosen: list[Device], selector: object) -> Devices:
     return Devices(chosen)
 
 
-def _refusal(problem: str) -> LabError:
+def _refusal(problem: str, is_missing: bool = False) -> LabError:
+    causes = "".join(f"\n{each}" for each in hints()) if is_missing or not discover() else ""
     if not discover():
-        return LabError(f"{problem} {NO_DEVICE}")
+        return LabError(f"{problem} {NO_DEVICE}{causes}")
     present = "\n".join(
         f"  {index}: {device.name} ({device.kind}, {device.driver})"
         for index, device in enumerate(discover())
@@ -207,5 +209,5 @@ def _refusal(problem: str) -> LabError:
     return LabError(
         f"{problem} This machine has:\n{present}\n"
         "Choose by kind ('cpu'), index (0) or part of a name; join with '+'; "
-        "halve with 'cpu/2'; replicate with 'gpu*4'; or use 'pair' or 'all'."
+        f"halve with 'cpu/2'; replicate with 'gpu*4'; or use 'pair' or 'all'.{causes}"
     )

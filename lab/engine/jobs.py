@@ -12,6 +12,7 @@ from lab.engine.request import Request
 from lab.engine.setup import Setup, refuse_dependence
 from lab.engine.steps import StepRunner
 from lab.jobs.job import Job
+from lab.records.units import counted
 from lab.scheduling.auto import SECOND_DEVICE_SECONDS, AutoJob
 from lab.scheduling.costs import Costs, DeviceCost
 from lab.scheduling.scheduler import State, cut_for, spread
@@ -25,7 +26,7 @@ def run_list(jobs: Sequence[Job], setup: Setup, request: Request) -> None:
     placement = setup.placement("list", jobs, request.team, request)
     refuse_dependence(placement.tasks, jobs)
     names = dict.fromkeys(task.binding.name for task in placement.tasks)
-    request.recording.title = f"{len(jobs)} job(s) of {', '.join(names)}"
+    request.recording.title = f"{counted(len(jobs), 'job')} of {', '.join(names)}"
     _run_as_planned(placement, request)
 
 

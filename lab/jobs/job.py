@@ -12,7 +12,7 @@ from lab.memory.buffer import Resident
 from lab.memory.images import format_of
 from lab.memory.store import BufferView
 from lab.records.errors import LabError, listed
-from lab.records.units import whole_number
+from lab.records.units import counted, whole_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -166,7 +166,9 @@ class Job:
                 "must have the same number of dimensions."
             )
         if self.axis is not None and self.axis >= dimensions:
-            raise LabError(f"axis={self.axis}, but the range has {dimensions} dimension(s).")
+            raise LabError(
+                f"axis={self.axis}, but the range has {counted(dimensions, 'dimension')}."
+            )
         has_rows = any(isinstance(arg, Declaration) and arg.rows for arg in self.args)
         if self.axis is None and dimensions > 1 and has_rows:
             raise LabError(

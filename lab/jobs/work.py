@@ -14,7 +14,7 @@ from lab.memory.buffer import Resident, follow
 from lab.memory.elements import as_bytes
 from lab.memory.store import BufferView
 from lab.records.errors import LabError
-from lab.records.units import whole_number
+from lab.records.units import counted, whole_number
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Chain:
 
     def name_after(self, repetitions: int) -> str:
         names = dict.fromkeys(job.kernel.title for job in self.jobs)
-        return f"{len(self.jobs) * repetitions} steps of {', '.join(names)}"
+        return f"{counted(len(self.jobs) * repetitions, 'step')} of {', '.join(names)}"
 
     def __repr__(self) -> str:
         return f"<Chain of {self.name}>"

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from lab.devices import quirks
 from lab.records.errors import LabError, listed
 from lab.records.launches import ImageLayout
+from lab.records.units import counted
 
 # Each type of parameter, with the name of its memory object and its number of sizes.
 KINDS = {
@@ -139,8 +140,8 @@ def layout_of(
     channels = array.shape[-1] if array.ndim > count else 1
     if array.ndim - count not in (0, 1) or not array.size or not (given or channels in _ORDERS):
         raise LabError(
-            f"Argument {name!r} has the shape {array.shape}, but an {kind} takes {count} "
-            "dimension(s), and perhaps a last one of 1, 2 or 4 channels."
+            f"Argument {name!r} has the shape {array.shape}, but an {kind} takes "
+            f"{counted(count, 'dimension')}, and perhaps a last one of 1, 2 or 4 channels."
         )
     used = {call.partition("_image")[2].replace("h", "f") for call in calls} & {"f", "i", "ui"}
     if given is None:
@@ -159,8 +160,8 @@ def layout_of(
             )
         if (pixel := _pixel_bytes(given)) not in (None, channels * array.itemsize):
             raise LabError(
-                f"Argument {name!r} has pixels of {channels * array.itemsize} byte(s), but those "
-                f"of its format have {pixel}."
+                f"Argument {name!r} has pixels of {counted(channels * array.itemsize, 'byte')}, "
+                f"but those of its format have {pixel}."
             )
     return ImageLayout(kind, *given, array.shape[:count][::-1])
 

@@ -8,6 +8,12 @@ from typing import Any
 class LabError(Exception):
     """A refusal that says what was wrong and what to do."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of the whole traceback."""
+        from lab.records.tracebacks import for_a_notebook
+
+        return for_a_notebook(self)
+
 
 class BuildError(LabError):
     """A device's compiler rejected the kernel."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
 
 from lab.records.errors import LabError, listed
 from lab.records.trace import Chunk
-from lab.records.units import is_number, whole_number
+from lab.records.units import counted, is_number, whole_number
 
 MOST_CHUNKS = 10**6
 PolicyName = Literal["auto", "static", "dynamic", "guided"]
@@ -140,7 +140,8 @@ class Plan:
         if isinstance(self.share, tuple):
             if len(self.share) != device_count:
                 raise LabError(
-                    f"share has {len(self.share)} fractions for {device_count} device(s). "
+                    f"share has {counted(len(self.share), 'fraction')} for "
+                    f"{counted(device_count, 'device')}. "
                     "Give one per device, or just the first device's."
                 )
             return self.share

@@ -93,9 +93,9 @@ def write_tuning(record: TuningRecord, folder: Path) -> None:
         })  # fmt: skip
     tables = {key: [e._asdict() for e in getattr(record, key)] for key in ("kernels", "tries")}
     document = {_MARK: FORMAT_VERSION, "variants": variants, **tables, "runs": record.runs}
-    text = json.dumps(document | {"notes": record.notes}, indent=2)
+    text = json.dumps(document | {"notes": record.notes}, indent=2, ensure_ascii=False)
     files[_INDEX] = (
-        re.sub(r"\[[-+\de.,\s]+\]", lambda found: " ".join(found[0].split()), text) + "\n"
+        re.sub(r"\[\n[-+\de.,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n"
     )
     outdated = refuse_to_overwrite(folder, files) - files.keys()
     # Written beside the old files first, so that a full disk leaves those whole.

@@ -58,6 +58,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{('es' if noun.endswith('ch') else 's') * (count != 1)}"
 
 
+def times(count: int) -> str:
+    """To begin a sentence with."""
+    return {1: "Once", 2: "Twice"}.get(count, f"{count} times")
+
+
 def joined(words: Iterable[str]) -> str:
     """Such as "a, b and c"."""
     *others, last = words

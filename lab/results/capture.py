@@ -207,8 +207,8 @@ def capture(
     return _recorded(_new_log(title, jobs, snapshot_limit, kernels))
 
 
-def capture_cell() -> AbstractContextManager[Capture]:
-    (log := CaptureLog("The cell", None)).is_cell = True
+def capture_cell(jobs: bool) -> AbstractContextManager[Capture]:
+    (log := _new_log("The cell", jobs, SNAPSHOT_LIMIT, None)).is_cell = True
     return _recorded(log)
 
 

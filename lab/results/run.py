@@ -13,6 +13,7 @@ from lab.jobs.work import Chain, Work
 from lab.records.errors import RunError
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Trace
+from lab.records.units import counted
 from lab.results.oracle import first_run_doubt, needs_checking
 from lab.results.timeline import Timeline
 
@@ -100,7 +101,7 @@ def run(job: Work, plan: Plan | None = None, **keywords: Unpack[PlanKeywords]) -
 def _tell_how_far(error: Any, so_far: Run, is_chain: bool) -> None:
     written, partly = error.written, error.partly_written
     if is_chain:
-        told = f"Items written: all, by the first {written[0][1] if written else 0} step(s)."
+        told = f"Items written: all, by {counted(written[0][1] if written else 0, 'step')}."
         told += "".join(f" The next {end - start} may have written some." for start, end in partly)
     else:
         told = f"Items written: {_spelled(written)}. Perhaps partly written: {_spelled(partly)}."

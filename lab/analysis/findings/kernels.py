@@ -9,7 +9,7 @@ import pandas as pd
 from lab.analysis.findings.evidence import Evidence, Proposal, costliest, longest, seconds_of, where
 from lab.analysis.model.graph import Edit
 from lab.records.trace import NEW_BUFFERS, DeviceRecord, Sizes
-from lab.records.units import format_seconds
+from lab.records.units import counted, format_seconds, times
 
 _LONGEST_RUN = 8  # of kernels to fuse; a longer one is taken to be several
 _LANES = 32  # the fewest work-items that any GPU's compute unit runs at once
@@ -48,7 +48,7 @@ def fuse(evidence: Evidence) -> Iterator[Proposal]:
     seconds, runs = kernels.end - kernels.start, runs[kernels.index]
     example = kernels.name[runs == seconds.groupby(runs).sum().idxmax()]
     text = (
-        f"{runs.nunique()} time(s), elementwise kernels ran one after another over the same range, "
+        f"{times(runs.nunique())}, elementwise kernels ran one after another over the same range, "
         f"such as {', '.join(example)}. Each is a launch and a pass over memory. Fuse each such "
         "run into one kernel."
     )
@@ -73,12 +73,16 @@ def underfilled(evidence: Evidence) -> Iterator[Proposal]:
         name = seconds.groupby(small.name).sum().idxmax()
         worst = small.loc[seconds[small.name == name].idxmax()]
         items = prod(worst.global_size)
-        groups = f" in {items // prod(worst.local_size)} work-group(s)" if worst.local_size else ""
+        groups = (
+            f" in {counted(items // prod(worst.local_size), 'work-group')}"
+            if worst.local_size
+            else ""
+        )
         text = (
-            f"{len(small)} launch(es), of {format_seconds(seconds.sum())} in all, were too small "
-            f"to fill {record.label}, which has {record.compute_units} compute units. The "
-            f"costliest, “{name}”, has {items} work-item(s){groups}. Spread the work over more "
-            "work-groups, or put several launches into one."
+            f"For {format_seconds(seconds.sum())}, in {counted(len(small), 'launch')}, the range "
+            f"was too small to fill {record.label}, which has {record.compute_units} compute "
+            f"units. The costliest, “{name}”, has {counted(items, 'work-item')}{groups}. Spread "
+            "the work over more work-groups, or put several launches into one."
         )
         yield Proposal("underfilled", text, Edit(scaled=fills[small.index]))
 

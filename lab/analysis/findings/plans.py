@@ -13,7 +13,7 @@ from lab.analysis.model.model import CHUNK_COUNTS, Fix, Model
 from lab.analysis.model.rates import HOOKS, MOVES, SLOW_ROUTES
 from lab.records.plan import CHOICES
 from lab.records.trace import Trace, model_of
-from lab.records.units import format_seconds
+from lab.records.units import counted, format_seconds
 
 _TO_AUTO: Fix = {"policy": "auto", "share": None, "chunks": None}
 _SLIGHT = 0.03  # of a time: the model cannot tell smaller differences apart
@@ -62,8 +62,9 @@ class PlanRules:
         spans = self._evidence.host[self._evidence.host.name.isin(HOOKS)]
         if len(spans):
             text = (
-                f"Hooks took {format_seconds(seconds_of(spans))} in {len(spans)} call(s), and no "
-                "device gets new work while one runs. Have them hand their work to another thread."
+                f"Hooks took {format_seconds(seconds_of(spans))} in {counted(len(spans), 'call')}, "
+                "and no device gets new work while one runs. Have them hand their work to another "
+                "thread."
             )
             yield Change("hook", text, dict.fromkeys(sorted(set(spans.name))), is_safe=True)
 
@@ -108,7 +109,8 @@ class PlanRules:
             text = "With depth=1, a device's uploads, kernels and downloads take turns."
             yield Change("no-overlap", text, {"depth": None})
         elif depth and (depth < most or (depth == 1 and self._plan.get("how") == "ahead")):
-            text = f"With depth={depth}, a device waits for the host after each {depth} chunk(s)."
+            often = f"every {depth} chunks" if depth > 1 else "each chunk"
+            text = f"With depth={depth}, a device waits for the host after {often}."
             yield Change("host", text, {"depth": None})
 
     def _fewer_chunks(self, done: Fix) -> Iterator[Change]:

@@ -17,7 +17,7 @@ from lab.analysis.findings.evidence import (
 from lab.analysis.model.graph import Edit
 from lab.analysis.periods import Periods
 from lab.records.trace import NO_CHUNK, model_of
-from lab.records.units import format_seconds
+from lab.records.units import counted, format_seconds
 
 _MANY_KERNELS = 16
 _OUTLIER = 8  # times the median: such a gap is no cost of a launch
@@ -110,8 +110,8 @@ def starved(evidence: Evidence, startup: Periods) -> Iterator[Proposal]:
         return
     idle, marked = Periods.between(gaps.start, gaps.fed), evidence.host_spans("work")
     text = (
-        f"No device had anything to do for {format_seconds(seconds.sum())}, in {len(gaps)} gap(s) "
-        "in which the host worked."
+        f"No device had anything to do for {format_seconds(seconds.sum())}, in "
+        f"{counted(len(gaps), 'gap')} in which the host worked."
     )
     marked = marked[idle.shared_with(marked.start, marked.end) > (marked.end - marked.start) / 2]
     if len(marked):

@@ -10,7 +10,7 @@ from lab.analysis.model.graph import Edit
 from lab.analysis.model.rates import MOVES
 from lab.analysis.periods import Periods
 from lab.records.trace import NEW_BUFFERS, OTHER_ARRAY
-from lab.records.units import format_bytes, format_seconds
+from lab.records.units import counted, format_bytes, format_seconds, times
 
 _SPECIFIC: tuple[str, ...] = ("roundtrip", "reupload", "merge")
 _LARGE_BYTES = 2**20  # a smaller copy says little of the link's rate
@@ -30,7 +30,7 @@ def roundtrip(evidence: Evidence) -> Iterator[Proposal]:
             "gives no sizes, so it may have been other data)"
         )
     text = (
-        f"{len(pairs)} time(s), {what}. Unless the host changes it, leave it on the device and "
+        f"{times(len(pairs))}, {what}. Unless the host changes it, leave it on the device and "
         "pass the same buffer to the next kernel."
     )
     trips = evidence.commands.loc[np.sort(np.append(pairs.row_x, pairs.row_y))]
@@ -64,7 +64,7 @@ def reupload(evidence: Evidence) -> Iterator[Proposal]:
     trips = pd.concat(_trips(evidence.on(device)) for device in evidence.devices)
     if len(again := again[~again.index.isin(trips.row_y)]):
         text = (
-            f"{len(again)} upload(s), of {_amount(again)} in all, sent data that had not changed "
+            f"{counted(len(again), 'upload')} sent {_amount(again)} of data that had not changed "
             "since an earlier one. Upload it once and keep the buffer. If a kernel overwrites "
             "that, restore it from a second buffer on the device."
         )
@@ -146,17 +146,14 @@ def traffic(evidence: Evidence, device: int, moves: pd.DataFrame) -> str:
     text = f"spent {format_seconds(seconds_of(moves))} on transfers"
     if rate := _rate(moves):
         link = link_of(evidence, device)
-        limit = f" of a possible {link / 1e9:.3g}" if link else ""
-        text += f", moving {_amount(moves)} at {rate / 1e9:.3g}{limit} GB/s"
+        text += f", moving {_amount(moves)} at {rate / 1e9:.1f} GB/s"
+        text += f", where the probe reached {link / 1e9:.1f}" if link else ""
     return text
 
 
 def link_of(evidence: Evidence, device: int) -> float | None:
-    """The probed rate of its link, unless this very timeline shows a higher one."""
-    if not (probed := evidence.trace.devices[device].limits.get("link")):
-        return None
-    own = evidence.on(device)
-    return max(probed, _rate(own[own.kind.isin(MOVES)]))
+    """The probed rate of its link."""
+    return evidence.trace.devices[device].limits.get("link")
 
 
 def _in_the_loop(evidence: Evidence, device: int) -> pd.DataFrame:

@@ -225,17 +225,17 @@ class Draft:
         """What someone who takes the patch must know."""
         found, (sizes, local) = [], self.reshaping.sizes_for(self.steady.call) or ((), ())
         fixed = {"range": self.conditions.global_size, "local size": self.conditions.local_size}
-        sized = [f"the original's {key} is {times(own)}" for key, own in fixed.items() if own]
+        sized = [f"the original's {key} is {_spelled(own)}" for key, own in fixed.items() if own]
         if provisos := self.provisos + sized:
             found.append(f"This is right only if {joined(provisos)}.")
         if any(self.reshaping):
             was = self.steady.call.global_size
-            range_ = f"over {times(sizes)} in place of {times(was)}, " * (sizes != was)
-            groups = f"in work-groups of {times(local)}" if local else "with no local size"
+            range_ = f"over {_spelled(sizes)} in place of {_spelled(was)}, " * (sizes != was)
+            groups = f"in work-groups of {_spelled(local)}" if local else "with no local size"
             found.append(f"Launch it {range_}{groups}.")
         found += [f"Build it with {' '.join(self.options)}."] * bool(self.options)
         return [f"// {line}" for each in found for line in wrap(each, 90, break_on_hyphens=False)]
 
 
-def times(sizes: Sizes) -> str:
+def _spelled(sizes: Sizes) -> str:
     return " x ".join(map(str, sizes))

@@ -25,7 +25,7 @@ from lab.records.units import format_seconds
 from lab.records.variants import Variant
 from lab.results.capture import Capture, Program
 from lab.results.timeline import Timeline
-from lab.results.tuning import Tuning, exactly
+from lab.results.tuning import Tuning
 
 _HOT, _LEAST_SHARE, _MOST_KERNELS = 0.9, 0.02, 8  # of the kernels' time
 _LEAST_OF_A_RUN = 0.05  # below which even kernels that took no time would be within the margin
@@ -66,7 +66,7 @@ def _the_others(timeline: Timeline, hot: dict[str, float]) -> Iterator[Outcome]:
     table = timeline.kernels.dropna(subset="total")
     if len(rest := table[~table["name"].isin(hot)]):
         name = rest["name"].iloc[0] if len(rest) == 1 else f"{len(rest)} other kernels"
-        timing = exactly(float(rest.total.sum()))
+        timing = Timing.of([float(rest.total.sum())])
         why = "That is too small a part of the kernels' time to tune."
         yield Outcome(TunedKernel(name, int(rest.calls.sum()), 0, timing, timing, "", (why,)))
 

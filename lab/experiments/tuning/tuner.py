@@ -100,7 +100,7 @@ def tune_kernels(kernels: Sequence[Launched], request: Request) -> list[Outcome]
 
 
 def left_alone(kernel: Launched, why: str) -> Outcome:
-    seconds = None if kernel.seconds is None else exactly(kernel.seconds)
+    seconds = None if kernel.seconds is None else Timing.of([kernel.seconds])
     row = TunedKernel(
         kernel.name, len(kernel.uses) * kernel.repeat, 0, seconds, seconds, "", (why,)
     )
@@ -179,6 +179,8 @@ class _KernelTuner:
                 replaced += len(uses)
         rest = exactly((len(kernel.uses) - replaced) * search.original.seconds)
         before, after = (total_of([*(e[when] for e in kept.values()), rest]) for when in (0, 1))
+        if not kept:
+            before = after = _times(Timing.of(search.original.point.samples), len(kernel.uses))
         scale = kernel.seconds / before.median if kernel.seconds else kernel.repeat
         remarks = [
             *(_worth(search) if kept else ()),
