@@ -85,8 +85,39 @@ class Writer:
             ),
             lambda: f"int {v} = 0; do {{ {inner()} }} while (++{v} < {c});",
             lambda: f"int {v} = 3; while ({v}-- && {test}) {{ {inner()} }}",
+            *[lambda: self.private_array(array, variables, depth)] * 3,
             lambda: f"switch ({value} & 3) {{ case 1: {{ {same()} }} case 2: {{ {same()} }} }}",
         )
+
+    def private_array(self, array, variables, depth):
+        """Each element is set, some are set again, and then one of them is used."""
+        p, k, v = (f"v{next(self.names)}" for _ in range(3))
+        own = self.pick("int", "int", "int", "uint", "long", "short", "uchar")
+
+        def element(*more):
+            return f"{p}[{self.pick('1', f'({self.leaf((*variables, *more))}) & 3', *more * 2)}]"
+
+        def each(body):
+            return f"for (int {k} = 0; {k} < 4; {k}++) {{ {body} }}"
+
+        def value(*more):
+            return self.pick(self.number((*variables, *more), 1), *(f"i * 4 + {x}" for x in more))
+
+        def use(*more):
+            inner = self.statement(array, (*variables, *more, v, v), min(depth - 1, 1))
+            return f"int {v} = {element(*more)}; {inner}"
+
+        start = self.pick(
+            " = {0};", " = {3, 1, 0, 2};", " = {-1, 1};", f" = {{i, {value()}, j, 5}};",
+            *[f"; {each(f'{p}[{k}] = {value(k)};')}"] * 3,
+        )  # fmt: skip
+        change = self.pick(
+            "", "", f"{element()} = {value()};", f"if ({self.test(variables)}) {element()} += 2;",
+            each(f"{element(k)} = {element(k)} + 1;"), f"((uchar *){p})[i & 3] = 1;",
+        )  # fmt: skip
+        later = f"if ({k} == 1) {element()} = {value(k)};"
+        end = self.pick(use(), each(use(k)), each(f"{use(k)} {later}"), each(f"{later} {use(k)}"))
+        return f"{{ {own} {p}[4]{start} {change} {end} }}"
 
     def kernel(self, arrays):
         names = [f"x{number}" for number in range(arrays)]

@@ -74,6 +74,15 @@ IDIOMS = {
         e = async_work_group_copy(out + 64 * group, tile, 64, 0); wait_group_events(1, &e);""",
         "", N, N,
     ),
+    "private array": (
+        "int at[2]; for (int k = 0; k < 2; k++) at[k] = 2 * i + k; out[i] = in[at[i & 1]];",
+        "", 2 * N, N,
+    ),
+    "private table": (
+        "int by[] = {0, 2, 1}, s = 0; for (int k = 0; k < 3; k++) s += in[i + by[k]]; out[i] = s;",
+        "", N + 4, N,
+    ),
+    "constant table": ("out[i] = in[i + by[i & 1]];", "constant short by[] = {0, 2};", N + 4, N),
     "columns": ("for (int r = 0; r < 4096; r += 1024) out[r + i] = in[r + i];", "", 4 * N, 4 * N),
 }  # fmt: skip
 
@@ -105,6 +114,7 @@ def test_an_output_that_is_partly_written_keeps_the_rest(pair, body):
     ("body", "reason"),
     [
         ("out[in[i]] = 1;", "read from memory"),
+        ("int p[2] = {i, i}; for (int k = 0; k < 3; k++) out[p[k & 1]++] = 1;", "from memory"),
         ("out[(int)(i * 1.5f)] = 1;", "a float"),
         ("out[(uchar)i] = 1;", "wrap around"),
         ("out[((uint)i - 9u) / 1048576] = 1;", "wrap around"),

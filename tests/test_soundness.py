@@ -8,6 +8,7 @@ from jobs import plain_launch
 from random_kernels import Writer
 
 import lab
+from lab.binding.counting import count_operations
 from lab.engine.run import prepare
 from lab.records.boxes import Box
 
@@ -50,6 +51,7 @@ def check(seed, kind):
     binding = prepare(job, lab.Plan(devices=device))
     assert not binding.unreadable
     sliced = certain = 0
+    counts = count_operations(binding)
     for usage, record, line in zip(binding.usages, records, body.splitlines()[-ARRAYS - 1 : -1]):  # noqa: B905
         hit, footprint = record[:, :N] > 0, usage.footprint
         for first, end in [(0, groups), (1, groups - 1), *((g, g + 1) for g in range(groups))]:
@@ -60,6 +62,8 @@ def check(seed, kind):
             assert not (real & ~may).any(), f"groups {first} to {end} touch more: {line}"
             assert not (must & ~real).any(), f"groups {first} to {end} touch less: {line}"
         assert record[:, N].any() or not footprint.overruns, line
+        counted = (counts.written if kind == "writes" else counts.read)[usage.argument.name]
+        assert counted >= 4 * hit.any(axis=0).sum(), line
         if usage.is_sliced:
             own = [
                 elements(box for each in usage.writes for box in each.boxes(g, g + 1))

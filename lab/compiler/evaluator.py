@@ -11,21 +11,26 @@ from math import prod
 from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
+
 from lab.compiler.arithmetic import (
     ALWAYS,
     IMPOSSIBLE,
     NONLINEAR,
     UNTOLD,
     Arithmetic,
+    Case,
     Condition,
     Symbols,
     limits,
     truncated,
 )
 from lab.compiler.budget import affords
+from lab.compiler.constants import table, variable_and_offset
 from lab.compiler.ir import BINARY, Flow, Function, Instruction, Operand, bits_of, lanes_of
 from lab.compiler.linear import Form, Region, Symbol
-from lab.compiler.operations import Memory
+from lab.compiler.operations import Memory, Operation
+from lab.compiler.private import small_arrays
 from lab.compiler.semantics import constant
 
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
@@ -61,6 +66,7 @@ class Evaluator:
         self.ids = [Symbol(0, n - 1, frozenset([d]), is_free=True) for d, n in enumerate(sizes)]
         self.counters = {h: Symbol(0, _ENDLESS, frozenset([h]), is_free=True) for h in flow.bodies}
         self._positions = {each.value: i for i, each in enumerate(function.parameters)}
+        self._private = small_arrays(function, memory)
         self._values: dict[tuple[str, int], Form] = {}
         self._regions: dict[str, Region] = {}
         self._conditions: dict[tuple[str, bool], Condition] = {}
@@ -93,6 +99,10 @@ class Evaluator:
             self._exact[name] = self._find_exact_facts(name)
         return None if block in self._flow.bodies else self._exact[block]
 
+    def is_settled(self, block: str) -> bool:
+        """Whether all the work-items that are in the block leave it the same way."""
+        return sum(not self._edge(block, to).is_empty for to in self._flow.successors[block]) < 2
+
     def value(self, operand: Operand, lane: int = 0) -> Form:
         text, bits = operand.value, bits_of(operand.type) or 64
         if (text, lane) in self._values:
@@ -116,6 +126,8 @@ class Evaluator:
         return Form.of(Symbol(*limits(bits, True), unknown=why))
 
     def _constant(self, operand: Operand, bits: int, lane: int) -> Form:
+        if place := variable_and_offset(self._function, operand.value):
+            return Form(place[1])
         known = constant(operand)
         known = known[lane % len(known)] if isinstance(known, list) else known
         if isinstance(known, Integral):
@@ -138,6 +150,8 @@ class Evaluator:
         opcode = instruction.opcode
         if opcode == "phi":
             return self._phi(instruction, arithmetic, lane)
+        if opcode == "alloca":
+            return Form()
         if opcode in ("fptosi", "fptoui", "fcmp"):
             return arithmetic.unknown(_FROM_FLOAT)
         operands = instruction.operands
@@ -169,7 +183,7 @@ class Evaluator:
                 which, own = divmod(chosen.constant, lanes_of(operands[0].type)[0])
                 return self.value(operands[which], own)
             case "load":
-                return self._load(operands[1], arithmetic, lane)
+                return self._load(instruction, arithmetic, lane)
             case "call":
                 return self._call(instruction, arithmetic, lane)
             case _ if opcode in BINARY:
@@ -186,17 +200,60 @@ class Evaluator:
             offset += steps * stride
         return offset
 
-    def _load(self, pointer: Operand, arithmetic: Arithmetic, lane: int) -> Form:
-        """A loaded value. It is known only from a by-value struct that nothing changes."""
-        memory, roots = self._memory, self._memory.roots(pointer.value)
-        root = min(roots, default="")
-        if len(roots) == 1 and pointer.type == "ptr" and root in self._positions:
-            writes = (each for each in memory.operations if each.writes)
-            is_written = any(root in memory.roots(each.pointer) for each in writes)
-            offset = self.value(pointer) + lane * arithmetic.bits // 8
-            if not (is_written or root in memory.escapes or offset.terms):
-                return self._scalar(self._positions[root], offset.constant, arithmetic.bits)
-        return arithmetic.unknown(_FROM_MEMORY)
+    def _load(self, load: Instruction, arithmetic: Arithmetic, lane: int) -> Form:
+        """A value from a by-value struct that nothing changes, a table or a private array."""
+        memory, pointer = self._memory, load.operands[1]
+        root = min(roots := memory.roots(pointer.value), default="")
+        is_argument = pointer.type == "ptr" and root in self._positions
+        is_followed = is_argument or root in self._private or root in self._function.variables
+        is_integer = lanes_of(load.type)[1] in ("i8", "i16", "i32", "i64")
+        if len(roots) > 1 or root in memory.escapes or not (is_followed and is_integer):
+            return arithmetic.unknown(_FROM_MEMORY)
+        writes = [e for e in memory.operations if e.writes and root in memory.roots(e.pointer)]
+        offset, cases = self.value(pointer) + lane * arithmetic.bits // 8, None
+        if is_argument and not (writes or offset.terms):
+            return self._scalar(self._positions[root], offset.constant, arithmetic.bits)
+        if root in self._private:
+            found = [self._stored(each, load, offset, arithmetic) for each in writes]
+            cases = None if None in found else [case for own in found for case in own or ()]
+        elif not is_argument:
+            cases = _entries(table(self._function, root), offset, arithmetic)
+        return arithmetic.either(cases, False) if cases else arithmetic.unknown(_FROM_MEMORY)
+
+    def _stored(
+        self, write: Operation, load: Instruction, offset: Form, arithmetic: Arithmetic
+    ) -> list[Case] | None:
+        """What a load from a private array may find that this write left, or None if anything."""
+        flow, own, size = self._flow, write.instruction, arithmetic.bits // 8
+        if own.block not in flow.rank:
+            return []
+        if (flow.rank[own.block], own.position) > (flow.rank[load.block], load.position):
+            return None if set(flow.loops[own.block]) & set(flow.loops[load.block]) else []
+        if write.first or write.length or self._memory.roots(write.pointer) - self._private.keys():
+            return None
+        region, start = self.region(own.block), self.value(Operand("ptr", write.pointer))
+        (low, high), (least, most) = region.bounds(start), arithmetic.region.bounds(offset)
+        if not affords(3) or max(map(abs, (low, high, least, most))) >= 2**62:  # it may wrap
+            return None
+        if region.is_empty or high + write.size <= least or most + size <= low:
+            return []
+        if own.callee[0].startswith("llvm.mem") and not start.terms:
+            raw, source = None, own.operands[1].value
+            if place := variable_and_offset(self._function, source):
+                raw = (table(self._function, place[0]) or b"")[place[1] :][: write.size]
+            elif source == "0":
+                raw = bytes(write.size)
+            return _entries(raw, offset - start, arithmetic) if low % size == 0 else None
+        is_whole = _is_multiple(start, size) and _is_multiple(offset, size)
+        if own.opcode != "store" or own.operands[0].type != f"i{8 * size}" or not is_whole:
+            return None
+        value = self.value(own.operands[0])
+        if not flow.loops[own.block]:
+            return [(value, region.facts)]
+        # It may be from any iteration, so only the part that no loop changes keeps its symbols.
+        rest = Form(0, {s: factor for s, factor in value.terms.items() if not _is_lasting(s)})
+        facts = tuple(fact for fact in region.facts if all(map(_is_lasting, fact.terms)))
+        return [(value - rest + _any_of(*region.bounds(rest), arithmetic, rest.unknown), facts)]
 
     def _call(self, instruction: Instruction, arithmetic: Arithmetic, lane: int) -> Form:
         (name, letters), operands = instruction.callee, instruction.operands
@@ -446,6 +503,33 @@ class Evaluator:
             return self._exact[above]
         live = [each for each in flow.entries[block] if not self._edge(each, block).is_empty]
         return self._exact_edge(live[0], block) if len(live) == 1 else None
+
+
+def _entries(raw: bytes | None, offset: Form, arithmetic: Arithmetic) -> list[Case] | None:
+    """The range of the numbers in those bytes that the offset may select."""
+    size, (low, high) = arithmetic.bits // 8, arithmetic.region.bounds(offset)
+    if not raw or len(raw) % size or not _is_multiple(offset, size):
+        return None
+    if max(-low, high) >= 2**62:  # it may wrap around
+        low, high = 0, len(raw)
+    numbers = np.frombuffer(raw, f"<i{size}")[max(low, 0) // size : max(high // size + 1, 0)]
+    if not numbers.size:
+        return None
+    return [(_any_of(int(numbers.min()), int(numbers.max()), arithmetic), ())]
+
+
+def _any_of(low: int, high: int, arithmetic: Arithmetic, why: str = "") -> Form:
+    symbol = Symbol(low, high, arithmetic.loops, unknown=why or _FROM_MEMORY)
+    return Form(low) if low == high else Form.of(symbol)
+
+
+def _is_multiple(form: Form, size: int) -> bool:
+    return all(each % size == 0 for each in (form.constant, *form.terms.values()))
+
+
+def _is_lasting(symbol: Symbol) -> bool:
+    """Whether it keeps one value for as long as its work-item runs."""
+    return not symbol.unknown and all(isinstance(each, int) for each in symbol.varies)
 
 
 def _predicate(comparison: Instruction, outcome: bool) -> str:

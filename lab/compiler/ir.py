@@ -133,6 +133,20 @@ class Function:
                 found.setdefault(name, []).append(instruction)
         return found
 
+    @cached_property
+    def local_arrays(self) -> dict[str, int | None]:
+        """The variables and parameters in local memory, with each parameter's position."""
+        own = [name for name, text in self.variables.items() if "addrspace(3) global" in text]
+        given = {e.value: i for i, e in enumerate(self.parameters) if e.type == "ptr addrspace(3)"}
+        return {**dict.fromkeys(own), **given}
+
+    def is_restrict(self, parameter: str) -> bool:
+        return bool(re.search(rf"noalias[^,]* {re.escape(parameter)}[,)]", self._head))
+
+    @property
+    def requires_group_size(self) -> bool:
+        return "!reqd_work_group_size" in self._head
+
     def place(self, instruction: Instruction) -> tuple[str, int]:
         """The file and line of an instruction."""
         node = self._node("!dbg", instruction.metadata)

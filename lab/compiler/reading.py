@@ -19,6 +19,7 @@ from lab.compiler.signature import Struct, built_in_type, has_size
 from lab.compiler.source import Source
 from lab.compiler.touches import Solution
 from lab.devices.threads import first_done, in_background
+from lab.records.counts import SourceLine
 
 _ABOUT_GROUP = re.compile(r"get_(local|group|enqueued|num)_|barrier|(work|sub)_group|^$")
 _ABOUT_RANGE = {"get_global_size", "get_num_groups", "get_global_linear_id", ""}
@@ -95,6 +96,9 @@ class ParsedKernel:
 
     def quote(self, instruction: Instruction) -> str:
         return self._source.quote(*self.function.place(instruction))
+
+    def locate(self, instruction: Instruction) -> SourceLine:
+        return self._source.locate(*self.function.place(instruction))
 
     @property
     def follows_pointers(self) -> bool:

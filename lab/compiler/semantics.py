@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lab.compiler.ir import (
+    BINARY,
     CASTS,
     FLOAT_ARITHMETIC,
     Instruction,
@@ -38,6 +39,7 @@ _BUILT_IN = {
     "abs": np.abs, "fabs": np.abs, "floor": np.floor, "ceil": np.ceil, "sqrt": np.sqrt,
     "exp": np.exp, "log": np.log, "sin": np.sin, "cos": np.cos, "pow": np.power,
     "isnan": np.isnan, "isinf": np.isinf, "isfinite": np.isfinite, "trunc": np.trunc,
+    "exp2": np.exp2, "log2": np.log2, "tan": np.tan, "fmod": np.fmod, "hypot": np.hypot,
     "rint": np.rint, "mul24": np.multiply, "rsqrt": lambda x: 1 / np.sqrt(x),
     **dict.fromkeys(["mad24", "mad", "fma", "fmuladd"], lambda a, b, c: a * b + c),
 }  # fmt: skip
@@ -51,17 +53,46 @@ _OPERATIONS = {
     "fmuladd": (2, 0), "fma": (2, 0), "mad": (2, 0), "mix": (3, 0), "dot": (2, -1),
     "length": (2, 0), "distance": (3, 0), "normalize": (3, 0), "cross": (0, 9),
 }  # fmt: skip
+_PLAIN = ("fadd", "fsub", "fmul", "fdim", "degrees", "radians")
+_ROOTS = ("fdiv", "sqrt", "rsqrt", "length", "distance", "normalize")
+_INTEGER_OPERATIONS = dict.fromkeys(["mad24", "mad_hi", "mad_sat", "clamp"], 2) | dict.fromkeys(
+    ["mul24", "mul_hi", "min", "max", "abs", "abs_diff", "add_sat", "sub_sat", "hadd", "rhadd",
+     "rotate", "popcount", "clz", "ctz", "bitselect"], 1,
+)  # fmt: skip
 
 
-def operations_of(instruction: Instruction) -> tuple[int, str]:
-    """How many floating-point operations it is, and on which type."""
-    if instruction.opcode not in (*FLOAT_ARITHMETIC, "call"):
-        return 0, ""
-    name, operands = _PREFIX.sub("", instruction.callee[0]), instruction.operands
-    lanes, element = lanes_of(operands[0].type) if operands else (0, "")
-    is_one = instruction.opcode != "call" or _ONE_OPERATION.fullmatch(name)
+def operations_of(instruction: Instruction) -> dict[str, int]:
+    """How many operations of each kind it is. The kinds are fields of `records.counts.Work`."""
+    opcode, callee = instruction.opcode, instruction.callee[0]
+    if opcode not in (*FLOAT_ARITHMETIC, *BINARY, "call") or not instruction.operands:
+        return {}
+    if "barrier" in callee:
+        return {"barriers": 1}
+    name, operands = _PREFIX.sub("", callee) or opcode, instruction.operands
+    lanes, element = lanes_of(operands[0].type)
+    if element not in FLOATS:
+        each = 1 if opcode in BINARY else _INTEGER_OPERATIONS.get(name, 0)
+        is_division = name[1:] in ("div", "rem") and operands[1].value[0] == "%"
+        is_number = bits_of(element) > 1
+        return {"integer": each * lanes, "divisions": lanes * is_division} if is_number else {}
+    is_one = opcode != "call" or _ONE_OPERATION.fullmatch(name)
     each, more = (1, 0) if is_one else _OPERATIONS.get(name, (0, 0))
-    return (each * lanes + more, element) if element in FLOATS else (0, "")
+    found = {"flops": each * lanes + more, "doubles": (each * lanes + more) * (element == "double")}
+    if name in ("length", "distance", "normalize"):
+        found["special"] = 1
+    elif is_one and name not in _PLAIN and not (name == "fdiv" and _is_power_of_two(operands[1])):
+        found["special"] = lanes
+    if "special" in found and not callee.startswith(("native_", "half_", "fast_")):
+        kind = "double_functions" if element == "double" else "functions"
+        found["roots" if name in _ROOTS else kind] = found["special"]
+    return found
+
+
+def dtype_of(type_: str) -> np.dtype[Any] | None:
+    if type_ in FLOATS:
+        return np.dtype(FLOATS[type_])
+    is_integer = type_[0] == "i" and bits_of(type_) in (8, 16, 32, 64)
+    return np.dtype(f"i{bits_of(type_) // 8}") if is_integer else None
 
 
 def function_of(instruction: Instruction) -> Callable[..., Any] | None:
@@ -81,13 +112,15 @@ def function_of(instruction: Instruction) -> Callable[..., Any] | None:
             return None
         function = _same if re.fullmatch(r"convert_[a-z]+\d*", name) else function
         is_unsigned = re.sub(r"^Dv\d+_", "", letters)[:1] in ("h", "t", "j", "m")
+        if name == "rotate":
+            bits, is_unsigned = bits_of(given), True
+            function = lambda a, n: a << n % bits | a >> (bits - n % bits) % bits  # noqa: E731
     elif opcode == "select":
         function = np.where
     elif opcode == "sext" and given == "i1":
         function = lambda value: -np.int64(value)  # noqa: E731
     elif opcode in CASTS or opcode == "freeze":
-        is_reading_bits = opcode == "bitcast" and not result.startswith("ptr")
-        function, is_unsigned = None if is_reading_bits else _same, opcode in ("zext", "uitofp")
+        function, is_unsigned = _same, opcode in ("zext", "uitofp")
     else:
         function, is_unsigned = _BINARY.get(opcode), opcode in ("lshr", "udiv", "urem")
     if not function or not (result in FLOATS or bits_of(result)):
@@ -129,6 +162,12 @@ def constant(operand: Operand) -> Any:
     if re.fullmatch(r"[-+]?\d[\d.]*(e[-+]\d+)?", text):
         return FLOATS[element](text) if element in FLOATS else np.int64(text)
     return None
+
+
+def _is_power_of_two(operand: Operand) -> bool:
+    """A compiler multiplies, in place of dividing by one."""
+    value = np.array(None if operand.value[0] == "%" else constant(operand))
+    return value.dtype != object and bool((abs(np.frexp(value)[0]) == 0.5).all())
 
 
 def _same(value: Any) -> Any:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import pyopencl
 
 from lab.compiler.preprocessor import calls, header_names, without_comments
+from lab.records.counts import SourceLine
 from lab.records.errors import LabError, trying_to
 
 SPIRV_MAGIC = b"\x03\x02\x23\x07"
@@ -99,11 +100,14 @@ class Source:
         return lines[number - 1].strip() if 0 < number <= len(lines) else None
 
     def quote(self, file: str, number: int) -> str:
+        return str(self.locate(file, number))
+
+    def locate(self, file: str, number: int) -> SourceLine:
         """A line and its place. Debug information may give only the end of the file's path."""
         if self.binary:
-            return f"{self.files[0][0]}, which has no source"
+            return SourceLine(self.files[0][0], None, "")
         name = next((name for name, _ in self.files if name.endswith(file)), self.files[0][0])
-        return f"{name}, line {number}: {self.line(name, number)}"
+        return SourceLine(name, number, self.line(name, number) or "")
 
 
 def read_source(path: Path, encoding: str | None = None) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
@@ -30,6 +31,10 @@ _SIZES = (2**12, 2**16, 2**20, 2**23, 2**26)
 _STREAM_BYTES = 2**28  # past any cache
 _LONG_ENOUGH_SECONDS = 0.01
 _STREAM, _CPU_STREAM = ("float4", 16, 128), ("float", 4, 2048)  # its type, bytes and group
+_USUAL = (
+    "chain", "roots", "functions", "double_functions", "divisions", "global_accesses",
+    "local_accesses", "private_accesses", "barriers", "atomics",
+)  # fmt: skip
 
 _roofs: dict[Device, dict[str, float]] = {}
 
@@ -70,7 +75,15 @@ def roofs(device: Device, counts: OperationCounts) -> Roofs:
         if not known:
             known.update(flops=bench.flops(), memory=bench.bandwidth(), launch=bench.least_kernel())
         if counts.doubles and "doubles" not in known:
-            known["doubles"] = bench.flops("multiply_add_doubles")
+            known["doubles"] = bench.rate("multiply_add_doubles", 128)
+        if counts.integer and "integer" not in known:
+            known["integer"] = bench.rate("integers", 128)
+        if counts.special and "special" not in known:
+            known["special"] = max(
+                bench.rate(name, 64) for name in ("inverse_roots", "reciprocals")
+            )
+        usual = [kind for kind in _USUAL if counts.by_line(kind)]
+        known |= {kind: bench.rate(f"usual_{kind}", 4) for kind in usual if kind not in known}
         read, written = sum(counts.read.values()), sum(counts.written.values())
         streams = {"stream": (2, 2), "triad": (3, 3)}  # each one's arrays, and passes over them
         if any(counts.read[name] and counts.written[name] for name in counts.read):
@@ -80,8 +93,15 @@ def roofs(device: Device, counts: OperationCounts) -> Roofs:
         rates = [bench.stream(name, counts.bytes, *shape) for name, shape in streams.items()]
     except cl.Error as error:
         raise RunError(f"Probing {device.name} failed: {error}") from error
-    memory = max(known["memory"], *rates)
-    return Roofs(known["flops"], known.get("doubles", known["flops"]), memory, known["launch"])
+    return Roofs(
+        known["flops"],
+        known.get("doubles", known["flops"]),
+        max(known["memory"], *rates),
+        known["launch"],
+        known.get("integer", inf),
+        known.get("special", inf),
+        {kind: known[kind] for kind in usual},
+    )
 
 
 class _Bench:
@@ -91,7 +111,7 @@ class _Bench:
         element, self._element_bytes, group = _CPU_STREAM if device.kind == "cpu" else _STREAM
         self._stream_group = min(group, device.max_group_size)
         text = "".join(map(internal_source, files))
-        source = Source.assemble(text, f"-DELEMENT={element}", None)
+        source = Source.assemble(text, f"-w -DELEMENT={element}", None)
         self._program = first_done([start_build(self._worker.context, Recipe(source))]).result()
         self._queue, self._room = self._worker.kernels, device.max_allocation // 2
 
@@ -161,13 +181,19 @@ class _Bench:
         launch = self._launcher("nothing", 128 * self._worker.device.compute_units, self._zeros(8))
         return min(device_seconds(launch) for _ in range(30))
 
-    def flops(self, name: str = "multiply_add") -> float:
-        items, steps, out = 2048 * self._worker.device.compute_units, 16, self._zeros(8)
+    def flops(self) -> float:
+        return self.rate("multiply_add", 128)
+
+    def rate(self, name: str, each_step: int) -> float:
+        """The operations a second of a kernel that fills the device."""
+        items, steps = 2048 * self._worker.device.compute_units, 16
+        out = self._zeros(4 * (items + 1))
         while True:
+            checkpoint()
             launch = self._launcher(name, items, out, np.int32(steps))
             seconds = min(device_seconds(launch) for _ in range(3))
             if seconds > _LONG_ENOUGH_SECONDS or steps > 2**22:
-                return 128 * items * steps / seconds
+                return each_step * items * steps / seconds
             steps *= 4
 
     def _moves(self, direction: str, store: Store, mode: str, size: int) -> list[transfer.Move]:

@@ -25,9 +25,11 @@ from lab.records.finding import Findings
 from lab.records.trace import distinct_labels
 from lab.records.units import format_seconds, is_number
 from lab.results.display import Shown
+from lab.results.lines import lines_of
 from lab.results.sweep import Sweep
 
 _BUDGET = Budget(0.3, fewest=3, most=15)
+_MOST_IN_A_TITLE = 3
 
 
 class Roofline(Shown):
@@ -58,10 +60,19 @@ class Roofline(Shown):
                 "sampled": each.counts.is_sampled,
                 "local_size": each.counts.local_size,
                 **each.resources._asdict(),
+                "integer": each.counts.integer,
+                "special": each.counts.special,
+                "roof integer G/s": _if_measured(each.roofs.integer) / 1e9,
+                "roof special G/s": _if_measured(each.roofs.special) / 1e9,
             }
             for each in self._placed
         ]
         return pd.DataFrame(rows)
+
+    @property
+    def lines(self) -> pd.DataFrame:
+        """A row for each line of source that does work. It shows as annotated source."""
+        return lines_of(self._placed)
 
     @property
     def headline(self) -> str:
@@ -99,7 +110,12 @@ class Roofline(Shown):
                     "A roofline can show other rooflines, and sweeps with objective='kernel' whose "
                     "operations are known."
                 )
-        return draw_roofline(placed, points, Roofline(placed).headline, ax, managed)
+        title = Roofline(placed).headline
+        if len(placed) > _MOST_IN_A_TITLE:
+            known = [each for each in placed if each.bound != "unknown"] or placed
+            lowest = Roofline([min(known, key=lambda each: each.fraction)])
+            title = f"{lowest.headline}, the lowest of these {len(placed)}"
+        return draw_roofline(placed, points, title, ax, managed)
 
     def __repr__(self) -> str:
         table = self.table[["job", "device", "seconds", "bound", "fraction", "GFLOP/s", "GB/s"]]
@@ -128,6 +144,10 @@ def roofline(
         for label, device in zip(chosen.labels, chosen, strict=True)
     ]
     return Roofline(placed, list(watch.caveats()))
+
+
+def _if_measured(roof: float) -> float:
+    return roof if roof < float("inf") else float("nan")
 
 
 def _by_name(given: Any) -> dict[str, Job]:
