@@ -335,6 +335,12 @@ def test_a_kind_of_operation_is_a_cause_only_if_it_takes_much_of_the_time(cause,
     assert cause not in causes(0.02)
 
 
+@pytest.mark.parametrize(("rounds", "chain"), [(5, 0), (100, 100 * 2 * 0.25)])
+def test_a_chain_without_a_loop_counts_if_it_is_long(rounds, chain):
+    found = counts(kernel(f"uint h = i; {'h ^= h >> 3;' * rounds} y[i] = h;"))
+    assert sum(found.by_line("chain").values()) == chain * N
+
+
 def test_rereading_is_named_however_slow_the_kernel_is():
     assert "reread" in lines_by_cause(kernel(PRODUCT, **SQUARE), "cpu", slowness=10_000)
 

@@ -70,10 +70,20 @@ class _Tally:
         self._visits = {block: count for block, count in sample.run.visits.items() if count}
         self._operations = sample.run.operations
         self._long_loops = [each for each in self._flow.bodies if self._turns(each) >= _LONG_LOOP]
-        # A processor overlaps one short chain with the next.
-        longest = (each for each in self._long_loops if self._turns(each) >= _LONG_CHAIN)
-        chains = (self._dependence.longest_chain(each, self._latency) for each in longest)
-        self._chained = {each for chain in chains for each in chain}
+        self._chained = {each for chain in self._chains() for each in chain}
+
+    def _chains(self) -> Iterator[list[Instruction]]:
+        """Only the long ones, since a processor overlaps one short chain with the next."""
+
+        def cost(instruction: Instruction) -> float:
+            return _latency(instruction) * self._visits.get(instruction.block, 0)
+
+        for loop in (None, *self._flow.bodies):
+            if loop and self._turns(loop) >= _LONG_CHAIN:
+                yield self._dependence.carried_chain(loop, cost)
+            chain = self._dependence.straight_chain(loop, cost)
+            if sum(map(_latency, chain)) >= 2 * _LONG_CHAIN:
+                yield chain
 
     def with_operations(self, counts: OperationCounts) -> OperationCounts:
         reading, run = self._reading, self._run
@@ -129,7 +139,9 @@ class _Tally:
     def _kinds(self, instruction: Instruction) -> dict[str, float]:
         """What one visit does."""
         kinds: dict[str, float] = {**operations_of(instruction)}
-        if instruction.name in self._dependence.indexing:
+        name = instruction.name
+        is_control = name in self._run.needed and name not in self._sample.varying
+        if is_control or name in self._dependence.indexing:
             kinds["indexing"] = kinds.pop("integer", 0)
         if instruction.opcode in ("br", "switch"):
             kinds["branches"] = self._dependence.is_in(instruction.block, self._sample.varying)
@@ -156,8 +168,8 @@ class _Tally:
             kinds["invariant"] = effort * (1 - 1 / self._turns(loop))
         elif loop and instruction.name not in self._sample.varying:
             kinds["uniform"] = _COSTLY * kinds.get("special", 0)
-        work = Work(**{kind: count * visits for kind, count in kinds.items()})
-        return work._replace(chain=self._latency(instruction) * (instruction in self._chained))
+        kinds["chain"] = _latency(instruction) if instruction in self._chained else 0
+        return Work(**{kind: count * visits for kind, count in kinds.items()})
 
     def _is_invariant(self, instruction: Instruction, loop: str) -> bool:
         """A load counts only if a store keeps the compiler from hoisting it."""
@@ -179,17 +191,6 @@ class _Tally:
             and (each.pointer in self._dependence.changing(loop) or not operation.writes)
             for each in self._dependence.accesses(loop)
         )
-
-    def _latency(self, instruction: Instruction) -> float:
-        """Over all its visits. A load takes about as long as a float operation."""
-        kinds = operations_of(instruction)
-        if kinds.get("special") or kinds.get("divisions"):
-            each = 3.0
-        elif kinds.get("flops") or instruction.opcode in ("load", "mul"):
-            each = 1
-        else:
-            each = 0.25 * bool(kinds.get("integer") or instruction.opcode == "select")
-        return each * self._visits.get(instruction.block, 0)
 
     def _turns(self, loop: str) -> float:
         """The iterations that the loop makes, on average, each time that it is entered."""
@@ -267,6 +268,16 @@ class _Tally:
             if is_exact or 0 < asked < 0.9 * found[name]:
                 found[name] = min(found[name], round(asked))
         return found
+
+
+def _latency(instruction: Instruction) -> float:
+    """Roughly, in float operations. A load from the cache takes about as long as one."""
+    kinds = operations_of(instruction)
+    if kinds.get("special") or kinds.get("divisions"):
+        return 3
+    if kinds.get("flops") or instruction.opcode in ("load", "mul"):
+        return 1
+    return 0.25 * bool(kinds.get("integer") or instruction.opcode == "select")
 
 
 def _with_distances(access: CountedAccess, addresses: NDArray[np.int64]) -> CountedAccess:

@@ -1,6 +1,7 @@
 """A kernel's constant tables, such as a private array's initial values, and pointers into them."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from lab.compiler.ir import Function, Instruction, Operand, lanes_of, split, spl
 from lab.compiler.semantics import constant, dtype_of
 
 
+@lru_cache(maxsize=32)
 def table(function: Function, name: str) -> bytes | None:
     """The bytes of a variable that is constant, if they are all numbers."""
     _, found, rest = function.variables.get(name, "").partition("addrspace(2) constant ")

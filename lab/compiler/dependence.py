@@ -13,6 +13,9 @@ _ADDING = ("add", "sub", "sext", "zext", "trunc", "getelementptr")
 _SCALING = (*_ADDING, "mul", "shl")
 _INDEXING_CALLS = ("mad24", "mul24", "min", "max", "clamp")
 
+Cost = Callable[[Instruction], float]
+_Path = tuple[float, list[Instruction]]  # with its cost
+
 
 class Dependence:
     """Values go by their names, and loops by their headers'."""
@@ -164,23 +167,34 @@ class Dependence:
                 if is_same and store.instruction.operands[0].value in results:
                     yield load.instruction, store
 
-    def longest_chain(self, loop: str, cost: Callable[[Instruction], float]) -> list[Instruction]:
+    def carried_chain(self, loop: str, cost: Cost) -> list[Instruction]:
         """The costliest run of operations that each wait for the last, in every iteration."""
-        flow, counters = self._flow, self.counters(loop)
+        counters = self.counters(loop)
         ends = [(phi, self._next_values(phi)) for phi in self.phis([loop]) if phi not in counters]
         ends += [(load, [store.instruction.operands[0].value]) for load, store in self.sums(loop)]
-        blocks = sorted(flow.bodies[loop], key=flow.rank.__getitem__)
-        body = [each for block in blocks for each in self._function.blocks[block] if each.name]
-        found: list[tuple[float, list[Instruction]]] = [(0, [])]
+        found: list[_Path] = []
         for start, lasts in ends:
-            paths: dict[str, tuple[float, list[Instruction]]] = {start.name: (0, [])}
-            for each in body:
-                before = [paths[name] for name in NAMES.findall(each.text) if name in paths]
-                if before and each is not start:
-                    length, path = max(before, key=lambda pair: pair[0])
-                    paths[each.name] = length + cost(each), [*path, each]
+            paths = self._paths(self._flow.bodies[loop], cost, start)
             found += [paths[name] for name in lasts if name in paths]
-        return max(found, key=lambda pair: pair[0])[1]
+        return _costliest(found)[1]
+
+    def straight_chain(self, loop: str | None, cost: Cost) -> list[Instruction]:
+        """The same within one iteration, or outside every loop."""
+        blocks = [name for name in self._flow.order if self._flow.loop_of(name) == loop]
+        return _costliest(self._paths(blocks, cost, None).values())[1]
+
+    def _paths(
+        self, blocks: Iterable[str], cost: Cost, start: Instruction | None
+    ) -> dict[str, _Path]:
+        """The costliest path to each value, from `start` or from anywhere."""
+        paths: dict[str, _Path] = {start.name: (0, [])} if start else {}
+        for block in sorted(blocks, key=self._flow.rank.__getitem__):
+            for each in self._function.blocks[block]:
+                before = [paths[name] for name in NAMES.findall(each.text) if name in paths]
+                if each.name and each is not start and (before or not start):
+                    length, path = _costliest(before)
+                    paths[each.name] = length + cost(each), [*path, each]
+        return paths
 
     @cached_property
     def indexing(self) -> set[str]:
@@ -233,6 +247,10 @@ class Dependence:
             return name
         parts = NAMES.sub(lambda found: self._spelling(found[0], depth - 1), own.text)
         return f"({own.opcode} {parts})"
+
+
+def _costliest(paths: Iterable[_Path]) -> _Path:
+    return max(paths, key=lambda path: path[0], default=(0, []))
 
 
 def _is_impure(call: Instruction) -> bool:

@@ -51,6 +51,7 @@ class _CountedLoop:
 class Interpreter:
     """visits: how often the work-items of the whole launch enter each block, by these warps.
     slots: the same, if a warp's work-items all went wherever one of them goes.
+    needed: the values that decide a branch or an address.
     entered: the work-items that have been in each block.
     addresses: for each operation on global or local memory, its first few, as warps × work-items.
     guesses: blocks whose branch could not be decided, with those whose visits that leaves unknown.
@@ -86,10 +87,9 @@ class Interpreter:
         shared = [] if is_survey else [e for e in memory.operations if self._is_shared(e)]
         places = [f"{each.pointer} {each.first.value if each.first else ''}" for each in shared]
         self._recorded, self._deciding = set(shared), dependence.sources(tests, sizes)
-        self._needed = dependence.sources(tests + places, sizes)
+        self.needed = dependence.sources(tests + places, sizes)
         self._private = {
-            name: PrivateArray(len(warps.alive), sizes[name])
-            for name in self._needed & sizes.keys()
+            name: PrivateArray(len(warps.alive), sizes[name]) for name in self.needed & sizes.keys()
         }
         roots = [*(each.value for each in function.parameters), *function.variables, *sizes]
         self._bases = {name: np.int64(i + 1 << _ROOT_SHIFT) for i, name in enumerate(roots)}
@@ -99,7 +99,7 @@ class Interpreter:
         # Only these can be needed by a work-item that waits while others compute them again.
         self._outliving = {
             name
-            for name in self._needed
+            for name in self.needed
             if (
                 loop := flow.loop_of(block)
                 if (block := function.definitions[name].block) in flow.rank
@@ -170,7 +170,7 @@ class Interpreter:
         """Skipping iterations must lose no value that a branch needs."""
         dependence = self._dependence
         for loop in self._flow.bodies:
-            counters = [each for each in dependence.counters(loop) if each.name in self._needed]
+            counters = [each for each in dependence.counters(loop) if each.name in self.needed]
             others = {each.name for each in dependence.phis([loop]) if each not in counters}
             written = (self._roots(each) for each in dependence.accesses(loop) if each.writes)
             is_free = self._deciding.isdisjoint(others.union(*written))
@@ -205,7 +205,7 @@ class Interpreter:
 
     def _steps(self, block: str) -> Iterator[Getter]:
         for instruction in self._function.blocks[block]:
-            if instruction.name in self._needed and instruction.opcode not in ("phi", "alloca"):
+            if instruction.name in self.needed and instruction.opcode not in ("phi", "alloca"):
                 name, compute = instruction.name, self._computation(instruction)
                 yield lambda name=name, compute=compute: self._set(name, compute())  # type: ignore[misc]
             for operation in self.operations.get(instruction, ()):
@@ -220,7 +220,7 @@ class Interpreter:
             (phi.name, self._getter(Operand(phi.type, value)))
             for phi in phis
             for value, source in phi.incoming
-            if phi.name in self._needed and source == block
+            if phi.name in self.needed and source == block
         ]
 
     def _branch(self, block: str) -> Callable[[], list[tuple[str, Mask]]]:

@@ -93,6 +93,7 @@ class Sample:
             if len(own) <= wanted:
                 yield own, weight
                 continue
+            # A group's first warp may do more than its others, so each place gets its share.
             order = np.argsort(own % self._per_group, kind="stable")
             places = (np.arange(wanted) + self._random.random(wanted)) * weight.sum() / wanted
             chosen = order[np.searchsorted(weight[order].cumsum(), places)]

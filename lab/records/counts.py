@@ -26,7 +26,7 @@ class Work(NamedTuple):
     functions: float = 0  # the other functions at full precision
     double_functions: float = 0  # the same on doubles, which are not in `functions`
     integer: float = 0
-    divisions: float = 0  # those of the integer operations that divide by a variable
+    divisions: float = 0  # of integers, by a variable
     indexing: float = 0  # sums and products for addresses and counters; not in `integer`
     global_accesses: float = 0
     local_accesses: float = 0
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     atomics: float = 0
     barriers: float = 0
     branches: float = 0  # at which work-items may part
-    chain: float = 0  # that wait for each other all through a loop, in float operations' latencies
+    chain: float = 0  # that wait for each other in a long run, in float operations' latencies
     # These four are in one measure of effort, in which a special function counts as several.
     effort: float = 0
     invariant: float = 0  # spent again on what an earlier iteration has computed

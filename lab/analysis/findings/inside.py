@@ -31,7 +31,7 @@ _FAST_MATH = "If less accuracy will do, use the native_ functions or -cl-fast-re
 _COSTS = {
     "chain": (
         "chain",
-        "operations that each wait for the last, all through a loop,",
+        "long runs of operations that each wait for the last",
         "Keep several independent results in each work-item, such as partial sums or a float4.",
     ),
     "functions": ("special", "mathematical functions at full precision", _FAST_MATH),
