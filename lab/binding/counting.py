@@ -43,7 +43,7 @@ def count_operations(binding: Binding) -> OperationCounts:
     if not reading:
         return counts._replace(doubt=f"the kernel cannot be read, as {binding.unreadable}")
     may_wait = any(each.may_wait for own in reading.atomics.values() for each in own)
-    depends = reading.asks_about_group or reading.function.requires_group_size or may_wait
+    depends = reading.asks_about_group or reading.function.requires_group or may_wait
     counts = counts._replace(depends_on_group=depends)
     scalars = {i: value for i, value in binding.values.items() if isinstance(value, bytes)}
     launch = Invocation(geometry.global_size, geometry.local_size, scalars)

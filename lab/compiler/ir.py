@@ -144,10 +144,6 @@ class Function:
     def is_restrict(self, parameter: str) -> bool:
         return bool(re.search(rf"noalias[^,]* {re.escape(parameter)}[,)]", self._head))
 
-    @property
-    def requires_group_size(self) -> bool:
-        return "!reqd_work_group_size" in self._head
-
     def place(self, instruction: Instruction) -> tuple[str, int]:
         """The file and line of an instruction."""
         node = self._node("!dbg", instruction.metadata)
