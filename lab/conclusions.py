@@ -116,7 +116,7 @@ def declaring(gain: Speedup, before: float, after: float) -> Conclusion:
 
 
 def schedules(against_best: Mapping[str, Mapping[str, Speedup | str]]) -> Conclusion:
-    """By kind of work and policy: how it did against the lowest median, or why it was not timed."""
+    """By work and policy: how it did against the lowest median, or why it was not timed."""
     lines = []
     for work, policies in against_best.items():
         best, *others = policies
@@ -148,9 +148,14 @@ def machine(limits: pd.DataFrame, rate: float) -> Conclusion:
 
 
 def your_program(
-    repaired: Speedup, hot: str, share: float, second_device: Speedup, kernels: Speedup, whole: Speedup | None
+    repaired: Speedup,
+    hot: str,
+    share: float,
+    second_device: Speedup,
+    kernels: Speedup,
+    whole: Speedup | None,
 ) -> Conclusion:
-    """kernels, whole: the program with its variants, in its kernels' time and in its whole run's."""
+    """kernels, whole: the gains from the variants, in the kernels' time and in a whole run's."""
     outweighed = "Its start-up outweighs its kernels at this size." * kernels.is_faster
     applied = "It was not run with variants."
     if whole:
@@ -163,7 +168,9 @@ def your_program(
           {applied}""")
 
 
-def where_the_data_is(first: float, second: float, seems_right: bool, is_caught: bool) -> Conclusion:
+def where_the_data_is(
+    first: float, second: float, seems_right: bool, is_caught: bool
+) -> Conclusion:
     return _said(f"""
         The data is wherever it was last written, until something asks for it elsewhere. After the
         host changed a quarter, the next run uploaded **{first:.0%}** of the array, and the one
@@ -184,10 +191,13 @@ def chains(*, no_trips: Speedup, no_waits: Speedup, fused: Speedup, solver: Spee
           {no_waits.remark(same="So its kernels are long enough to hide what a wait costs.")}
         - One fused kernel was **{fused.than("three")}**.
           {fused.remark(same=surprise, slower=surprise)}
-        - Under `auto`, the solver on all the devices was **{solver.than("on the best alone")}**.""")
+        - Under `auto`, the solver on all the devices was
+          **{solver.than("on the best alone")}**.""")
 
 
-def device_enqueue(parents: int, batch: int, ahead: Speedup, on_device: Speedup | None) -> Conclusion:
+def device_enqueue(
+    parents: int, batch: int, ahead: Speedup, on_device: Speedup | None
+) -> Conclusion:
     """ahead: enqueueing ahead against waiting. on_device: against that, if the device can."""
     speed = "This device has no device-side enqueue."
     if on_device:
@@ -234,10 +244,19 @@ def paying_size(best_share: str, gains: Mapping[str, Speedup]) -> Conclusion:
 
 
 def slow_kernel(
-    *, transpose: Speedup, changes: str, by_lab: Speedup, by_hand: Speedup, fractions: Sequence[float]
+    *,
+    transpose: Speedup,
+    changes: str,
+    by_lab: Speedup,
+    by_hand: Speedup,
+    fractions: Sequence[float],
 ) -> Conclusion:
     """changes: those that `lab.tune` made to the transpose. fractions: of the product's roof."""
-    told = f"is **{transpose}** with {_code(changes)}" if changes else "had no variant shown to be faster"
+    told = (
+        f"is **{transpose}** with {_code(changes)}"
+        if changes
+        else "had no variant shown to be faster"
+    )
     return _said(f"""
         All of these compare the kernels' own times.
 

@@ -401,3 +401,20 @@ def test_captured_code_is_shown_the_driver_that_pip_installed(monkeypatch, tmp_p
     with lab.capture():
         assert str(library) in loader.registered().values()
     assert "OCL_ICD_VENDORS" not in os.environ
+
+
+def test_a_notebook_shows_a_mistake_with_the_users_own_frames_alone():
+    pytest.importorskip("IPython")
+    script = """
+from IPython import InteractiveShell
+run = lambda cell: InteractiveShell.instance().run_cell(cell, store_history=True)
+run("import lab\\njob = lab.workload('fill', 64)\\ndef policy(state):\\n    return 1 / 0")
+run("lab.run(job, policy=policy)")
+run("lab.run(lab.Job(lab.Kernel('kernel void k() { int x }'), 1, []))")
+"""
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert "In[2], line 1\n    lab.run(job, policy=policy)" in shown
+    assert "In[1], line 4, in policy\n    return 1 / 0" in shown
+    assert "expected ';'" in shown
+    assert "lab/" not in shown
+    assert len(shown.splitlines()) < 16

@@ -155,10 +155,10 @@ def test_queues_that_never_existed_together_did_not_take_turns():
     assert explain(trace(10, spans, 1)) == []
 
 
-@pytest.mark.parametrize(("probed", "quoted"), [(55, 55), (6, 8)])
-def test_a_probed_link_is_quoted_and_is_never_below_what_was_measured(probed, quoted):
+@pytest.mark.parametrize("probed", [55, 6])
+def test_a_probed_link_is_quoted_as_the_probe_gave_it(probed):
     timeline = trace(10, stages(8, 2, 0, 8 * GB), [via("copy", link=probed * GB)])
-    assert f"at 8 of a possible {quoted} GB/s" in explain(timeline)[0].text
+    assert f"at 8.0 GB/s, where the probe reached {probed}.0" in explain(timeline)[0].text
 
 
 def test_names_stay_text():

@@ -288,7 +288,7 @@ HASH = loop("h = (h ^ h >> 7) * 2654435761u + k;")
     ("cause", "body", "mended"),
     [
         ("invariant", "s += x[k] * exp(x[i]);", "s += x[k] * exp(x[i] + k);"),
-        ("invariant", "s += x[i] * exp(-0.1f * k);", "s += x[i] * exp(-0.1f * k * i);"),
+        ("uniform", "s += x[i] * exp(-0.1f * k);", "s += x[i] * exp(-0.1f * k * i);"),
         ("invariant", "y[k * 8 + i] = x[i] * x[0];", "s += x[i] * k;"),
         ("global-sum", "y[i] += x[k];", "s += x[k];"),
         ("global-sum", "y[i + 1] = y[i + 1] * x[k];", "y[i + 1] = y[i + 2] * x[k];"),

@@ -1,5 +1,6 @@
 """lab.tune. Its kernels waste a hundred times their work, so that no noise can change a verdict."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 
 import lab
-from lab.experiments.tuning import moves
+from lab.analysis.findings.inside import Cause
+from lab.analysis.verdict import Speedup
+from lab.experiments.tuning import moves, remedies
 from lab.experiments.tuning.kernels import Use, forms_of
 from lab.records.variants import Call
 
@@ -160,7 +163,7 @@ def test_what_can_have_no_variant_says_why(tmp_path):
     [
         ("./app", {}, "lab.Program"),
         (None, {"devices": "cpu/2"}, "one device"),
-        (None, {"budget": 0}, "budget"),
+        (None, {"budget": -1}, "budget"),
         (None, {"variants": ["a"]}, "maps names"),
         (None, {"variants": {"a": "no_such.cl"}}, "Cannot read"),
         (None, {"variants": {"a": "kernel void other() {}"}}, "none of the kernels"),
@@ -169,6 +172,32 @@ def test_what_can_have_no_variant_says_why(tmp_path):
 def test_what_it_cannot_use_is_refused(what, keywords, words):
     with pytest.raises(lab.LabError, match=words):
         lab.tune(what or wasteful(), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "noise", "decisive", "other"),
+    [(2, 1.01, "measured", "tried"), (1, 1.01, None, "as it was"), (0.5, 1.01, None, "as it was"),
+     (1.2, 2, "tried", "as it was")],
+)  # fmt: skip
+def test_a_finding_is_dropped_if_the_variant_that_it_advises_gains_nothing(
+    ratio, noise, decisive, other
+):
+    def fate(name):
+        cause, gain = Cause(name, None, "text", 9), Speedup(ratio, ratio / noise, ratio * noise, 9)
+        for each in remedies.judged(cause, "a change", gain, seconds=4):
+            assert each.seconds == (2 if each.is_measured else 9)
+            return "measured" if each.is_measured else "as it was" if each == cause else "tried"
+        return None
+
+    assert (fate("group-size"), fate("strided")) == (decisive, other)
+
+
+def test_a_roofline_tries_its_findings_on_the_kernel(monkeypatch):
+    monkeypatch.setattr(
+        "lab.experiments.roofline.causes_of", lambda _: [Cause("division", None, "", 1)]
+    )
+    (finding,) = lab.roofline(wasteful(), "cpu").explain()
+    assert "Tried with weight = 0 and step = 1 as constants, it was" in finding.text
 
 
 PROGRAM = f"""
@@ -242,3 +271,18 @@ def test_a_program_whose_time_is_elsewhere_gets_findings(script):
     assert tuned.table.empty
     with pytest.raises(lab.LabError, match="launched no kernel"):
         lab.tune(lab.Program(["true"]))
+
+
+@only_linux
+def test_a_tuning_of_version_1_opens_whole_and_still_applies(script, tmp_path, capfd):
+    folder = shutil.copytree(Path(__file__).with_name("fixtures") / "tuning-v1", tmp_path / "tuned")
+    tuned = lab.load(folder)
+    assert (tuned.table.launches[0], tuned.table.replaced[0]) == (100, 100)
+    assert tuned.speedup.is_faster
+    assert tuned.end_to_end.runs >= 3
+    assert tuned.variants.changes[0] == "the original"
+    assert "+    weight = 0u;" in tuned.diff
+    index, device = folder / "tuning.json", tuned.record.variants[0].device
+    index.write_text(index.read_text("utf-8").replace(device, lab.devices("pocl")[0].name), "utf-8")
+    lab.Program([script, 6, 0]).capture(apply=folder)
+    assert "replaced 6 of 6" in capfd.readouterr().err

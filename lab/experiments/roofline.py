@@ -1,11 +1,12 @@
 """Placing a kernel under each device's roofs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
 
-from lab.analysis.findings.inside import explain_kernels
+from lab.analysis.findings.inside import Cause, causes_of, explain_kernels
 from lab.binding.counting import count_operations
 from lab.devices import selectors
 from lab.devices.discovery import Device
@@ -15,6 +16,7 @@ from lab.experiments import limits
 from lab.experiments.bench import Bench
 from lab.experiments.measuring import Budget, Candidate, LoadWatch, measure
 from lab.experiments.sweeping.evaluator import plan_under
+from lab.experiments.tuning.remedies import TESTABLE, tried
 from lab.jobs.job import Job
 from lab.jobs.scratch import Scratch
 from lab.jobs.work import at_step
@@ -35,7 +37,14 @@ _MOST_IN_A_TITLE = 3
 class Roofline(Shown):
     """Kernels under their devices' roofs. `caveats` say why the figures may be too low."""
 
-    def __init__(self, placed: Sequence[Placed], caveats: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        placed: Sequence[Placed],
+        caveats: Sequence[str] = (),
+        trials: Mapping[int, Callable[[], list[Cause]]] = {},
+    ) -> None:
+        """trials: by the id of a placed kernel, what gives its causes after trying them."""
+        self._trials = trials
         self._placed, self.caveats = list(placed), tuple(caveats)
         self._has_several_jobs = len({each.job for each in placed}) > 1
 
@@ -86,7 +95,12 @@ class Roofline(Shown):
 
     def explain(self) -> Findings:
         """How near each kernel is to its roof, and what holds it below, with the source's line."""
-        found = explain_kernels(self._placed, self._has_several_jobs)
+
+        def causes(each: Placed) -> list[Cause]:
+            return self._trials[id(each)]() if id(each) in self._trials else causes_of(each)
+
+        with progress.shown("explain"):
+            found = explain_kernels(self._placed, self._has_several_jobs, causes)
         return Findings(found, [*self.caveats, *found.caveats], "")
 
     def plot(self, *others: "Roofline | Sweep", ax: Any = None) -> Any:
@@ -138,12 +152,14 @@ def roofline(
     if not (flops is None or (is_number(flops) and flops >= 0)):
         raise LabError(f"flops={flops!r} must be a number of operations, 0 or more.")
     chosen, watch = selectors.devices("all" if devices is None else devices), LoadWatch()
-    placed = [
-        _placed(name, each, label, device, flops)
-        for name, each in _by_name(job).items()
-        for label, device in zip(chosen.labels, chosen, strict=True)
-    ]
-    return Roofline(placed, list(watch.caveats()))
+    placed, trials = [], {}
+    for name, given in _by_name(job).items():
+        copy = Scratch(at_step(given, 0), as_arrays=True).work
+        for label, device in zip(chosen.labels, chosen, strict=True):
+            placed.append(own := _placed(name, copy, label, device, flops))
+            if any(each.cause in TESTABLE for each in causes_of(own)):
+                trials[id(own)] = cache(partial(tried, causes_of(own), copy, device))
+    return Roofline(placed, list(watch.caveats()), trials)
 
 
 def _if_measured(roof: float) -> float:
@@ -164,7 +180,6 @@ def _by_name(given: Any) -> dict[str, Job]:
 
 def _placed(name: str, job: Job, label: str, device: Device, flops: float | None) -> Placed:
     progress.tell(f"counting what {name} does")
-    job = Scratch(at_step(job, 0), as_arrays=True).work
     binding = prepare(job, plan_for(job, {"devices": device}))
     counts = count_operations(binding)
     if flops is not None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lab.records.errors import LabError, listed
 from lab.records.files import RECORDINGS
@@ -139,6 +139,13 @@ class Timeline(Shown):
         from lab.analysis.findings.explain import explain
 
         return explain(self.trace)
+
+    def job(self, *_: object, **__: object) -> NoReturn:
+        """A timeline has no data to make a job of, so this only says how to get one."""
+        raise LabError(
+            "A timeline keeps no launch's data. For jobs, start the cell with `%%lab name --jobs`, "
+            "or capture with jobs=True."
+        )
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write Chrome trace JSON, which `lab.load` and Perfetto read."""

@@ -88,7 +88,16 @@ class Tuning:
         write_tuning(self.record, Path(folder).expanduser())
 
     def _details(self) -> list[tuple[str, tuple[str, ...]]]:
-        return [(_title(each), each.remarks) for each in self.record.kernels]
+        tried, found, others = {each.kernel for each in self.record.tries}, [], []
+        for each in self.record.kernels:
+            if each.name in tried or each.remarks:
+                found.append((_title(each), each.remarks))
+            elif each.before:
+                others.append(each.before[0])
+        if others:
+            rest = f"{counted(len(others), 'other kernel')}: {format_seconds(sum(others))}"
+            found.append((f"{rest}, which is too little to tune.", ()))
+        return found
 
     def __repr__(self) -> str:
         lines = [self.headline, *self.record.notes]

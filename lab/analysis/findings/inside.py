@@ -68,7 +68,8 @@ class Cause(NamedTuple):
     cause: str
     line: SourceLine | None
     text: str
-    seconds: float  # the most that mending it can save
+    seconds: float  # the most that mending it can save, unless that has been measured
+    is_measured: bool = False
 
 
 class _Fault(NamedTuple):
@@ -101,7 +102,15 @@ def explain_kernels(
             f"{each.job if names_jobs else each.counts.kernel} on {each.device}",
             causes(each),
         )
-        findings += [Finding(c.cause, c.seconds, f"{who}: {c.text}", basis="at most") for c in own]
+        findings += [
+            Finding(
+                c.cause,
+                c.seconds,
+                f"{who}: {c.text}",
+                basis="measured" if c.is_measured else "at most",
+            )
+            for c in own
+        ]
         said.append(_verdict(each, who, bool(own)))
     return Findings(findings, said, "")
 
@@ -220,7 +229,7 @@ def _invariant(placed: Placed) -> Iterator[_Fault]:
     ):
         if (part := getattr(total, kind) / (total.effort or 1)) >= _MUCH:
             line = _busiest(placed.counts.by_line(kind))
-            yield _Fault("invariant", line, f"about {part:.0%} of its work {what}", advice)
+            yield _Fault(kind, line, f"about {part:.0%} of its work {what}", advice)
 
 
 def _rereads(placed: Placed) -> Iterator[_Fault]:

@@ -71,9 +71,7 @@ def kernels_of_work(work: Work, device: Device | None) -> list[Launched]:
     device = device or selectors.best_one(enqueues=False)
     for place, job in enumerate(jobs):
         maker = partial(_at_its_turn, work, place, device)
-        found[job.kernel.assembled, job.kernel.name].append(
-            Use(_call_of(job, device), maker, place)
-        )
+        found[job.kernel.assembled, job.kernel.name].append(Use(call_of(job, device), maker, place))
     firsts = [jobs[uses[0].place] for uses in found.values()]
     names = [prepare(_alone(job), Plan(devices=device)).name for job in firsts]
     repeat = work.repeat if isinstance(work, Chain) else 1
@@ -93,7 +91,7 @@ def _alone(job: Job) -> Job:
     return at_step(job, 0) if any(isinstance(each, Step) for each in job.args) else job
 
 
-def _call_of(job: Job, device: Device) -> Call:
+def call_of(job: Job, device: Device) -> Call:
     binding = prepare(_alone(job), Plan(devices=device))
     values = {
         position: value

@@ -64,11 +64,10 @@ def tune_capture(capture: Capture, device: Device | None, request: Request) -> T
 
 def _the_others(timeline: Timeline, hot: dict[str, float]) -> Iterator[Outcome]:
     table = timeline.kernels.dropna(subset="total")
-    if len(rest := table[~table["name"].isin(hot)]):
-        name = rest["name"].iloc[0] if len(rest) == 1 else f"{len(rest)} other kernels"
-        timing = Timing.of([float(rest.total.sum())])
-        why = "That is too small a part of the kernels' time to tune."
-        yield Outcome(TunedKernel(name, int(rest.calls.sum()), 0, timing, timing, "", (why,)))
+    for name, calls, total in table[["name", "calls", "total"]].itertuples(index=False):
+        if name not in hot:
+            timing = Timing.of([float(total)])
+            yield Outcome(TunedKernel(name, int(calls), 0, timing, timing))
 
 
 class _Runs:

@@ -28,7 +28,7 @@ LOSSY_RTOL = 1e-3
 _GAIN = 1.03
 _CONTENDER, _MOST_CONTENDERS = 1.2, 3  # by its first run, at most so much slower than the best
 _MOST_ROUNDS = 3  # of one kind
-_GLANCE, _ROUND = Budget(0, repeats=1), Budget(0.1, fewest=3, most=12)
+GLANCE, _ROUND = Budget(0, repeats=1), Budget(0.1, fewest=3, most=12)
 _WEIGHING = Budget(0.25, fewest=6, most=20)  # a change, whose worth is then told
 _KNOWN = ("restrict", "integers", "sizes")
 _UNPROVEN = (
@@ -153,7 +153,7 @@ class Search:
 
     def _keep_the_best(self, tries: Sequence[Try], favourite: Try | None = None) -> bool:
         before = self.best
-        self._children.time(tries, self._example, _GLANCE, together=False)
+        self._children.time(tries, self._example, GLANCE, together=False)
         limit = _CONTENDER * min(each.seconds for each in (before, *tries))
         close = sorted((e for e in tries if e.seconds <= limit), key=lambda each: each.seconds)
         favourites = [favourite] if favourite in tries and favourite else []

@@ -47,8 +47,8 @@ def tune(
             "lab.tune takes a job, a chain, a capture with jobs or a lab.Program, and not a "
             f"{type(what).__name__}."
         )
-    if not is_number(budget) or budget <= 0:
-        raise LabError(f"budget={budget!r} must be a number of seconds, over 0.")
+    if not is_number(budget) or budget < 0:
+        raise LabError(f"budget={budget!r} must be a number of seconds.")
     wishes, device = Wishes(bool(fast_math), Tolerance.checked(rtol, atol)), _one_of(devices)
     request = Request(checked_variants(variants), wishes, budget, on_tries or (lambda _: None))
     if isinstance(what, Program):

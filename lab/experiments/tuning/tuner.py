@@ -83,6 +83,8 @@ def tune_kernels(kernels: Sequence[Launched], request: Request) -> list[Outcome]
             seconds = (end - monotonic()) * weights[0] / sum(weights)
             try:
                 source, device = _tunable(kernel)
+                if number and seconds <= 0:
+                    raise LabError("The budget ran out before its turn.")
                 if device not in pools:
                     pools[device] = stack.enter_context(closing(Children(device, kernel.settings)))
                 with TemporaryDirectory(prefix="splitlab-") as folder, progress.within(kernel.name):
@@ -177,6 +179,8 @@ class _KernelTuner:
             if timings := self._confirmed(search, made, uses):
                 kept[made] = _times(timings[0], len(uses)), _times(timings[1], len(uses))
                 replaced += len(uses)
+        if not best.is_ok:  # wrong for one form, and so not to be trusted for any
+            kept, replaced = {}, 0
         rest = exactly((len(kernel.uses) - replaced) * search.original.seconds)
         before, after = (total_of([*(e[when] for e in kept.values()), rest]) for when in (0, 1))
         if not kept:
