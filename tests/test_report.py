@@ -1,8 +1,10 @@
 import json
+import re
 import signal
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -107,14 +109,19 @@ def test_a_wrong_result_does_not_hide_a_slowdown(report):
     labels = {"fault": "wrong", "result": "fill"}
     append_points(Path("fast.jsonl"), [Point(labels, samples=[1e-9] * 6, done=True)])
     told = report("-p", "fault", "wrong", "--baseline", "fast.jsonl")
-    assert told == "Slower than the baseline: 1 of 2 results. 1 result failed."
+    assert told.startswith("fill, fault=wrong is ")
+    assert told.endswith(
+        "gave a wrong answer. Slower than the baseline: 1 of 2 results. 1 result failed."
+    )
     assert results()[["status", "runs"]].values.tolist() == [["slower", 18], ["wrong", 0]]
 
 
 def test_errors_that_papermill_passes_are_found_and_a_kernel_can_be_chosen(report):
     write(HIDDEN, kernel="conda-env-gone")
     assert "'conda-env-gone' is not installed. Give --kernel one of 'python3'" in report()
-    assert report("-p", "fault", "=1", "--kernel", "python3") == "1 result failed."
+    assert report("-p", "fault", "=1", "--kernel", "python3").startswith(
+        "notebook, fault==1 failed."
+    )
     assert results()[["fault", "status"]].values.tolist() == [["'=1", "error"]]
     (executed,) = Path("report").glob("*.ipynb")
     errors = hidden_errors(nbformat.read(executed, as_version=4))
@@ -136,14 +143,39 @@ def test_a_slowdown_is_confirmed_and_then_shows_everywhere(report, measurements)
     )
     assert {each.status for each in lab.load("report/results.jsonl").points} == {"ok", "wrong"}
 
-    assert page().index("Slower than the baseline") < page().index("44.00×")
+    assert page().index("Slower than the baseline") < page().index("44.0×<br>")
     assert page().count("data:image/png") == 3  # two changes, and the trend
     assert "lacks 1 result of the baseline: gone." in page()
-    assert not any(markup in page() for markup in ("<b>", "<i>", "http:", "https:"))
+    assert not any(markup in page() for markup in (name, "<i>", "http:", "https:"))
 
     suite = ElementTree.parse("report/junit.xml").find("testsuite")
     assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["5", "2", "1"]
     assert "44.0× slower" in suite.find(f"*[@name='{name}']/failure").text
+
+
+def test_a_page_names_the_worst_result_and_gives_one_figure_for_it(report, monkeypatch):
+    def night(traced, **seconds):
+        trace = LazyTrace(lab.recording(traced).trace)
+        points = [
+            Point({"result": name}, samples=[s] * 6, objective="kernel", trace=trace)
+            for name, s in seconds.items()
+        ]
+        monkeypatch.setattr(Notebook, "run", lambda *_: points)
+        return report("--tolerance", "0.1", *["--baseline", "report"] * Path("report").exists())
+
+    night("repaired", mild=1e-3, **{"the worst": 1e-4})
+    headline = "the worst is 308.0× slower than the baseline, in kernel time."
+    assert night("naive", mild=2e-3, **{"the worst": 308e-4}).startswith(headline)
+    assert f"<h1>Failed: {headline}</h1>" in page()
+    assert set(re.findall(r"([\d.]+)×", page())) == {"308.0", "2.0"}
+    assert "Its kernel time is 30.8 ms and was 100 µs" in page()
+    assert "196 ms" not in page()  # the wall time of the timeline
+    assert all(words in page() for words in ("100 µs to 100 µs", "ratio is above 1.1 "))
+    assert results().timed.tolist() == ["kernel time"] * 2
+
+    targets = {f"#{each}" for each in re.findall(r' id="(.*?)"', page())}
+    links = set(map(unquote, re.findall(r'(?:href|src)="(?!data:)(.*?)"', page())))
+    assert links == targets == {"#the worst", "#mild"}
 
 
 def test_one_slow_measurement_is_no_slowdown(report, measurements):
@@ -249,14 +281,14 @@ def test_a_result_that_is_gone_or_timed_otherwise_fails_every_night(report, meas
     for _ in range(2):
         assert "lacks 1 result of the baseline: y" in report("--baseline", "report")
     append_points(Path("old.jsonl"), [Point({"result": "x"}, samples=[1], objective="kernel")])
-    assert report("--baseline", "old.jsonl") == "1 result failed."
+    assert report("--baseline", "old.jsonl") == "x failed. 1 result failed."
 
 
 def test_two_results_with_one_name_both_count(report):
     wrong = "lab.Job(job.kernel, 1, job.args, reference=lambda x, _: x.fill(1))"
     keep = 'lab.keep("x", lab.sweep({}, {{"depth": [1]}}, 1, devices="cpu"))\n'
     write(f'import lab\njob = lab.workload("fill", 1)\n{keep.format(wrong)}{keep.format("job")}')
-    assert report() == "1 result failed."
+    assert report() == "x (depth=1) gave a wrong answer. 1 result failed."
     assert results().status.to_dict() == {"x (depth=1)": "wrong", "x #2 (depth=1)": "ok"}
 
 

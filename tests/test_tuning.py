@@ -276,7 +276,7 @@ def test_effects_are_each_name_s_worst_value_over_its_best():
     assert result.effects.to_dict() == pytest.approx({"a": 6, "b": 2.625, "c": 1.1, "d": 1})
     assert "a 6×" in repr(result)
     assert len(repr(result).splitlines()) < 25
-    assert result.figure().axes[0].get_ylabel() == "time over the best"
+    assert result.figure().axes[0].get_xlabel() == "wall time over the best"
 
 
 @pytest.mark.parametrize("seed", range(3))

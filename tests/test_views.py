@@ -90,11 +90,11 @@ def test_only_quantities_are_joined_by_a_line(labels, joined):
     assert np.isfinite(lines).sum() == joined
 
 
-def test_a_sweeps_picture_and_its_timelines_say_why_a_point_failed():
+def test_a_sweep_and_its_timelines_say_why_a_point_failed():
     wrong = Point({"x": 2}, status="wrong", message="It is $1$ off.")
     sweep = lab.Sweep([Point({"x": 1}, samples=[1.0]), wrong])
     why = "x=2 gave a wrong answer: It is $1$ off."
-    assert f"× {why}" in [text.get_text() for text in sweep.plot().texts]
+    assert why in sweep._repr_mimebundle_()[0]["text/html"]
     with pytest.raises(lab.LabError) as raised:
         sweep.timeline(x=2)
     assert str(raised.value) == why

@@ -36,8 +36,7 @@ def test_every_view_of_several_kernels_names_the_hot_one(timeline):
     kernels_panel = pytest.importorskip("lab.widgets.panels").kernels_panel
     assert "64×8" in kernels_panel(timeline.trace)
     assert "<hot>" not in kernels_panel(timeline.trace)
-    texts = timeline.figure().findobj(lambda each: hasattr(each, "get_text"))
-    assert any("64×8" in each.get_text() for each in texts)
+    assert "<td>64×8</td>" in timeline._repr_mimebundle_()[0]["text/html"]
     assert "calls" not in repr(timeline.between(8.5, 14))
 
 

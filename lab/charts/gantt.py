@@ -12,54 +12,52 @@ from matplotlib.lines import Line2D
 
 from lab.analysis.breakdown import breakdown
 from lab.analysis.headlines import provenance, run_headline
-from lab.analysis.kernels import as_text
 from lab.analysis.periods import Periods
 from lab.charts.canvas import (
     COLOURS,
     CRITICAL,
     FAINT,
     FONT_POINTS,
-    INK,
     add_legend,
+    clipped,
     dress,
+    label_columns,
     label_if_it_fits,
+    margin_for,
+    name_panel,
     new_axes,
-    shifted,
     stacked_axes,
+    text_points,
+    title_axes,
     width_points,
 )
 from lab.charts.lanes import MOST_BARS, Bars, layout
 from lab.records.trace import DEVICE_KINDS, Trace
 from lab.records.units import format_bytes, format_seconds
 
-_ROW_INCHES = 0.27
+_ROW_INCHES = 0.23
 _HALF_BAR = 0.34
 _BINS, _MOST_BURSTS = 1200, 24
-_TABLE_TOP_POINTS, _TABLE_LINE_POINTS = 68, 12.5
 
 
-def gantt_inches(trace: Trace) -> float:
-    return _ROW_INCHES * len(layout(trace).lanes)
-
-
-def draw_gantt(
-    trace: Trace, ax: Axes | None, managed: bool = True, seconds: float = 0, prefix: str = ""
-) -> Axes:
-    """`seconds` lengthens the time axis, to match another chart's.
-
-    A figure of its own also gets the table of the hottest kernels.
-    """
-    chart, right = layout(trace), max(trace.wall, seconds)
-    bursts = _bursts(trace) if not seconds else Periods()
-    if ax is None:
-        lines = len(chart.kernels) + 2 if len(chart.kernels) else 0
-        ax = new_axes(gantt_inches(trace), managed, below=lines * _TABLE_LINE_POINTS / 72)
-        _draw_table(ax, chart.kernels)
-    scale = dress(
-        ax, prefix + chart.title, chart.subtitle, right, [lane.label for lane in chart.lanes]
-    )
+def draw_gantt(trace: Trace, ax: Axes | None, managed: bool = True) -> Axes:
+    chart, bursts = layout(trace), _bursts(trace)
+    ax = ax or new_axes(_ROW_INCHES * len(chart.lanes), managed, margin_for(_labels(trace)))
     if len(bursts.starts) > 1:
-        return _draw_bursts(ax, trace, bursts)
+        _draw_bursts(ax, trace, bursts)
+    else:
+        _draw_lanes(ax, trace, trace.wall)
+        _add_keys(ax, trace)
+    title_axes(ax, chart.title, chart.subtitle)
+    return ax
+
+
+def _labels(*traces: Trace) -> list[str]:
+    return [lane.label for trace in traces for lane in layout(trace).lanes]
+
+
+def _draw_lanes(ax: Axes, trace: Trace, right: float) -> None:
+    chart, scale = layout(trace), dress(ax, "", "", right, _labels(trace))
     for row, lane in enumerate(chart.lanes):
         if row and lane.device != chart.lanes[row - 1].device:
             ax.axhline(row - 0.5, color="#CCCCCC", linewidth=0.6)
@@ -82,10 +80,14 @@ def draw_gantt(
                 name = bars.table.name.iloc[at] if bars.kind == "work" else bars.kind
                 texts = [f"{name} {format_seconds(end - start)}", name]
                 label_if_it_fits(ax, texts, start * scale, end * scale, row, bars.kind)
+
+
+def _add_keys(ax: Axes, *traces: Trace) -> None:
+    charts = list(map(layout, traces))
     keys = [Line2D([], [], color=FAINT, linewidth=0.7, label="queued")]
-    keys += [Line2D([], [], color=CRITICAL, linewidth=1.8, label="critical path")] * chart.has_path
-    add_legend(ax, chart.kinds, keys)
-    return ax
+    if any(chart.has_path for chart in charts):
+        keys.append(Line2D([], [], color=CRITICAL, linewidth=1.8, label="critical path"))
+    add_legend(ax, dict.fromkeys(kind for chart in charts for kind in chart.kinds), keys)
 
 
 def _bursts(trace: Trace) -> Periods:
@@ -102,7 +104,7 @@ def _bursts(trace: Trace) -> Periods:
     return Periods(wide.starts, wide.ends - reach) if is_legible else Periods()
 
 
-def _draw_bursts(ax: Axes, trace: Trace, bursts: Periods) -> Axes:
+def _draw_bursts(ax: Axes, trace: Trace, bursts: Periods) -> None:
     """Draw the bursts end to end, with a band of one width for each gap."""
     chart, scale = layout(trace), 1 / bursts.seconds
     band = 1 / (2 * len(bursts.starts) + 4)
@@ -113,7 +115,7 @@ def _draw_bursts(ax: Axes, trace: Trace, bursts: Periods) -> Axes:
         return np.asarray(bursts.elapsed(instants) * scale + band * gaps)
 
     ax.set(xlim=(0, place(bursts.ends)[-1]), ylim=(len(rows) - 0.5, -0.5))
-    ax.set_yticks(range(len(rows)), [lane.label for lane in rows], parse_math=False)
+    ax.set_yticks(range(len(rows)), [clipped(lane.label) for lane in rows], parse_math=False)
     for row, lane in enumerate(rows):
         for bars in lane.kinds:
             starts, ends = place(bars.starts), place(bars.ends)
@@ -121,25 +123,16 @@ def _draw_bursts(ax: Axes, trace: Trace, bursts: Periods) -> Axes:
             for start, end, size in zip(starts, ends, bars.table.bytes, strict=True):
                 label_if_it_fits(ax, [format_bytes(size)], start, end, row, bars.kind)
     gaps = bursts.starts[1:] - bursts.ends[:-1]
+    has_room = band / ax.get_xlim()[1] * width_points(ax) > FONT_POINTS
+    words: dict[str, Any] = {"ha": "center", "va": "center", "size": FONT_POINTS, "rotation": 90}
     for left, gap in zip(place(bursts.ends[:-1]), gaps, strict=True):
         ax.axvspan(left + band / 8, left + band * 7 / 8, color=COLOURS["unused"], linewidth=0)
-        words: dict[str, Any] = {"ha": "center", "va": "center", "size": 8, "rotation": 90}
-        ax.text(left + band / 2, len(rows) / 2 - 0.5, format_seconds(gap), color=FAINT, **words)
+        if has_room:
+            ax.text(left + band / 2, len(rows) / 2 - 0.5, format_seconds(gap), color=FAINT, **words)
     middles = (place(bursts.starts) + place(bursts.ends)) / 2
-    words_of = [format_seconds(each) for each in bursts.ends - bursts.starts]
-    ax.set_xticks(middles, words_of, rotation=45 * (len(words_of) > 8))
-    ax.set_xlabel("how long each burst of transfers took; the grey bands stand for idle time")
-    add_legend(ax, dict.fromkeys(bars.kind for lane in rows for bars in lane.kinds))
-    return ax
-
-
-def _draw_table(ax: Axes, table: pd.DataFrame) -> None:
-    for number, line in enumerate(as_text(table).splitlines() if len(table) else ()):
-        below = shifted(ax, -_TABLE_TOP_POINTS - number * _TABLE_LINE_POINTS)
-        colour = INK if number else FAINT
-        ax.text(
-            0, 0, line, transform=below, family="monospace", size=8, color=colour, parse_math=False
-        )
+    drop = label_columns(ax, middles, map(format_seconds, bursts.ends - bursts.starts), False)
+    ax.set_xlabel("each burst's time; grey bands are idle time", size=FONT_POINTS, color=FAINT)
+    add_legend(ax, dict.fromkeys(bars.kind for lane in rows for bars in lane.kinds), drop=drop)
 
 
 def _draw_bars(ax: Axes, row: int, kind: str, starts: np.ndarray, ends: np.ndarray) -> None:
@@ -165,8 +158,8 @@ def _draw_density(ax: Axes, row: int, bars: Bars, seconds: float) -> None:
 def draw_breakdown(trace: Trace, ax: Axes | None) -> Axes:
     table = breakdown(trace)
     table = table.loc[:, (table > 0).any()]
-    ax = ax or new_axes(0.5 * len(table), managed=True)
     labels = [device.label for device in trace.devices]
+    ax = ax or new_axes(0.4 * max(len(table), 1), True, margin_for(labels))
     scale = dress(ax, run_headline(trace), provenance(trace), trace.wall, labels)
     lefts = (table.cumsum(axis="columns") - table) * scale
     for cause in table:
@@ -178,25 +171,30 @@ def draw_breakdown(trace: Trace, ax: Axes | None) -> Axes:
     return ax
 
 
-def draw_diff(before: Trace, after: Trace, change: pd.Series, title: str, managed: bool) -> Figure:
+def draw_diff(
+    before: Trace, after: Trace, change: pd.Series, titles: tuple[str, str], managed: bool
+) -> Figure:
     longest = max(before.wall, after.wall)
     change = change[change.abs() >= min(longest / 200, change.abs().max())]
-    heights = [gantt_inches(before), gantt_inches(after), 0.27 * len(change)]
-    top, middle, bottom = stacked_axes(heights, managed)
-    draw_gantt(before, top, seconds=longest, prefix="Before: ")
-    draw_gantt(after, middle, seconds=longest, prefix="After: ")
+    rows = _labels(before), _labels(after), list(change.index)
+    left = margin_for(label for own in rows for label in own)
+    top, middle, bottom = stacked_axes([_ROW_INCHES * len(own) for own in rows], managed, left)
+    for ax, trace, name in (top, before, "Before"), (middle, after, "After"):
+        _draw_lanes(ax, trace, longest)
+        name_panel(ax, name)
+    _add_keys(middle, before, after)
+    title_axes(top, *titles)
 
-    scale = dress(
-        bottom, title, "change by cause, averaged over devices", longest, list(change.index)
-    )
+    scale = dress(bottom, "", "", longest, rows[2])
+    name_panel(bottom, "Change in wall time, averaged over devices")
     colours = [COLOURS[cause] for cause in change.index]
     bars = bottom.barh(range(len(change)), change * scale, 0.7, color=colours)
     labels = [f"{'−' if each < 0 else '+'}{format_seconds(abs(each))}" for each in change]
     bottom.bar_label(bars, labels, padding=3, fontsize=FONT_POINTS)
-    margin = longest / 7
-    bottom.set_xlim(
-        (min(change.min(), 0) - margin) * scale, (max(change.max(), 0) + margin) * scale
-    )
+    low, high = min(change.min(), 0), max(change.max(), 0)
+    part = (max(map(text_points, labels), default=0) + 6) / width_points(bottom)  # for a label
+    margin = max(high - low, longest / 4) * part / max(1 - 2 * part, 0.1)
+    bottom.set_xlim((low - margin) * scale, (high + margin) * scale)
     bottom.axvline(0, color=FAINT, linewidth=0.6)
     figure = top.get_figure(root=True)
     assert figure

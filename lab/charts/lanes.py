@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from lab.analysis.breakdown import CAUSES, doubts, intervals
 from lab.analysis.headlines import provenance, run_headline
-from lab.analysis.kernels import hot_kernels
 from lab.analysis.model.graph import Graph
 from lab.records.trace import DEVICE_KINDS, HOST, REMARK_KINDS, Trace
 
@@ -74,9 +73,12 @@ class Lane(NamedTuple):
 
 class Layout(NamedTuple):
     title: str
-    subtitle: str
+    notes: list[str]
     lanes: list[Lane]
-    kernels: pd.DataFrame  # as text; empty unless there are several
+
+    @property
+    def subtitle(self) -> str:
+        return " · ".join(self.notes)
 
     @property
     def has_path(self) -> bool:
@@ -94,9 +96,9 @@ _layouts: WeakKeyDictionary[Trace, Layout] = WeakKeyDictionary()
 def layout(trace: Trace) -> Layout:
     if trace not in _layouts:
         doubted = doubts(trace)
-        subtitle = " · ".join([*(each.text for each in doubted), provenance(trace), *trace.notes])
+        notes = [*(each.text for each in doubted), provenance(trace), *trace.notes]
         lanes = _lanes(trace, has_path=not any(each.is_fatal for each in doubted))
-        _layouts[trace] = Layout(run_headline(trace), subtitle, lanes, hot_kernels(trace))
+        _layouts[trace] = Layout(run_headline(trace), notes, lanes)
     return _layouts[trace]
 
 

@@ -14,6 +14,8 @@ from lab.charts.canvas import (
     INK,
     SERIES,
     add_legend,
+    label_columns,
+    name_panel,
     new_axes,
     stacked_axes,
     title_axes,
@@ -25,9 +27,9 @@ _MARKERS = "osD^vP"
 _MARGIN = 5  # a factor, around what must be shown
 
 
-def draw_rates(transfers: pd.DataFrame, managed: bool) -> Figure:
+def draw_rates(transfers: pd.DataFrame, titles: tuple[str, str], managed: bool) -> Figure:
     devices = list(transfers.groupby("device", sort=False))
-    panels = stacked_axes([1.8] * len(devices), managed)
+    panels = stacked_axes([1.5] * len(devices), managed)
     for ax, (label, own) in zip(panels, devices, strict=True):
         lines = own.groupby(["path", "direction"], sort=False)
         for place, ((path, direction), line) in enumerate(lines):
@@ -36,12 +38,11 @@ def draw_rates(transfers: pd.DataFrame, managed: bool) -> Figure:
             ax.plot(
                 line.bytes, line["GB/s"], style, color=SERIES[place // 2], markersize=3, label=name
             )
-        best = own.loc[own["GB/s"].idxmax()]
-        title = f"{label}'s best is a {best.path} {best.direction} of {format_bytes(best.bytes)}"
-        title_axes(ax, f"{title}: {best['GB/s']:.3g} GB/s", "from the call to its completion")
+        name_panel(ax, str(label))
+        title_axes(ax, *(titles if ax is panels[0] else ("", "")))
         sizes = own.bytes.unique()
         ax.set(xscale="log", ylim=(0, None))
-        ax.set_xticks(sizes, [format_bytes(size) for size in sizes])
+        label_columns(ax, sizes, map(format_bytes, sizes), may_skip=True)
         ax.minorticks_off()
         ax.set_xlabel("size", fontsize=FONT_POINTS, color=FAINT)
         ax.set_ylabel("GB/s", fontsize=FONT_POINTS, color=FAINT)

@@ -1,6 +1,5 @@
 """A sweep as lines with intervals, as a heat map, or as the effect of each name."""
 
-import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,33 +14,35 @@ from lab.charts.canvas import (
     FAINT,
     FONT_POINTS,
     INK,
+    LINE_POINTS,
     SERIES,
     add_legend,
-    figure_inches,
+    clipped,
+    label_columns,
+    margin_for,
     new_axes,
-    shifted,
+    spaced,
+    text_points,
     title_axes,
     width_points,
 )
 from lab.records.units import format_seconds, time_unit
 
-_MOST_LABELLED_COLUMNS = 14
-_MOST_NAMES, _MOST_FLAT_CHARACTERS = 8, 100
-_MOST_FAILURES, _LINE_POINTS = 3, 11
+_MOST_NAMES, _MOST_ROWS = 8, 6  # of the effects; more quantities than that share the rows
+_ROW_INCHES = 0.17
 
 
 def draw_lines(
     table: pd.DataFrame,
     x: str,
     others: Sequence[str],
-    words: tuple[str, str],
-    failures: Sequence[str],
+    titles: tuple[str, str],
+    what: str,
     ax: Axes | None,
     managed: bool,
 ) -> Axes:
-    """`words` are the title, and what was timed. Only quantities are joined by a line."""
-    title, what = words
-    ax = ax or _axes_over(failures, 2.6, managed, legend=bool(others))
+    """`what` was timed. Only quantities are joined by a line."""
+    ax = ax or new_axes(2.2, managed)
     places, ticks = pd.factorize(table[x].map(str))
     times = table["median"].dropna()
     unit, scale = time_unit(times.max() if len(times) else 1)
@@ -71,39 +72,40 @@ def draw_lines(
     if len(times) and times.max() > 20 * times.min():
         ax.set_yscale("log")
         ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(NullFormatter())
     else:
         ax.set_ylim(0, 1.08 * table.high.max() * scale if len(times) else 1)
-    step = int(len(ticks) * (6 * max(map(len, ticks), default=0) + 8) // width_points(ax)) + 1
-    is_tilted = step > 1 and not is_ordered.any()  # a category must not go unnamed
-    step = 1 if is_tilted else step
-    ax.set_xticks(
-        range(0, len(ticks), step), ticks[::step], parse_math=False, rotation=20 * is_tilted
-    )
-    _label(ax, x * (not is_tilted), f"{what} ({unit})")
-    title_axes(ax, title, "medians, with their 95% intervals" + "; × failed" * bool(failures))
-    if others:
-        add_legend(ax, [], keys)
+    drop = label_columns(ax, range(len(ticks)), ticks, may_skip=bool(is_ordered.all()))
+    _label(ax, x, f"{what} ({unit})")
+    title_axes(ax, *titles)
+    add_legend(ax, [], keys if others else [], drop=drop)
     return ax
 
 
-def draw_heatmap(table: pd.DataFrame, x: str, y: str, title: str, ax: Axes | None) -> Axes:
+def draw_heatmap(
+    table: pd.DataFrame, x: str, y: str, titles: tuple[str, str], ax: Axes | None
+) -> Axes:
     (across, columns), (down, rows) = (pd.factorize(table[name].map(str)) for name in (x, y))
     cells = np.full((len(rows), len(columns)), np.nan)
     np.fmin.at(cells, (down, across), table["median"].to_numpy(float))
-    ax = ax or new_axes(min(0.4 * len(rows), 6), managed=True, legend=False)
+    ax = ax or new_axes(min(0.3 * len(rows) + 0.4, 6), True, margin_for(rows) + 0.2)
     image = ax.imshow(
         cells, cmap="cividis_r", norm=LogNorm() if np.isfinite(cells).any() else None, aspect="auto"
     )
     halfway = np.sqrt(np.prod(image.get_clim()))
-    if len(columns) <= _MOST_LABELLED_COLUMNS:
-        for (row, column), seconds in np.ndenumerate(cells):
-            colour = "white" if seconds > halfway else "black"
-            text = format_seconds(seconds) if np.isfinite(seconds) else "–"
-            ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
-    ax.set_xticks(range(len(columns)), columns, parse_math=False)
-    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    texts = {at: format_seconds(s) if np.isfinite(s) else "–" for at, s in np.ndenumerate(cells)}
+    fits = (max(map(text_points, texts.values())) + 3) * len(columns) < width_points(ax)
+    if fits and LINE_POINTS * len(rows) < _height_points(ax):
+        for (row, column), text in texts.items():
+            colour = "white" if cells[row, column] > halfway else "black"
+            ax.text(column, row, text, ha="center", va="center", size=FONT_POINTS, color=colour)
+    elif np.isfinite(cells).any():
+        low, high = map(format_seconds, image.get_clim())
+        titles = titles[0], f"{titles[1]}, from {low} to {high}"
+    label_columns(ax, range(len(columns)), columns, may_skip=all(map(is_quantity, columns)))
+    _label_rows(ax, list(range(len(rows))), list(rows))
     _label(ax, x, y)
-    title_axes(ax, title, "medians; brighter is faster")
+    title_axes(ax, *titles)
     return ax
 
 
@@ -111,69 +113,57 @@ def draw_effects(
     labels: pd.DataFrame,
     slowdowns: pd.Series,
     effects: pd.Series,
-    words: tuple[str, Sequence[str]],
+    titles: tuple[str, str],
+    what: str,
     ax: Axes | None,
     managed: bool,
 ) -> Axes:
-    """A panel for each name. `slowdowns` are the points' times over the best.
-
-    words: the title, and why points failed.
-    """
-    title, failures = words
-    ax = ax or _axes_over(failures, 2.8, managed, legend=True)
-    ticks, first, times = dict[int, str](), 0, slowdowns.to_numpy()
-    spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(times))
+    """A band for each name, and a row for each value. `slowdowns` are times over the best."""
+    times, bands, top = slowdowns.to_numpy(), [], 0.0
+    ticks, bests = dict[float, str](), list[float]()
     for name, factor in effects.head(_MOST_NAMES).items():
         own = labels[name].where(labels[name].notna(), None).tolist()
-        places = first + np.array(ranks_of(own))
+        ranks, is_ordered = np.array(ranks_of(own)), all(map(is_quantity, own))
+        pitch = min(_MOST_ROWS / (ranks.max() + 1), 1) if is_ordered else 1
+        places = top + 1.7 + ranks * pitch  # under the name
         ticks |= dict(zip(places.tolist(), map(str, own), strict=True))
-        ax.scatter(places + spread, times, s=7, color=SERIES[1], alpha=0.4, linewidths=0)
+        bests.append(places[times.argmin()])
+        bands.append((f"{clipped(str(name))}: {factor:.3g}×", top, places, pitch, is_ordered))
+        top = places.max() + 1
+    ax = ax or new_axes(_ROW_INCHES * top, managed, margin_for(ticks.values()))
+    spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(times))
+    for heading, start, places, pitch, is_ordered in bands:
+        ax.scatter(times, places + spread * pitch, s=7, color=SERIES[1], alpha=0.4, linewidths=0)
         lowest = pd.Series(times).groupby(places).min()
-        ax.plot(
-            lowest.index,
-            lowest,
-            "o" + "-" * all(map(is_quantity, own)),
-            color=SERIES[0],
-            markersize=4,
-        )
+        ax.plot(lowest, lowest.index, "o" + "-" * is_ordered, color=SERIES[0], markersize=4)
         ax.text(
-            (first + places.max()) / 2, 0.99, f"{name}\n{factor:.2g}×", ha="center", va="top",
-            transform=ax.get_xaxis_transform(), size=FONT_POINTS, color=INK, parse_math=False,
+            0.01, start + 0.7, heading, va="center", transform=ax.get_yaxis_transform(),
+            size=FONT_POINTS, weight="bold", color=INK, parse_math=False,
         )  # fmt: skip
-        ax.axvspan(first - 0.6, places.max() + 0.6, color="#F4F4F4", zorder=0)
-        first = places.max() + 2
-    ax.set_yscale("log")
-    ax.set_ylim(times.max() ** -0.05 * 0.99, times.max() ** 1.22 * 1.02)
-    ax.set_xlim(-0.8, first - 1.2)
-    steps = (1, 2, 5) if times.max() > 3 else np.arange(1, 10, 0.2).tolist()
-    ax.yaxis.set_major_locator(LogLocator(subs=steps))
-    ax.yaxis.set_major_formatter("{x:.3g}×")
-    ax.yaxis.set_minor_formatter(NullFormatter())
-    is_crowded = first * (1 + max(map(len, ticks.values()))) > _MOST_FLAT_CHARACTERS
-    ax.set_xticks(list(ticks), ticks.values(), parse_math=False, rotation=45 * is_crowded, size=8)
-    _label(ax, "", "time over the best")
-    title_axes(
-        ax,
-        title,
-        "a dot for each point, a mark on the best, and each name's worst value over its best",
-    )
+        ax.axhspan(start, places.max() + 0.6, color="#F4F4F4", zorder=0)
+    most = max(times.max(), 1.1)
+    ax.set(xscale="log", xlim=(most**-0.04, most**1.04), ylim=(top - 0.4, 0))
+    steps = (1, 2, 5) if most > 5 else np.arange(1, 10, 0.1 if most < 2 else 0.5).tolist()
+    marks = [x for x in LogLocator(subs=steps, numticks=99).tick_values(1, most) if 1 <= x <= most]
+    label_columns(ax, marks, (f"{x:g}×" for x in marks), may_skip=True)
+    ax.minorticks_off()
+    _label_rows(ax, list(ticks), list(ticks.values()), list(map(list(ticks).index, bests)))
+    _label(ax, f"{what} over the best", "")
+    title_axes(ax, *titles)
     return ax
 
 
-def _axes_over(failures: Sequence[str], inches: float, managed: bool, legend: bool) -> Axes:
-    """New axes, with the reasons for any failures written under them."""
-    room = int((figure_inches() - 1.2) * 72 / 4.6)
-    lines = [
-        line
-        for failure in failures[:_MOST_FAILURES]
-        for line in textwrap.wrap(f"× {failure}", room, max_lines=3, subsequent_indent="    ")
-    ]
-    lines += ["The table's messages give the other failures."] * (len(failures) > _MOST_FAILURES)
-    ax = new_axes(inches, managed, 0.9, legend, below=len(lines) * _LINE_POINTS / 72)
-    for number, line in enumerate(lines):
-        below = shifted(ax, -(64 if legend else 44) - number * _LINE_POINTS)
-        ax.text(0, 0, line, transform=below, size=8, color=INK, parse_math=False)
-    return ax
+def _label_rows(
+    ax: Axes, places: Sequence[float], labels: Sequence[str], first: Sequence[int] = ()
+) -> None:
+    """Ticks on the y axis, less those that would overlap. `first` have priority."""
+    points = np.array(places) / np.ptp(ax.get_ylim()) * _height_points(ax)
+    kept = spaced(points, [LINE_POINTS] * len(places), first)
+    ax.set_yticks([places[n] for n in kept], [clipped(labels[n]) for n in kept], parse_math=False)
+
+
+def _height_points(ax: Axes) -> float:
+    return float(ax.bbox.height / ax.figure.dpi * 72)
 
 
 def _label(ax: Axes, x: str, y: str) -> None:

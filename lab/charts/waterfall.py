@@ -5,7 +5,17 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.axes import Axes
 
-from lab.charts.canvas import COLOURS, FAINT, FONT_POINTS, INK, dress, new_axes
+from lab.charts.canvas import (
+    COLOURS,
+    FAINT,
+    FONT_POINTS,
+    INK,
+    dress,
+    margin_for,
+    new_axes,
+    text_points,
+    width_points,
+)
 from lab.records.units import format_seconds
 
 _WORTH_A_BAR = 0.005  # of the measured time
@@ -30,9 +40,11 @@ def draw_waterfall(
         bars.append((cause, bars[-1][2], bars[-1][2] + seconds, colour))
     bars.append(("together", 0.0, together, INK))
 
-    ax = ax or new_axes(0.3 * len(bars), managed, left=1.7, legend=False)
-    longest = max(end for _, _, end, _ in bars)
-    scale = dress(ax, *titles, longest * 1.12, [label for label, *_ in bars])
+    rows = [label for label, *_ in bars]
+    ax = ax or new_axes(0.25 * len(bars), managed, margin_for(rows))
+    longest = max(max(start, end) for _, start, end, _ in bars)
+    filled = max(1 - text_points(" +8.88 ms") / width_points(ax), 0.5)  # the rest is for a label
+    scale = dress(ax, *titles, longest / filled, rows)
     for row, (label, start, end, colour) in enumerate(bars):
         ax.barh(row, (end - start) * scale, 0.7, start * scale, color=colour)
         sign = "" if label not in steps else "+" if end >= start else "−"

@@ -326,8 +326,13 @@ def _report(timeline: lab.Timeline, trace: Path | None, plot: Path | None) -> No
     if trace:
         timeline.save(trace)
     if plot:
+        from lab.charts.canvas import drawn_for
+
         try:
-            with replacing(plot if plot.suffix else plot.with_suffix(".png")) as draft:
+            with (
+                drawn_for(900),
+                replacing(plot if plot.suffix else plot.with_suffix(".png")) as draft,
+            ):
                 timeline.figure().savefig(draft, dpi=144)
         except ValueError as error:
             raise lab.LabError(f"Cannot write {plot}: {error}") from error

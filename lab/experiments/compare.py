@@ -28,9 +28,9 @@ from lab.records.finding import Findings
 from lab.records.plan import Plan, PlanKeywords, takes_a_plan
 from lab.records.trace import Trace, model_of
 from lab.records.units import format_seconds, whole_number
-from lab.results.display import Shown
+from lab.results.display import Caption, Shown
 from lab.results.run import Run
-from lab.results.text import seconds_table
+from lab.results.text import in_time_units, seconds_table
 
 _SUSPICIOUS = 1.05  # an efficiency above it needs a word
 _BUDGET, _COLD_RUNS = Budget(0.5, most=40), 3
@@ -197,6 +197,13 @@ class Comparison(Shown):
         losses = unknown if self._unknowns else self.losses
         return draw_waterfall(alone, self.ideal, losses, titles, ax, managed)
 
+    def _caption(self) -> Caption:
+        times = in_time_units(self._times()).reset_index(names="wall time")
+        return Caption(self.headline, [self._method(), *self.caveats], [times, *self._unknowns])
+
+    def _times(self) -> pd.DataFrame:
+        return self.table.drop(columns="share").rename(columns={"seconds": "median"})
+
     def _method(self, remark: str = "") -> str:
         runs = f"{'cold' if self.cold else 'warm'}, median of {len(self.samples[-1])}"
         trace = self.run.trace
@@ -204,7 +211,6 @@ class Comparison(Shown):
         return f"{trace.title}, {runs}, {efficiency} · {provenance(trace)}"
 
     def __repr__(self) -> str:
-        times = self.table.drop(columns="share").rename(columns={"seconds": "median"})
         visible = self.losses[self.losses.abs() > self.together / 1000]
         lost = [
             "Lost to:",
@@ -216,7 +222,7 @@ class Comparison(Shown):
                 self._method(),
                 *self.caveats,
                 "",
-                seconds_table(times),
+                seconds_table(self._times()),
                 "",
                 f"The ideal is {format_seconds(self.ideal)}. " + "\n".join(self._unknowns or lost),
             ]

@@ -10,7 +10,8 @@ from lab.devices.guard import Activity
 from lab.experiments import limits
 from lab.experiments.measuring import LoadWatch
 from lab.records import progress
-from lab.results.display import Shown
+from lab.records.units import format_bytes
+from lab.results.display import Caption, Shown
 
 _COLUMNS = {
     "launch": ("launch and wait (µs)", 1e6),
@@ -58,7 +59,16 @@ class Probe(Shown):
     def _draw(self, managed: bool) -> Any:
         from lab.charts.limits import draw_rates
 
-        return draw_rates(self.transfers, managed)
+        return draw_rates(self.transfers, self._caption().titles, managed)
+
+    def _caption(self) -> Caption:
+        bests = self.transfers.loc[self.transfers.groupby("device", sort=False)["GB/s"].idxmax()]
+        headline = "; ".join(
+            f"{label}'s best is a {path} {direction} of {format_bytes(size)}, at {rate:.3g} GB/s"
+            for label, path, direction, size, rate in bests.itertuples(index=False)
+        )
+        notes = ["Each transfer is timed from the call to its completion.", *self.caveats]
+        return Caption(headline, notes, [self.table.round(1).T.reset_index(names="limit")])
 
     def __repr__(self) -> str:
         return "\n".join([self.table.round(1).to_string(), *self.caveats])

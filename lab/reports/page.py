@@ -1,7 +1,6 @@
 """A report for people: one HTML file that needs no other, with the verdict first."""
 
 import socket
-from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,16 +10,18 @@ from statistics import median
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
-from lab.charts.canvas import to_png
+from lab.charts.canvas import to_pngs
 from lab.charts.trend import draw_trend
 from lab.devices.tables import machine
 from lab.records.files import replacing
 from lab.records.points import Point
-from lab.records.units import format_seconds
-from lab.reports.rows import Row, Verdict, name_of
+from lab.records.units import counted, format_seconds
+from lab.reports.rows import Row, Verdict, format_ratio, name_of, urgency
 from lab.results.diff import Diff
+from lab.results.display import Caption, as_html
 from lab.results.timeline import Timeline
 
 TIME, COMMIT = "@time", "@commit"  # the labels that a point gains in the history
@@ -32,34 +33,37 @@ _MOST_PICTURES = 12
 def write_page(
     verdict: Verdict, history: Sequence[Point], title: str, commit: str, path: Path
 ) -> None:
-    rows = sorted(verdict.rows, key=_urgency)
+    rows = sorted(verdict.rows, key=urgency)
     changed = [row for row in rows if row.is_slower or row.is_faster]
     template = jinja2.Template(_TEMPLATE.read_text("utf-8"), autoescape=True, trim_blocks=True)
     page = template.render(
         title=title,
         verdict=verdict,
         rows=rows,
-        changes=[(row, _before_and_after(row)) for row in changed[:_MOST_PICTURES]],
+        changes={row.name: _before_and_after(row) for row in changed[:_MOST_PICTURES]},
         undrawn=max(len(changed) - _MOST_PICTURES, 0),
         trend=_trend(history, rows, changed),
         facts=_facts(verdict, commit),
+        tolerance=next((row.speedup.margin for row in rows if row.speedup), None),
+        notebooks=list(dict.fromkeys(row.page for row in verdict.rows)),
+        ratio=format_ratio,
+        seconds=format_seconds,
+        counted=counted,
         time=lambda point: format_seconds(median(point.samples)) if point and point.samples else "",
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _urgency(row: Row) -> tuple[bool, bool, float]:
-    """Slowdowns come first, the largest at the top, and then failures and gains."""
-    ratio = row.ratios[0] if row.ratios and row.is_slower else 0
-    return row.status == "ok", not (row.is_slower or row.is_faster), -ratio
-
-
-def _before_and_after(row: Row) -> str | None:
+def _before_and_after(row: Row) -> str:
+    """The words are the row's. A timeline's own are of one run's wall time, and would differ."""
     if not (row.speedup and row.baseline and row.baseline.trace and row.point.trace):
-        return None
-    before, after = Timeline(row.baseline.trace()), Timeline(row.point.trace())
-    return _as_url(Diff(before, after, row.speedup).figure())
+        return ""
+    diff = Diff(Timeline(row.baseline.trace()), Timeline(row.point.trace()), row.speedup)
+    notes = ["Each timeline is of one typical run, and the times in the table are medians."]
+    if row.point.objective == "kernel":
+        notes = ["The timelines are of whole runs. Only their kernels count in the kernel time."]
+    return _picture(diff.figure(), Caption(row.headline, [row.change, *notes], diff.notes))
 
 
 def _trend(history: Sequence[Point], rows: Sequence[Row], changed: Sequence[Row]) -> str | None:
@@ -67,15 +71,24 @@ def _trend(history: Sequence[Point], rows: Sequence[Row], changed: Sequence[Row]
         labels = {key: each for key, each in point.labels.items() if key not in (TIME, COMMIT)}
         return name_of(replace(point, labels=labels))
 
-    entries = [(p.labels[TIME], name(p), median(p.samples)) for p in history if p.samples]
+    objectives = {row.name: row.point.objective for row in rows}
+    alike = (p for p in history if p.samples and objectives.get(name(p)) == p.objective)
+    entries = [(p.labels[TIME], name(p), median(p.samples)) for p in alike]
     table = pd.DataFrame(entries, columns=["time", "name", "seconds"])
-    table = table[table.name.isin([row.name for row in rows])]
     if table.time.nunique() < 2:
         return None
     commits = {point.labels[TIME]: str(point.labels.get(COMMIT, ""))[:7] for point in history}
     seconds = table.pivot_table("seconds", "time", "name").sort_index()
     seconds.index = [f"{time[:10]}\n{commits[time]}" for time in seconds.index]
-    return _as_url(draw_trend(seconds, [row.name for row in changed]))
+    ratios = seconds / seconds.bfill().iloc[0]
+    latest = ratios.ffill().iloc[-1]
+    by_change = np.log(latest).abs().sort_values(ascending=False).index
+    headline = (
+        f"Over {len(ratios)} reports, {by_change[0]} changed most, "
+        f"to {format_ratio(latest[by_change[0]])}× its time in the first."
+    )
+    names = list(dict.fromkeys([*(row.name for row in changed), *by_change]))
+    return _picture(draw_trend(ratios, names), Caption(headline, ()))
 
 
 def _facts(verdict: Verdict, commit: str) -> dict[str, str]:
@@ -106,5 +119,6 @@ def _drivers(points: Iterable[Point | None]) -> str:
     return "; ".join(sorted({f"{d.name}, {d.driver}" for each in traces for d in each.devices}))
 
 
-def _as_url(figure: Any) -> str:
-    return f"data:image/png;base64,{b64encode(to_png(figure)[0]).decode()}"
+def _picture(figure: Any, caption: Caption) -> str:
+    (png,), size = to_pngs(figure, titled=[False])
+    return as_html(png, size["width"], caption)

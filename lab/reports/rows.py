@@ -14,6 +14,7 @@ from typing import NamedTuple
 from lab.analysis.verdict import FEWEST_RUNS, Speedup, Timing
 from lab.records.points import Point
 from lab.records.units import counted, format_seconds
+from lab.results.sweep import FAILURES
 
 MEASUREMENTS = 3  # of a result that seems slower
 _NOISE_OF_ONE_RUN = 1.07  # either way
@@ -32,10 +33,30 @@ class Row(NamedTuple):
     remark: str = ""
     page: str = ""  # the file name of its notebook's HTML
     seems_slower: bool = False  # every measurement is beyond the tolerance, clearly or not
+    timings: tuple[Timing, Timing] | None = None  # the baseline's and its own, as judged
 
     @property
     def name(self) -> str:
         return name_of(self.point)
+
+    @property
+    def timed(self) -> str:
+        """What its samples are the seconds of: "wall time" or "kernel time"."""
+        return f"{self.point.objective} time" * bool(self.point.samples)
+
+    @property
+    def headline(self) -> str:
+        """What became of a result that changed or failed."""
+        if self.speedup:
+            return f"{self.name} is {self.speedup.than('the baseline')}, in {self.timed}."
+        return f"{self.name} {FAILURES.get(self.status, 'failed')}."
+
+    @property
+    def change(self) -> str:
+        if not self.timings:
+            return ""
+        then, now = (format_seconds(each.median) for each in self.timings)
+        return f"Its {self.timed} is {now} and was {then}, which is {self.speedup}."
 
     @property
     def is_slower(self) -> bool:
@@ -61,18 +82,21 @@ class Row(NamedTuple):
 
     @property
     def message(self) -> str:
-        change = ""
-        if self.baseline and self.seems_slower:
-            then, now = (format_seconds(median(p.samples)) for p in (self.baseline, self.point))
-            change = f"It takes {now} and took {then}, which is {self.speedup}."
-        return " ".join(filter(None, [self.point.message, change, self.remark]))
+        parts = self.point.message, self.change * self.seems_slower, self.remark
+        return " ".join(filter(None, parts))
 
     @property
     def line(self) -> str:
         """The row as one line for a terminal."""
         time = format_seconds(median(self.point.samples)) if self.point.samples else ""
-        ratio = f"{self.ratios[0]:.2f}×" if self.ratios else ""
-        return f"{self.status:8}{time:>9}{ratio:>8}  {self.name}  {self.message}".rstrip()
+        ratio = f"{format_ratio(self.ratios[0])}×" if self.ratios else ""
+        figures = f"{time:>9} {self.timed:11}{ratio:>8}"
+        return f"{self.status:8}{figures}  {self.name}  {self.message}".rstrip()
+
+
+def format_ratio(ratio: float) -> str:
+    """A large change gets the digits that a verdict's words give it."""
+    return f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.{1 + (ratio < 1.5)}f}"
 
 
 def name_of(point: Point) -> str:
@@ -105,11 +129,13 @@ def row_of(
         )
         return Row(point, old, None, remark, page)
     ratios = [median(each.samples) / max(median(old.samples), 1e-9) for each in measured]
-    spelled = ", ".join(f"{each:.3g}×" for each in ratios)
+    spelled = ", ".join(f"{format_ratio(each)}×" for each in ratios)
     remark = f"Its measurements took {spelled} the baseline's time." * (len(measured) > 1)
     now = _across(sorted(_timing(each.samples) for each in measured), point.samples)
-    speedup = Speedup.between(_over_nights(old, nights), now, tolerance)
-    return Row(point, old, speedup, remark, page, speedup.is_slower or min(ratios) > 1 + tolerance)
+    then = _over_nights(old, nights)
+    speedup = Speedup.between(then, now, tolerance)
+    seems_slower = speedup.is_slower or min(ratios) > 1 + tolerance
+    return Row(point, old, speedup, remark, page, seems_slower, (then, now))
 
 
 def _timing(samples: Sequence[float]) -> Timing:
@@ -137,6 +163,12 @@ def _across(timings: Sequence[Timing], pooled: Sequence[float]) -> Timing:
     lows, highs = zip(*(each.bounds for each in timings), strict=True)
     runs = sum(each.runs for each in timings)
     return Timing(median(pooled), min(lows) / drift, max(highs) * drift, runs)
+
+
+def urgency(row: Row) -> tuple[bool, bool, float]:
+    """Slowdowns come first, the largest at the top, and then failures and gains."""
+    ratio = row.ratios[0] if row.ratios and row.is_slower else 0
+    return row.status == "ok", not (row.is_slower or row.is_faster), -ratio
 
 
 class Verdict(NamedTuple):
@@ -173,10 +205,16 @@ class Verdict(NamedTuple):
 
     @property
     def sentences(self) -> list[str]:
-        """Each kind of fault has one, so that none hides another."""
+        """The first is the headline. Each kind of fault has one, so that none hides another."""
+        ranked = sorted(self.rows, key=urgency)
+        worst = (
+            next((row.headline for row in ranked if row.status in kind), "")
+            for kind in (["slower"], [*FAILURES, "error"])
+        )
         counts, total = Counter(row.status for row in self.rows), len(self.rows)
         slower, failed = counts["slower"], total - counts["ok"] - counts["slower"]
         faults = [
+            *worst,
             f"Slower than the baseline: {slower} of {counted(total, 'result')}." * bool(slower),
             f"{counted(failed, 'result')} failed." * bool(failed),
             *self.gaps,

@@ -20,6 +20,7 @@ def table_of(rows: Sequence[Row]) -> pd.DataFrame:
     """A sweep's table, with each result's ratio to its baseline."""
     table = Sweep([row.point for row in rows]).table
     table["status"], table["message"] = [r.status for r in rows], [r.message for r in rows]
+    table["timed"] = [row.timed for row in rows]
     table["baseline"] = [median(row.baseline.samples) if row.baseline else None for row in rows]
     ratios, columns = (
         [row.ratios or (None,) * 3 for row in rows],

@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.headlines import diff_headline
+from lab.analysis.breakdown import doubts
+from lab.analysis.headlines import diff_headline, provenance
 from lab.analysis.verdict import Speedup, median_run
 from lab.records.errors import LabError
 from lab.results.capture import Capture
-from lab.results.display import Shown
+from lab.results.display import Caption, Shown
 from lab.results.speedup import speedup
-from lab.results.text import seconds_table
+from lab.results.text import in_time_units, seconds_table
 from lab.results.timeline import Timeline, load_timeline
 
 
@@ -45,9 +46,23 @@ class Diff(Shown):
     def _draw(self, managed: bool) -> Any:
         from lab.charts.gantt import draw_diff
 
-        return draw_diff(
-            self.before.trace, self.after.trace, self.table.change, self.headline, managed
+        traces = self.before.trace, self.after.trace
+        return draw_diff(*traces, self.table.change, self._caption().titles, managed)
+
+    @property
+    def notes(self) -> list[str]:
+        """Where each timeline comes from, any doubts about it, and what the lab decided in it."""
+        before, after = (
+            [*(each.text for each in doubts(trace)), provenance(trace), *trace.notes]
+            for trace in (self.before.trace, self.after.trace)
         )
+        notes = [note for note in before if note in after]
+        notes += [f"Before: {note}" for note in before if note not in after]
+        notes += [f"After: {note}" for note in after if note not in before]
+        return notes
+
+    def _caption(self) -> Caption:
+        return Caption(self.headline, self.notes, [in_time_units(self.table).reset_index()])
 
     def __repr__(self) -> str:
         return f"{self.headline}\n\n{seconds_table(self.table)}"

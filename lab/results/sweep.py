@@ -14,15 +14,15 @@ from lab.jobs.work import Work
 from lab.records.errors import LabError, listed
 from lab.records.plan import Plan
 from lab.records.points import Point, read_points
-from lab.records.units import format_seconds, is_number
-from lab.results.display import Shown
+from lab.records.units import counted, format_seconds, is_number
+from lab.results.display import Caption, Shown
 from lab.results.timeline import Timeline
 
 COLUMNS = ("median", "low", "high", "status", "message", "runs", "host", "device")
 RATES = {"GFLOP/s": "flops", "GB/s": "bytes"}
 OWN_COLUMNS = (*COLUMNS, *RATES, "run", "seconds")  # a grid may not use these names
+FAILURES = {"wrong": "gave a wrong answer", "timeout": "took too long", "crashed": "crashed"}
 
-_FAILURES = {"wrong": "gave a wrong answer", "timeout": "took too long", "crashed": "crashed"}
 _MOST_LINES, _MOST_ROWS, _BEST_ROWS, _MOST_JOBS_NAMED = 12, 60, 15, 3
 
 
@@ -106,7 +106,10 @@ class Sweep(Shown):
     def dissent(self) -> str:
         """A sentence, if points with equal inputs gave different answers."""
         count = len(dissenters(self.points))
-        return f"{count} point(s) gave another answer than the rest on equal inputs" * bool(count)
+        return (
+            f"{counted(count, 'point')} gave another answer than the rest on equal inputs"
+            * bool(count)
+        )
 
     @property
     def failures(self) -> list[str]:
@@ -117,7 +120,7 @@ class Sweep(Shown):
                 rows.setdefault((point.status, point.message), []).append(row)
         return [
             f"{self._spelled(first, self.names)}{f' and {len(more)} more' * bool(more)} "
-            f"{_FAILURES.get(status, 'failed')}: {message}"
+            f"{FAILURES.get(status, 'failed')}: {message}"
             for (status, message), (first, *more) in rows.items()
         ]
 
@@ -173,7 +176,7 @@ class Sweep(Shown):
     @property
     def headline(self) -> str:
         failed = sum(point.status != "ok" for point in self.points)
-        remarks = f"; {failed} of {len(self.points)} points failed" if failed else ""
+        remarks = f"; {failed} of {counted(len(self.points), 'point')} failed" if failed else ""
         remarks += f"; {self.dissent}" * bool(self.dissent)
         if (bests := self.bests).empty:
             return f"No point has been timed{remarks}"
@@ -209,19 +212,46 @@ class Sweep(Shown):
 
         x = self._axis(x, self.names)
         y = self._axis(y, [name for name in self.names if name != x])
-        return draw_heatmap(self.table, x, y, self.headline, ax)
+        titles = self.headline, f"Medians of {self._timed}; brighter is faster"
+        return draw_heatmap(self.table, x, y, titles, ax)
 
     def plot_effects(self, ax: Any = None) -> Any:
         """Each point's time against each name that varies, with those that matter most first."""
         return self._effects(ax, managed=True)
 
     def figure(self) -> Any:
+        if self._is_crowded:
+            return self._effects(None, managed=False).figure
+        return self._lines(None, None, managed=False).figure
+
+    def _caption(self) -> Caption:
+        table, remarks = self._in_words()
+        table = table.drop(columns="message")
+        more = len(failures := self.failures) - _BEST_ROWS
+        failures[_BEST_ROWS:] = [f"The table's messages give {more} more."] * (more > 0)
+        key = self._key(self._is_crowded)
+        return Caption(self.headline, [key], [*failures, *remarks, table])
+
+    @property
+    def _is_crowded(self) -> bool:
+        """Whether it has too many series to tell apart, and so is shown by its effects."""
         x = self._axis(None, self.names)
         others = [name for name in self.names if name != x]
         lines = {self._spelled(row, others) for row in range(len(self.points))}
-        if len(lines) > _MOST_LINES and len(self.effects):
-            return self._effects(None, managed=False).figure
-        return self._lines(None, None, managed=False).figure
+        return len(lines) > _MOST_LINES and not self.effects.empty
+
+    @property
+    def _timed(self) -> str:
+        return "kernel time" if any(p.objective == "kernel" for p in self.points) else "wall time"
+
+    def _key(self, is_effects: bool) -> str:
+        if is_effects:
+            return (
+                "A dot is a point, and a larger one is the best with that value. "
+                "Beside each name is its worst value's time over its best value's."
+            )
+        failed = "; × marks a failure" * any(point.status != "ok" for point in self.points)
+        return f"Medians of {self._timed}, with their 95% intervals{failed}."
 
     def _effects(self, ax: Any, managed: bool) -> Any:
         from lab.charts.sweeps import draw_effects
@@ -231,16 +261,16 @@ class Sweep(Shown):
         ranked = self._ranked()
         best = ranked["median"].groupby(self._problems(ranked)).transform("min")
         labels = pd.DataFrame([self.points[row].labels for row in ranked.index], dtype=object)
-        slowdowns, words = ranked["median"] / best, (self.headline, self.failures)
-        return draw_effects(labels, slowdowns, matter, words, ax, managed)
+        slowdowns, titles = ranked["median"] / best, (self.headline, self._key(is_effects=True))
+        return draw_effects(labels, slowdowns, matter, titles, self._timed, ax, managed)
 
     def _lines(self, x: str | None, ax: Any, managed: bool) -> Any:
         from lab.charts.sweeps import draw_lines
 
         x = self._axis(x, self.names)
-        others = [name for name in self.names if name != x]
-        what = "kernel time" if any(p.objective == "kernel" for p in self.points) else "time"
-        return draw_lines(self.table, x, others, (self.headline, what), self.failures, ax, managed)
+        table, titles = self.table, (self.headline, self._key(is_effects=False))
+        others = [name for name in self.names if name != x and table[name].nunique(False) > 1]
+        return draw_lines(table, x, others, titles, self._timed, ax, managed)
 
     def _axis(self, name: str | None, free: Sequence[str]) -> str:
         if not free or name not in (None, *free):
@@ -305,8 +335,9 @@ class Sweep(Shown):
             )
         return self._make(found.points[found._quickest().name].order or 0)
 
-    def __repr__(self) -> str:
-        table, lines = self.table.drop(columns=["host", "device"]), [self.headline]
+    def _in_words(self) -> tuple[pd.DataFrame, list[str]]:
+        """The table for a reader, and the sentences that come before it."""
+        table, lines = self.table.drop(columns=["host", "device"]), list[str]()
         if len(matter := self.effects) > 1:
             each = ", ".join(f"{name} {factor:.3g}×" for name, factor in matter.items())
             lines.append(f"The worst value of each name over its best: {each}")
@@ -317,5 +348,9 @@ class Sweep(Shown):
             table[column] = table[column].map(format_seconds, na_action="ignore")
         for column in RATES.keys() & set(table):
             table[column] = table[column].round(1)
+        return table, lines
+
+    def __repr__(self) -> str:
+        table, lines = self._in_words()
         text = table.to_string(index=False, na_rep="-", max_colwidth=60)
-        return "\n".join([*lines, "", text, *self.failures[:_BEST_ROWS]])
+        return "\n".join([self.headline, *lines, "", text, *self.failures[:_BEST_ROWS]])

@@ -40,7 +40,11 @@ def timeline_text(trace: Trace) -> str:
 
 
 def seconds_table(table: pd.DataFrame) -> str:
-    return str(table.map(lambda value: format_seconds(value) if value else "-").to_string())
+    return str(in_time_units(table).to_string())
+
+
+def in_time_units(seconds: pd.DataFrame) -> pd.DataFrame:
+    return seconds.map(lambda value: format_seconds(value) if value else "-")
 
 
 def _bar(trace: Trace, device: int) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from lab.records.errors import LabError, listed
 from lab.records.files import RECORDINGS
 from lab.records.trace import Chunk, DeviceRecord, Trace
-from lab.results.display import Shown
+from lab.results.display import Caption, Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -162,6 +162,13 @@ class Timeline(Shown):
         from lab.charts.gantt import draw_gantt
 
         return draw_gantt(self.trace, None, managed=False).figure
+
+    def _caption(self) -> Caption:
+        from lab.analysis.kernels import hot_kernels
+        from lab.charts.lanes import layout
+
+        chart = layout(self.trace)
+        return Caption(chart.title, chart.notes, [hot_kernels(self.trace)])
 
     def __repr__(self) -> str:
         from lab.results.text import timeline_text

@@ -5,14 +5,12 @@ also has an image. So the picture is an output of its own, after the widget's. I
 while the widget is alive, and hides the widget's error when it is not.
 """
 
-from base64 import b64encode
 from typing import Any
 
 import ipywidgets
 from IPython.display import display
 
 from lab.results.display import Shown
-from lab.widgets import panels
 
 _STYLE = """<style>
 .jp-OutputArea-child:has(+ .jp-OutputArea-child .lab-still):not(:has(.lab-dashboard)),
@@ -56,11 +54,10 @@ class Pictured(ipywidgets.VBox):  # type: ignore[misc]
             if isinstance(part, str):
                 html.append(part)
                 continue
-            png, size = part._repr_png_()
-            html.append(panels.image(png, size["width"], part))
+            own, sizes = part._repr_mimebundle_()
+            html.append(own["text/html"])
             if not metadata:
-                bundle = {"text/plain": repr(part), "image/png": b64encode(png).decode()}
-                metadata = {"image/png": size}
+                bundle, metadata = own | {"text/plain": repr(part)}, sizes
         style, body = _STYLE.replace("ID", self.model_id), "".join(html)
         classes = f"lab-still lab-still-{self.model_id} tex2jax_ignore mathjax_ignore"
         caption = f"<p><small>{_CAPTION}</small></p>"
