@@ -1,6 +1,7 @@
 """Splitlab: run any OpenCL kernel across a machine's devices, and see where the time went."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from lab.results.speedup import speedup
     from lab.results.sweep import Sweep
     from lab.results.tuning import Tuning
+    from lab.widgets.captured import CaptureView
     from lab.widgets.explorer import Explorer
     from lab.widgets.views import GanttView, SweepView
     from lab.workloads import workload
@@ -146,9 +148,14 @@ def explore(job: "Sweep") -> "SweepView": ...
 def explore(job: Timeline) -> "GanttView": ...
 @overload
 def explore(
+    job: "Capture", *, plan: Plan | None = None, **keywords: Unpack[PlanKeywords]
+) -> "CaptureView": ...
+@overload
+def explore(
     job: "Maker",
     grid: "Grid | None" = None,
     *,
+    changes_answer: str | Sequence[str] = (),
     plan: Plan | None = None,
     **keywords: Unpack[PlanKeywords],
 ) -> "Explorer": ...
@@ -156,25 +163,28 @@ def explore(
 def explore(job: "Maker", grid: "Grid | None" = None, **keywords: object) -> "Explorer": ...
 @takes_a_plan
 def explore(
-    job: "Maker | Sweep | Timeline",
+    job: "Maker | Capture | Sweep | Timeline",
     grid: "Grid | None" = None,
     *,
+    changes_answer: Any = (),
     plan: object = None,
     **keywords: object,
-) -> "Explorer | SweepView | GanttView":
+) -> "Explorer | CaptureView | SweepView | GanttView":
     """The dashboard, in a notebook: a job under controls, with its Gantt chart and findings.
 
     `grid` adds controls: it maps names to lists, or to dicts of labelled values. A plan keyword
     goes to the plan, and "-DNAME", "local_size" and "global_size" change the job. Any other name
-    goes to `job`, which is then a function that makes a job.
+    goes to `job`, which is then a function that makes a job. `changes_answer` is as for `sweep`.
+    Given a capture, it lists the kernels, and opens the one that you choose as a job.
     Given a finished sweep or a timeline, it shows that, and runs nothing.
     """
     try:
-        from lab.widgets import explorer, views
+        from lab.widgets import captured, explorer, views
     except ModuleNotFoundError as error:
         raise LabError(
             f"lab.explore needs {error.name}: pip install 'splitlab[notebooks]'."
         ) from error
+    from lab.results.capture import Capture
     from lab.results.sweep import Sweep
 
     if isinstance(job, Sweep):
@@ -182,4 +192,10 @@ def explore(
     if isinstance(job, Timeline):
         return views.GanttView(job)
     caller = sys._getframe(2)  # past takes_a_plan's wrapper
-    return explorer.Explorer(job, grid, keywords, caller.f_globals)
+    if isinstance(job, Capture):
+        if grid or changes_answer:
+            raise LabError(
+                "A grid is for one job. Choose it first: lab.explore(capture.job(name))."
+            )
+        return captured.CaptureView(job, keywords, caller.f_globals)
+    return explorer.Explorer(job, grid, keywords, caller.f_globals, changes_answer)

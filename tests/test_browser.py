@@ -43,6 +43,21 @@ if "slow" in globals():
     print("The old one:", slow.wait(0), slow.status.value)
 slow = lab.explore(lab.workload("fill", 64), devices="cpu", on_kernel=lambda _: time.sleep(0.02))
 slow""",
+    "capture": """import lab, numpy as np, pyopencl as cl
+source = '''kernel void waste(global uint *x, uint weight) {
+    uint i = get_global_id(0), hash = i;
+    for (int k = 0; k < 2000; k++)
+        hash = (hash ^ (hash >> 7)) * 2654435761u + k;
+    x[i] += 1 + weight * hash;
+}
+kernel void twice(global uint *x) { x[get_global_id(0)] *= 2; }'''
+with lab.capture(jobs=True) as cap:
+    queue = cl.CommandQueue(context := cl.Context([lab.devices("cpu")[0].handle]))
+    program = cl.Program(context, source).build()
+    x = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ones(4096, np.uint32))
+    program.waste(queue, (4096,), (64,), x, np.uint32(0))
+    program.twice(queue, (4096,), (64,), x).wait()
+lab.explore(cap)""",
     "blank": "",
 }
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
@@ -262,6 +277,9 @@ def test_each_control_and_button_of_the_dashboard(page):
     if path := os.environ.get("SCREENSHOT"):
         margin = ".lab-dashboard { padding: 12px }"
         view.locator(".lab-dashboard").screenshot(path=path, style=margin)
+    pinned = view.locator("canvas").last
+    pinned.click(position={"x": 0.1 * pinned.bounding_box()["width"], "y": RULER + 1.5 * ROW})
+    expect(view.locator(".lab-details h4")).to_contain_text("Pinned: kernel mandelbrot")
     button(view, "Unpin").click()
     expect(view.locator("canvas")).to_have_count(1)
 
@@ -346,6 +364,24 @@ def test_it_is_legible_in_the_dark_theme_and_in_a_narrow_window(page):
     expect(view.locator(".lab-dark")).to_have_count(0)
     assert len(texts) > 20
     assert [each for each in texts if each[1] < 4.5 or each[2] < 12] == []
+
+
+def test_a_captured_kernel_is_opened_and_tuned_and_a_restart_marks_the_view(page):
+    view = run(page, "capture")
+    view.locator("tr", has_text="waste").get_by_text("Open").click()
+    job = view.locator(".lab-dashboard .lab-dashboard")
+    expect(job.locator(".lab-settings")).to_contain_text("devices=")
+    job.get_by_role("tab", name="Source").click()
+    expect(job.locator(".lab-source")).to_contain_text("2654435761u")
+    button(job, "Tune").click()
+    expect(job.locator(".lab-attempts")).to_contain_text("the original")
+    button(job, "Stop").click()
+    settled(job)
+
+    page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel().then(() => {{}})")
+    expect(job.locator(".lab-banner")).to_contain_text("has ended")
+    expect(job.locator(".lab-controls")).to_have_attribute("inert", "")
+    wait_for_kernel(page)
 
 
 def test_a_reopened_notebook_shows_the_last_picture_with_its_sweep(page):

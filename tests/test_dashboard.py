@@ -1,14 +1,19 @@
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from html import unescape
 
 import numpy as np
+import psutil
+import pyopencl as cl
 import pytest
 from jobs import add_job, spin_job
 from matplotlib import pyplot
 
 import lab
+from lab.experiments import bench, isolated
+from lab.experiments.tuning import moves
 
 pytest.importorskip("anywidget")
 
@@ -157,6 +162,8 @@ def test_a_sweep_right_after_a_move_first_brings_the_chart_up_to_date():
     view = lab.explore(explorer.sweep)
     for chunks in ("2", "4"):
         view.controls["chunks"].value = chunks
+        assert len(view.timeline.trace.chunks) == int(chunks)
+        assert view.wait(30)
         assert len(view.gantt.shown[0].trace.chunks) == int(chunks)
     assert view._repr_mimebundle_()[0]["image/png"]
 
@@ -286,6 +293,208 @@ def test_the_arrays_and_the_roofline_are_filled_when_opened_and_follow_the_job()
     explorer.gantt.tab = "Findings"
     moved(explorer, name="fill")
     assert "triad" not in tab(explorer, "Roofline") + tab(explorer, "Arrays")
+
+
+def pressed(explorer, name):
+    explorer.buttons[name].click()
+    return moved(explorer)
+
+
+COUNT = lab.Kernel("""kernel void count(global const int *by, global int *x)
+    { x[get_global_id(0)] = by[0]; }""")
+
+
+@pytest.mark.parametrize("held", [lab.In, lab.Buffer, np.asarray])
+def test_every_run_has_the_data_as_it_now_is_and_older_results_are_marked(held, monkeypatch):
+    ran, real = [], bench.run_work
+
+    def run_work(job, *rest):
+        result = real(job, *rest)
+        ran.append(job.args[1][0])
+        return result
+
+    monkeypatch.setattr(bench, "run_work", run_work)
+    by = held(array := np.ones(1, np.int32))
+    job = lab.Job(COUNT, 64, [by, np.zeros(64, np.int32)])
+    explorer = lab.explore(job, {"chunks": [1, 2]}, devices="cpu")
+    pressed(explorer, "Pin")
+    swept(explorer, "chunks")
+    pressed(explorer, "Run")
+    assert "data has changed" not in settings(explorer)[1] + tab(explorer, "Sweep")
+    for value, act in [
+        (2, lambda: pressed(explorer, "Run")),
+        (3, lambda: moved(explorer, chunks=1)),
+    ]:
+        with by.host() if held is lab.Buffer else nullcontext(array) as host:
+            host[0] = value
+        ran.clear()
+        act()
+        assert set(ran) == {value}
+    assert "data has changed" in settings(explorer)[1]
+    assert "data has changed" in explorer._outcome.value
+    assert "data has changed" in tab(explorer, "Sweep")
+    assert not explorer.gantt.stale
+
+
+def test_run_makes_the_job_again():
+    sizes = [64]
+    explorer = lab.explore(lambda: add_job(sizes[-1])[0], devices="cpu")
+    sizes.append(128)
+    assert pressed(explorer, "Run").chunks["size"].sum() == 128
+
+
+PUT = lab.Kernel("kernel void put(global int *x) { x[get_global_id(0)] = V; }", None, "-DV=1")
+
+
+def test_a_sweep_checks_the_job_that_the_other_controls_make():
+    job = lab.Job(PUT, 256, [np.zeros(256, np.int32)])
+    grid = {"-DV": [1, 7], "global_size": [256, 128], "share": [0.25, 0.5]}
+    explorer = lab.explore(job, grid, devices="cpu/2")
+    assert swept(explorer, "share").table.status.tolist() == ["ok", "ok"]
+    assert swept(explorer, "-DV").table.status.tolist() == ["ok", "wrong"]
+    assert "changes_answer=" in tab(explorer, "Sweep")
+
+    job, grid = replace(job, reference=lambda x: x.fill(1)), {"-DV": [1, 7], "chunks": [1]}
+    assert swept(lab.explore(job, grid, devices="cpu"), "chunks").points[0].status == "wrong"
+    explorer = lab.explore(job, grid, devices="cpu", changes_answer="V")
+    for name in grid:
+        assert set(swept(explorer, name).table.status) == {"ok"}
+    with pytest.raises(lab.LabError, match="does not vary"):
+        lab.explore(job, grid, changes_answer="W")
+
+
+def test_a_sweeps_caption_gives_the_settings_that_its_points_had():
+    grid = {"share": {"auto": None, "0.25": 0.25, "0.5": 0.5}}
+    explorer = lab.explore(add_job(4096)[0], grid, devices="cpu/2", share=None, policy="dynamic")
+    swept(explorer, "share")
+    assert (
+        "A sweep of share, with devices=cpu/2, policy=static. At share=auto, it had policy=dynamic."
+    ) in tab(explorer, "Sweep")
+    moved(explorer, share=0.5)
+    assert "Out of date" not in tab(explorer, "Sweep")
+    swept(explorer, "policy")
+    assert "with devices=cpu/2. At policy=static, it had share=0.5." in tab(explorer, "Sweep")
+
+
+def test_a_fix_that_gives_each_devices_share_lands_on_the_slider():
+    explorer = lab.explore(add_job(4096)[0], devices="cpu/2", share=0.5)
+    options = (share := explorer.controls["share"]).options
+    explorer.controls.apply({"policy": "static", "share": (1.0, 0.0)})
+    assert moved(explorer).plan.shares(2) == (1, 0)
+    assert (share.value, share.options) == (1.0, options)
+
+
+def test_a_click_on_the_pinned_chart_shows_that_runs_command():
+    explorer = lab.explore(add_job(4096)[0], devices="cpu", chunks=4)
+    pinned, view = pressed(explorer, "Pin"), explorer.gantt
+    moved(explorer, chunks=1)
+    row = int(pinned.spans.query("kind == 'kernel' and chunk == 3").index[0])
+    view._handle_custom_msg(
+        {"do": "select", "value": [row, 1], "number": view.charts["number"]}, []
+    )
+    assert view.details["place"] == 1
+    assert "Pinned: kernel add on cpu (chunk 3)" in view.details["html"]
+    pressed(explorer, "Pin")
+    assert not view.details
+
+
+def test_a_sweeps_view_is_marked_until_it_has_caught_up(monkeypatch):
+    sweep = lab.sweep(add_job(4096)[0], {"chunks": [1, 2, 4]}, repeats=1, devices="cpu")
+    view, gate = lab.explore(sweep), threading.Event()
+    show, control = view.gantt.show, view.controls["chunks"]
+    monkeypatch.setattr(view.gantt, "show", lambda *a, **k: gate.wait(5) and show(*a, **k))
+    was, *others = sorted([1, 2, 4], key=lambda each: each != control.value)
+    control.value = others[0]
+    assert view.gantt.stale == f"Out of date: this run had chunks={was}"
+    control.value = others[1]
+    gate.set()
+    assert view.wait(30)
+    assert (len(view.gantt.shown[0].trace.chunks), view.gantt.stale) == (others[1], "")
+
+
+WASTEFUL = """kernel void waste(global uint *x, uint weight, uint step) {
+    uint i = get_global_id(0), hash = i;
+    for (int k = 0; k < 2000; k++) // <b>
+        hash = (hash ^ (hash >> 7)) * 2654435761u + k;
+    x[i] += step + weight * hash;
+}
+kernel void idle() {}"""
+
+
+def captured(**keywords):
+    with lab.capture(**keywords) as capture:
+        queue = cl.CommandQueue(context := cl.Context([lab.devices("cpu")[0].handle]))
+        program = cl.Program(context, WASTEFUL).build()
+        x = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ones(4096, np.uint32))
+        waste = program.waste
+        for step in range(3):
+            waste(queue, (4096,), (64,), x, np.uint32(0), np.uint32(step + 1))
+        program.idle(queue, (1,), None)
+        queue.finish()
+    return capture
+
+
+def test_a_captures_kernel_opens_as_a_job_with_its_source_and_is_tuned(monkeypatch):
+    for name in "shapes", "loops_and_items", "neighbours":
+        monkeypatch.setattr(moves, name, lambda *_: ())
+    names = {"lab": lab, "cap": captured(jobs=True)}
+    view = eval("lab.explore(cap)", names)
+    assert (view.gantt.tab, view.dashboard) == ("Kernels", None)
+    assert 'data-name="waste"' in tab(view, "Kernels")
+    view.gantt._handle_custom_msg({"do": "kernel", "value": "waste"}, [])
+    explorer = view.dashboard
+    assert moved(explorer, call=2).chunks["size"].sum() == 4096
+    assert explorer.code.startswith("lab.run(cap.job('waste', call=2), devices=")
+    assert eval(explorer.code, names).plan == explorer.run.plan
+
+    explorer.gantt.tab = "Source"
+    moved(explorer)
+    assert "hash = (hash ^ (hash >> 7))" in tab(explorer, "Source")
+    assert "// <b>" not in dict(explorer.gantt.tabs)["Source"]
+
+    shown = []
+    explorer.gantt.observe(lambda _: shown.append((explorer.tuning, tab(explorer, "Tune"))), "tabs")
+    pressed(explorer, "Tune")
+    assert any("the original" in html for tuning, html in shown if not tuning)
+    # Only the capture's other launches show that `step` varies, and so is no constant.
+    assert explorer.tuning.table.launches[0] == 3
+    assert not any("step =" in each for each in explorer.tuning.variants.changes)
+    assert unescape(explorer.tuning._repr_html_()) in tab(explorer, "Tune")
+    assert explorer.tuning.headline in unescape(view._repr_mimebundle_()[0]["text/html"])
+    moved(explorer, chunks=2)
+    assert "Out of date" not in tab(explorer, "Tune")
+    moved(explorer, call=0)
+    assert "Out of date" in tab(explorer, "Tune")
+    with pytest.raises(lab.LabError, match="No kernel 'other'"):
+        view.choose("other")
+
+
+def test_a_capture_without_jobs_lists_its_kernels_and_says_how_to_get_them():
+    view = lab.explore(captured())
+    assert "waste" in tab(view, "Kernels")
+    assert "<button" not in tab(view, "Kernels")
+    assert "jobs=True" in view.status.value
+
+
+def test_stop_ends_a_tuning_whose_children_do_not_answer_and_leaves_none(monkeypatch):
+    children, start = [], isolated.InChild.start
+
+    def frozen(self):
+        children.append(child := psutil.Process((started := start(self)).pid))
+        child.suspend()
+        return started
+
+    monkeypatch.setattr(isolated.InChild, "start", frozen)
+    explorer = lab.explore(add_job(64)[0], devices="cpu")
+    explorer.buttons["Tune"].click()
+    deadline = time.monotonic() + 30
+    while len(children) == len({*children}) and time.monotonic() < deadline:
+        time.sleep(0.05)  # until one is asked to check the original
+    pressed(explorer, "Stop")
+    assert (explorer.status.value, explorer.tuning) == ("Stopped.", None)
+    assert "stopped before its end" in tab(explorer, "Tune")
+    assert children
+    assert not any(each.is_running() for each in children)
 
 
 def notebook(source, **names):

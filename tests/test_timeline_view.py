@@ -48,7 +48,7 @@ def test_zooming_in_turns_density_into_bars_with_their_details():
 
 def test_a_request_about_an_earlier_chart_is_answered_and_ignored():
     view = view_of(lab.recording("naive"))
-    assert ask(view, "select", 3, number=-1) == {"to": None}
+    assert ask(view, "select", [3, 0], number=-1) == {"to": None}
     assert not view.details
 
 
@@ -56,7 +56,7 @@ def test_a_kernel_shows_what_it_waited_for_and_its_source():
     run = lab.run(add_job()[0], devices="cpu/2", share=0.5, transfer="copy")
     view, spans = view_of(run), run.spans
     row = int(spans.index[spans.kind == "kernel"][0])
-    ask(view, "select", row)
+    ask(view, "select", [row, 0])
     awaited = {each["row"] for each in view.details["awaited"]}
     assert awaited == set(run.waits.after[run.waits.span == row])
     assert set(spans.kind[list(awaited)]) == {"upload"}
@@ -69,7 +69,7 @@ def test_each_step_of_a_chain_shows_its_own_source_though_they_share_a_name():
     for work in (lab.Chain(jobs), [replace(job, args=[x.copy()]) for job in jobs]):
         view = view_of(run := lab.run(work, devices="cpu"))
         for row, step in zip(run.spans.query("kind == 'kernel'").index, ["11", "22"], strict=True):
-            ask(view, "select", int(row))
+            ask(view, "select", [int(row), 0])
             assert f"= {step}; }}</pre>" in view.details["html"]
 
 
@@ -81,14 +81,14 @@ def test_a_captured_kernel_shows_its_call_and_a_saved_trace_keeps_no_source(tmp_
         for _ in range(2):
             idle(queue, (1,), None)
     first, second = captured.timeline.spans.query("kind == 'kernel'").index.tolist()
-    ask(view := view_of(captured.timeline), "select", second)
+    ask(view := view_of(captured.timeline), "select", [second, 0])
     assert [each["row"] for each in view.details["awaited"]] == [first]
     assert "<code>idle(queue, (1,), None)</code>" in view.details["html"]
     assert "line 2 of its source.</p><pre>kernel void idle() { /* } */ }<" in view.details["html"]
 
     captured.timeline.save(tmp_path / "t.json")
     assert "comment" not in (tmp_path / "t.json").read_text()
-    ask(view := view_of(lab.load(tmp_path / "t.json")), "select", second)
+    ask(view := view_of(lab.load(tmp_path / "t.json")), "select", [second, 0])
     assert "a saved trace holds none" in view.details["html"]
     assert "idle(queue" not in view.details["html"]
 
@@ -140,7 +140,7 @@ def test_in_real_traces_every_finding_marks_something_and_any_span_has_details(n
         ask(view, "highlight", number)
         assert any(marked(view).values())
     for row in range(0, len(timeline.spans), len(timeline.spans) // 12 + 1):
-        ask(view, "select", row)
+        ask(view, "select", [row, 0])
         assert view.details["row"] == row
 
 

@@ -121,11 +121,12 @@ def slices(timeout: float | None) -> Iterator[float]:
 
 
 def as_they_end(futures: Iterable[Future[T]]) -> Iterator[Future[T]]:
-    """`as_completed`, but Ctrl-C can interrupt it on Windows too."""
+    """`as_completed`, in a wait that can be stopped."""
     pending = set(futures)
     while pending:
         done, pending = wait(pending, NAP_SECONDS, "FIRST_COMPLETED")
         yield from done
+        checkpoint()
 
 
 def in_parallel(function: Callable[[T], object], items: Sequence[T]) -> None:

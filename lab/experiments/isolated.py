@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import IO, Any
 
+from lab.devices.guard import checkpoint
 from lab.devices.threads import slices
 from lab.experiments.children import calling, crash_of
 from lab.experiments.shipping import shipped, unpacked
@@ -104,6 +105,7 @@ class InChild:
     def _answer_in(self, stage: Stage) -> tuple[str, Any]:
         times, extra = stage.value
         for seconds in slices(None if self.timeout is None else times * self.timeout + extra):
+            checkpoint()
             if monotonic() > self.deadline:
                 raise RunTimeout("The budget ran out.")
             with suppress(Empty):

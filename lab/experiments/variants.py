@@ -1,13 +1,13 @@
 """A job with other macros or sizes, on the same arrays."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 from lab.compiler.preprocessor import without_comments
 from lab.jobs.work import Work, jobs_of, with_jobs
-from lab.records.errors import LabError
+from lab.records.errors import LabError, listed
 
 Edits = tuple[tuple[str, Any], ...]
 
@@ -21,6 +21,15 @@ def is_edit(name: str) -> bool:
 
 def macros_in(edits: Edits) -> dict[str, Any]:
     return {name[2:]: value for name, value in edits if name not in _SIZES}
+
+
+def meant_edits(changes_answer: str | Iterable[str], edits: Collection[str]) -> tuple[str, ...]:
+    """The grid's names for those that the user gave, in which a macro needs no -D."""
+    given = [changes_answer] if isinstance(changes_answer, str) else changes_answer
+    meant = tuple(name if name in edits else f"-D{name}" for name in given)
+    if unknown := [name for name in meant if name not in edits]:
+        raise LabError(f"changes_answer= names {listed(unknown)}, which the grid does not vary.")
+    return meant
 
 
 def edited(work: Work, edits: Edits) -> Any:

@@ -5,6 +5,8 @@ import secrets
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
+from inspect import ismethod
 from typing import Any
 
 from lab.experiments.exploring import Choice, Exploration
@@ -27,6 +29,11 @@ class CodeWriter:
         if setting.edits:
             values = setting.for_job | dict(setting.edits)
             made = f"{self._name(self._make, 'make_job')}({self._keywords(values)})"
+        elif isinstance(job, partial) and ismethod(method := job.func):  # as a capture's job is
+            owner = self._name(method.__self__, type(method.__self__).__name__.lower())
+            given = [self._source(each, "value") for each in job.args]
+            given += filter(None, [self._keywords(job.keywords | setting.parameters)])
+            made = f"{owner}.{method.__name__}({', '.join(given)})"
         elif callable(job):
             made = f"{self._name(job, 'make_job')}({self._keywords(setting.parameters)})"
         else:

@@ -95,8 +95,12 @@ class Controls(dict[str, Any]):
         """One for each value of a control, with the others as they would then be."""
         now, choices = self.choice, []
         for label, option in self[name].options:
-            changes = self._following(name, plain(option)) | {name: plain(option)}
-            choices.append(Choice(_given(now.values | changes), now.labels | {name: label}))
+            following = self._following(name, plain(option))
+            values = _given(now.values | following | {name: plain(option)})
+            labels = now.labels | {other: str(value) for other, value in following.items()}
+            choices.append(
+                Choice(values, {n: labels[n] for n in values if n != name} | {name: label})
+            )
         return choices
 
     @property
@@ -113,6 +117,9 @@ class Controls(dict[str, Any]):
             self._add({name: axis for name, axis in axes.items() if name not in self})
 
     def apply(self, keywords: Mapping[str, Any]) -> None:
+        """Move them as a fix says. Shares become the first device's alone, if that says all."""
+        if isinstance(shares := keywords.get("share"), tuple) and len({*shares[1:]}) == 1:
+            keywords = {**keywords, "share": shares[0]}
         with self._lock:
             self._move(keywords)
         self._changed()

@@ -1,16 +1,15 @@
 """The dashboard: a job under controls.
 
-What it shows either matches the controls or is marked as out of date. To that end every run and
-sweep keeps the `Choice` that it was made with, and `_refresh` compares those with the controls.
+What it shows either matches the controls or is marked as out of date. To that end every result
+keeps the `Choice` and the job's version that it was made with, and `_refresh` compares those.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
 from functools import partial
 from html import escape
 from threading import RLock
-from time import monotonic
 from typing import Any
 
 import ipywidgets
@@ -23,7 +22,7 @@ from lab.experiments.exploring import (
     Measured,
     change_from,
     outcome_of,
-    spelled,
+    why_stale,
 )
 from lab.experiments.sweeping.grid import Grid, Maker, labelled
 from lab.jobs.work import jobs_of
@@ -34,41 +33,49 @@ from lab.records.plan import Plan
 from lab.results.display import Shown
 from lab.results.run import Run
 from lab.results.sweep import Sweep
+from lab.results.tuning import Tuning
 from lab.widgets import panels
 from lab.widgets.background import Background
+from lab.widgets.cells import follow_cells
 from lab.widgets.code import CodeWriter
 from lab.widgets.controls import Controls, first_value
 from lab.widgets.pictured import Pictured
-from lab.widgets.tabs import Tabs
+from lab.widgets.tabs import DATA_CHANGED, Tabs
 from lab.widgets.timeline import Chart, TimelineView
 
-_REDRAW_SECONDS = 0.5
 _PARTING_SECONDS = 10  # that a cell which is run again waits for its old dashboard to stop
 
 
 class _Phase(Enum):
     IDLE = auto()
     RUNNING = auto()
-    SWEEPING = auto()  # or about to
+    STUDYING = auto()  # a sweep or a tuning, or about to
     STOPPING = auto()
 
 
 class Explorer(Pictured):
-    """`controls` and `buttons` are by name. `run` is the last run, and `sweep` the last sweep.
+    """`controls` and `buttons` are by name. `run`, `sweep` and `tuning` are the last of each.
 
     namespace: the variables among which `code` is to be run, outside IPython.
+    within: the view that it is a part of, which passes on the events of their cell.
     """
 
     lab_failure = traitlets.Unicode().tag(sync=True)  # `splitlab report` looks for it
 
     def __init__(
-        self, job: Maker, grid: Grid | None, keywords: dict[str, Any], namespace: dict[str, Any]
+        self,
+        job: Maker,
+        grid: Grid | None,
+        keywords: dict[str, Any],
+        namespace: dict[str, Any],
+        changes_answer: str | Sequence[str] = (),
+        within: Pictured | None = None,
     ) -> None:
         axes = {name.removeprefix("plan."): axis for name, axis in labelled(grid or {}).items()}
         Plan.from_keywords({name: v for name, v in keywords.items() if name not in axes})
         if not callable(job):
             jobs_of(job)
-        self._exploration = Exploration(job, grid or {})
+        self._exploration = Exploration(job, grid or {}, changes_answer)
         self._writer = CodeWriter(self._exploration, getattr(get_ipython(), "user_ns", namespace))
         self._background, self._lock = Background(self._finish, self._fail), RLock()
         self._latest: Measured | None = None
@@ -76,7 +83,7 @@ class Explorer(Pictured):
         self._fix: tuple[Finding, Measured] | None = None  # just applied, to that run
         self._error: Exception | None = None  # of the run of the current controls
         self._progress, self._phase, self._is_on_screen = "", _Phase.IDLE, False
-        self.sweep: Sweep | None = None
+        self._within = within
 
         start = {name: first_value(axis) for name, axis in axes.items()} | keywords
         self.controls = Controls(axes, start, self._moved)
@@ -85,15 +92,19 @@ class Explorer(Pictured):
         self._tabs = Tabs(self.gantt, self._exploration)
         super().__init__(self._parts())
 
+        self.gantt.observe(lambda _: self._open_tab(), "tab")
+        self.gantt.observe(lambda _: self._resized(), "pixels")
+        if within:
+            self._is_on_screen = True
+            self._moved()
+            return
         # The first run is on this thread, so that the cell's later lines can use it.
         self._run(self.controls.choice)
         if self._error and not (axes or isinstance(self._error, BuildError)):
             raise self._error
         self._is_on_screen = True
         self._finish()
-        self.gantt.observe(lambda _: self._open_tab(), "tab")
-        self.gantt.observe(lambda _: self._resized(), "pixels")
-        self._follow_cells()
+        follow_cells(self.retire, self.cell_ran)
 
     @property
     def run(self) -> Run | None:
@@ -104,6 +115,14 @@ class Explorer(Pictured):
         return self._pinned.run if self._pinned else None
 
     @property
+    def sweep(self) -> Sweep | None:
+        return self._tabs.sweep
+
+    @property
+    def tuning(self) -> Tuning | None:
+        return self._tabs.tuning
+
+    @property
     def code(self) -> str:
         """The line that makes the run of the current controls."""
         return self._writer.line(self.controls.choice)
@@ -111,6 +130,18 @@ class Explorer(Pictured):
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it has caught up with its controls. Returns False if that took too long."""
         return self._background.wait(timeout)
+
+    def retire(self) -> None:
+        """Stop, as when its cell is run again, or it would slow later timings unseen."""
+        self._stop()
+        self.wait(_PARTING_SECONDS)
+        self._exploration.forget()
+
+    def cell_ran(self) -> None:
+        """A cell may have changed what the job is made of, or given its name to something else."""
+        self._exploration.may_be_outdated = True
+        if self._shows_code:
+            self._refresh()
 
     def still(self) -> list[Shown | str]:
         parts: list[Shown | str] = [panels.error_box(self._error)] if self._error else []
@@ -127,11 +158,16 @@ class Explorer(Pictured):
         self.buttons = {
             name: _button(name, tip, action)
             for name, tip, action in [
-                ("Run", "Run again with these settings.", self._moved),
-                ("Stop", "End the run or the sweep, after the chunks in flight.", self._stop),
+                ("Run", "Run again with these settings and the job as it now is.", self._rerun),
+                (
+                    "Stop",
+                    "End the run, the sweep or the tuning, after the chunks in flight.",
+                    self._stop,
+                ),
                 ("Pin", "Keep this run under the next ones, on one time axis.", self._pin),
                 ("Code", "Show the line of Python that makes this run.", self._toggle_code),
                 ("More", "Show the controls that are seldom needed.", self._toggle_rare),
+                ("Tune", "Try variants of the kernel, and show the fastest.", self._ask_tuning),
                 ("Sweep", "Verify and time every value of the control beside it.", self._ask_sweep),
             ]
         }
@@ -152,6 +188,10 @@ class Explorer(Pictured):
         with self._lock:
             self._error = self._fix = None
             self._replace(partial(self._run, self.controls.choice), _Phase.RUNNING, "Running…")
+
+    def _rerun(self) -> None:
+        self._exploration.may_be_outdated = True
+        self._moved()
 
     def _apply(self, finding: Finding) -> None:
         with self._lock:
@@ -182,14 +222,26 @@ class Explorer(Pictured):
         self._refresh()
 
     def _ask_sweep(self) -> None:
-        """Queue a sweep behind the run that is under way, so that the chart is up to date."""
         name, choice = self.swept.value, self.controls.choice
+        choices = self.controls.choices_along(name)
+        self._study(f"Sweeping {name}", choice, partial(self._tabs.run_sweep, name, choices))
+
+    def _ask_tuning(self) -> None:
+        choice = self.controls.choice
+        self._study("Tuning", choice, partial(self._tabs.run_tuning, choice))
+
+    def _study(self, title: str, choice: Choice, study: Callable[[], None]) -> None:
+        """Queue it behind the run that is under way, so that the chart is up to date."""
+
+        def task() -> None:
+            with self._telling(title):
+                study()
+
         with self._lock:
             if self._phase is not _Phase.RUNNING:
-                self._replace(partial(self._catch_up, choice), _Phase.RUNNING, f"Sweeping {name}…")
-            sweep = partial(self._sweep, name, choice, self.controls.choices_along(name))
-            self._phase = _Phase.SWEEPING
-            self._background.submit(sweep)
+                self._replace(partial(self._catch_up, choice), _Phase.RUNNING, f"{title}…")
+            self._phase = _Phase.STUDYING
+            self._background.submit(task)
 
     def _open_tab(self) -> None:
         with self._lock:
@@ -201,28 +253,6 @@ class Explorer(Pictured):
     def _resized(self) -> None:
         if self._tabs.has_pictures:
             self._background.submit(self._tabs.redraw)
-
-    def _follow_cells(self) -> None:
-        """Stop when its cell is run again, or it would slow later timings unseen."""
-        shell: Any = get_ipython()
-        if not (hasattr(shell, "get_parent") and (request := shell.get_parent())):
-            return
-        cell, source = request["metadata"].get("cellId"), request["content"].get("code")
-
-        def before(info: Any) -> None:
-            if info.cell_id == cell if cell else info.raw_cell == source:
-                shell.events.unregister("pre_run_cell", before)
-                shell.events.unregister("post_run_cell", after)
-                self._stop()
-                self.wait(_PARTING_SECONDS)
-                self._exploration.forget()
-
-        def after(_result: Any) -> None:
-            if self._shows_code:  # the cell may have given one of its names to something else
-                self._refresh()
-
-        shell.events.register("pre_run_cell", before)
-        shell.events.register("post_run_cell", after)
 
     # The work, which is done in the background
 
@@ -252,34 +282,17 @@ class Explorer(Pictured):
         self._fill_tab()
 
     def _catch_up(self, choice: Choice) -> None:
-        if not (self._error or (self._latest and self._latest.choice.labels == choice.labels)):
+        with suppress(Exception):  # the run, or else the study, will say what is wrong
+            self._exploration.work(choice)
+        if not (self._error or (self._latest and not self._why_stale(self._latest, choice))):
             self._run(choice)
+        self._refresh()
 
     def _fill_tab(self) -> None:
         name, latest = self.gantt.tab, self._latest
         if latest and self._tabs.lacks(name, latest.choice):
             with self._telling(f"Filling the {name} tab"):
                 self._tabs.fill(name, latest.choice)
-
-    def _sweep(self, name: str, choice: Choice, choices: list[Choice]) -> None:
-        self._tabs.begin_sweep(name, choice)
-        due, remark = 0.0, "This sweep was stopped before its end."
-
-        def changed(sweep: Sweep) -> None:
-            nonlocal due
-            self.sweep = sweep
-            if monotonic() > due:
-                self._tabs.show_sweep(sweep)
-                self._refresh()
-                due = monotonic() + _REDRAW_SECONDS
-
-        try:
-            with self._telling(f"Sweeping {name}"):
-                self._exploration.sweep(name, choices, changed)
-            remark = ""
-        finally:
-            if self.sweep:
-                self._tabs.show_sweep(self.sweep, remark)
 
     def _telling(self, title: str) -> AbstractContextManager[None]:
         self._tell(f"{title}…")
@@ -304,7 +317,7 @@ class Explorer(Pictured):
             self._progress = "Stopped." * (self._phase is _Phase.STOPPING)
             self._phase = _Phase.IDLE
             self._refresh()
-        self.update_stills()
+        (self._within or self).update_stills()
 
     # What it shows
 
@@ -312,22 +325,27 @@ class Explorer(Pictured):
         if latest := self._latest:
             charts = [Chart(latest.run.trace, "", latest.caption)]
             if (pinned := self._pinned) and pinned is not latest:
-                charts.append(Chart(pinned.run.trace, "Pinned: ", pinned.caption))
+                since = f" {DATA_CHANGED}" * (pinned.version != latest.version)
+                charts.append(Chart(pinned.run.trace, "Pinned: ", pinned.caption + since))
             self.gantt.show(*charts, fills_tabs=False)
         self._refresh()
 
     def _refresh(self) -> None:
         with self._lock:
             choice, latest, pinned, outcomes = self.controls.choice, self._latest, self._pinned, []
-            self.gantt.stale = _why_stale(latest.choice, choice) if latest else ""
-            self._tabs.compare_sweep(choice)
+            self.gantt.stale = self._why_stale(latest, choice) if latest else ""
+            self._tabs.compare(choice)
+            version = self._exploration.version
             if latest and not self.gantt.stale:
                 if self._fix and self._fix[1] is not latest:
-                    outcomes.append(outcome_of(*self._fix, latest))
+                    outcomes.append((self._fix[1], outcome_of(*self._fix, latest)))
                 if pinned and pinned is not latest:
                     change = change_from(pinned, latest).headline
-                    outcomes.append(f"Against the pinned run. {change}.")
-            self._outcome.value = "".join(panels.note(each, "outcome") for each in outcomes)
+                    outcomes.append((pinned, f"Against the pinned run. {change}."))
+            self._outcome.value = "".join(
+                panels.note(words + f" {DATA_CHANGED}" * (before.version != version), "outcome")
+                for before, words in outcomes
+            )
             self._code.value = self._code_html() if self._shows_code else ""
             if tuple(names := self.controls.shown) != self.swept.options:
                 kept = self.swept.value if self.swept.value in names else None
@@ -336,6 +354,10 @@ class Explorer(Pictured):
             self.buttons["Stop"].disabled = self._phase is _Phase.IDLE
             self.buttons["Pin"].disabled = not latest
             self._show_status()
+
+    def _why_stale(self, shown: Measured, wanted: Choice) -> str:
+        is_old = shown.version != self._exploration.version
+        return why_stale(shown.choice.labels, wanted.labels) or DATA_CHANGED * is_old
 
     def _show_status(self) -> None:
         error = panels.error_box(self._error) if self._error else ""
@@ -348,13 +370,6 @@ class Explorer(Pictured):
         new = [name for name in self._writer.new_names if name in code]
         words = "".join(f"The new variable {name} holds what had no name. " for name in new)
         return html + panels.note(f"{words}This line writes to the job's own arrays.")
-
-
-def _why_stale(shown: Choice, wanted: Choice) -> str:
-    names = dict.fromkeys([*shown.labels, *wanted.labels])
-    differs = [name for name in names if shown.labels.get(name) != wanted.labels.get(name)]
-    then = {name: shown.labels.get(name, "default") for name in differs}
-    return f"Out of date: this run had {spelled(then)}" if then else ""
 
 
 def _button(label: str, tip: str, action: Callable[[], None]) -> Any:

@@ -4,7 +4,7 @@ import linecache
 import re
 import sys
 from base64 import b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -12,12 +12,13 @@ import pandas as pd
 
 from lab.analysis.breakdown import breakdown
 from lab.analysis.headlines import meaning
-from lab.analysis.kernels import Definition, definitions_of, kernels_in_words
+from lab.analysis.kernels import Definition, definitions_of, kernel_table, kernels_in_words
 from lab.charts.canvas import drawn_for
 from lab.records.errors import message_of
 from lab.records.finding import Findings
 from lab.records.trace import HOST, NO_CHUNK, Trace
-from lab.records.units import format_bytes, format_seconds, time_unit
+from lab.records.tuningfolder import Attempt
+from lab.records.units import counted, format_bytes, format_seconds, time_unit
 from lab.results.display import Shown
 
 _MOST_KERNELS, _MOST_AWAITED = 40, 8
@@ -45,11 +46,15 @@ def image(png: bytes, width: int, result: Shown) -> str:
     return f'<img class="lab-picture" src="{source}" width="{width}" alt="{escape(words)}">'
 
 
-def table(rows: pd.DataFrame, kind: str = "numbers") -> str:
-    def row(tag: str, cells: Iterable[object]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+def table(rows: pd.DataFrame, kind: str = "numbers", last: Iterable[str] = ()) -> str:
+    """`last` has the HTML of one more cell for each of the first rows."""
 
-    body = "".join(row("td", cells) for cells in rows.itertuples(index=False))
+    def row(tag: str, cells: Iterable[object], more: str = "") -> str:
+        own = "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells)
+        return f"<tr>{own}{f'<td>{more}</td>' * bool(more)}</tr>"
+
+    ends = iter(last)
+    body = "".join(row("td", cells, next(ends, "")) for cells in rows.itertuples(index=False))
     return f'<table class="lab-table lab-{kind}">{row("th", rows.columns)}{body}</table>'
 
 
@@ -90,19 +95,38 @@ def breakdown_panel(trace: Trace) -> str:
     return f'<div class="lab-stacks">{"".join(bars)}</div>{table(words)}'
 
 
-def kernels_panel(trace: Trace) -> str:
-    rows = kernels_in_words(trace, _MOST_KERNELS)
-    return table(rows) if len(rows) else note("No kernel was timed here.")
+def kernels_panel(trace: Trace, jobs: Container[str] = ()) -> str:
+    """Those of the kernels that are in `jobs` get a button."""
+    if not len(rows := kernels_in_words(trace, _MOST_KERNELS)):
+        return note("No kernel was timed here.")
+    names = kernel_table(trace).dropna(subset="total").name[:_MOST_KERNELS] if jobs else ()
+    button = '<button data-do="kernel" data-name="{}" class="lab-primary">Open</button>'
+    return table(rows, last=[button.format(escape(name)) * (name in jobs) for name in names])
 
 
-def span_panel(trace: Trace, row: int, awaited: pd.DataFrame) -> str:
+def attempts_panel(attempts: Sequence[Attempt]) -> str:
+    """One kernel's variants, the fastest first. Those that failed come last, and say why."""
+    rows = [
+        (
+            format_seconds(each.seconds) if each.seconds else "–",
+            each.status,
+            "\n".join(filter(None, [each.changes, each.message])),
+        )
+        for each in sorted(attempts, key=lambda e: (e.status != "ok", e.seconds or float("inf")))
+    ]
+    title = f"{counted(len(attempts), 'version')} of {attempts[0].kernel}, by the latest timings:"
+    listing = table(pd.DataFrame(rows, columns=["launch", "status", "changes"]), "attempts")
+    return f'{note(title)}<div class="lab-scrolled">{listing}</div>'
+
+
+def span_panel(trace: Trace, row: int, awaited: pd.DataFrame, prefix: str = "") -> str:
     span = trace.spans.loc[row]
     facts = "".join(
         f"<dt>{name}</dt><dd>{html}</dd>" for name, html in _facts(trace, span, awaited)
     )
     kernels = definitions_of(trace, row) if span.kind == "kernel" else {}
     source = "".join(_source(trace, found) for found in kernels.values())
-    return f"<h4>{escape(_named(trace, span))}</h4><dl>{facts}</dl>{source}"
+    return f"<h4>{escape(prefix + _named(trace, span))}</h4><dl>{facts}</dl>{source}"
 
 
 def _facts(trace: Trace, span: Any, awaited: pd.DataFrame) -> Iterator[tuple[str, str]]:

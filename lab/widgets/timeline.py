@@ -4,7 +4,7 @@ The browser draws it, and asks this side for what it lacks: the bars of a closer
 of a span, or the analysis of a window. So a million spans never leave the kernel.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class TimelineView(anywidget.AnyWidget):
 
     on_fix: if it is given, each finding with a fix has a button that calls it.
     on_abandoned: called when the last of its views has left the page.
+    jobs: the kernels that get a button, which calls `on_kernel` with the name.
     """
 
     _esm = "".join((_STATIC / name).read_text("utf-8") for name in ("chart.js", "view.js"))
@@ -59,8 +60,11 @@ class TimelineView(anywidget.AnyWidget):
         self,
         on_fix: Callable[[Finding], None] | None = None,
         on_abandoned: Callable[[], None] = lambda: None,
+        jobs: Container[str] = (),
+        on_kernel: Callable[[str], object] = lambda _: None,
     ) -> None:
         super().__init__()
+        self._jobs, self._on_kernel = jobs, on_kernel
         self._on_fix, self._on_abandoned, self._lock = on_fix, on_abandoned, RLock()
         self.shown: Sequence[Chart] = ()
         self.whole_findings = Findings()
@@ -77,6 +81,7 @@ class TimelineView(anywidget.AnyWidget):
         if charts and self.shown and charts[0].trace is self.shown[0].trace:
             with self._lock:  # what the reader has selected in it stays
                 self.shown = charts
+                self.details = {} if self.details.get("place") else self.details
                 self._send_charts()
             return
         with self._lock, self.hold_sync():
@@ -112,17 +117,18 @@ class TimelineView(anywidget.AnyWidget):
         ]
         return {"left": left, "right": right, "charts": lanes}
 
-    def select(self, row: int | None) -> None:
-        """Show the details of a row of the spans."""
-        if row is None:
+    def select(self, row: int | None, place: int = 0) -> None:
+        """Show the details of a row of the spans, in the chart at that place."""
+        if row is None or place >= len(self.shown):
             self.details = {}
             return
-        trace = self.shown[0].trace
+        trace, prefix, _ = self.shown[place]
         own = trace.spans.loc[[row]]
         awaited = own[:0] if own.device.iloc[0] == HOST else awaited_by(trace, row)
         self.details = {
             "row": row,
-            "html": panels.span_panel(trace, row, awaited),
+            "place": place,
+            "html": panels.span_panel(trace, row, awaited, prefix),
             "own": frames.positions(trace, own),
             "awaited": frames.positions(trace, awaited),
         }
@@ -140,7 +146,7 @@ class TimelineView(anywidget.AnyWidget):
         with self.hold_sync():
             self.window = [] if part is trace else [start, end]
             self._panels["Breakdown"] = panels.breakdown_panel(part)
-            self._panels["Kernels"] = panels.kernels_panel(part)
+            self._panels["Kernels"] = panels.kernels_panel(part, self._jobs)
             self.highlight(None)
 
     def highlight(self, number: int | None) -> None:
@@ -175,6 +181,8 @@ class TimelineView(anywidget.AnyWidget):
                 self._views += 1 if action == "open" else -1
                 if not self._views:
                     self._on_abandoned()
+            elif action == "kernel":
+                self._on_kernel(message["value"])
             elif action == "fix":
                 with self._lock:
                     finding = self.findings[message["value"]] if self._is_about(message) else None
@@ -197,7 +205,7 @@ class TimelineView(anywidget.AnyWidget):
         if action == "highlight":
             self.highlight(None if value == self._highlighted else value)
         elif action == "select":
-            self.select(value)
-        else:
+            self.select(*value or [None])
+        elif action == "window":
             self.select_window(value)
         return {}

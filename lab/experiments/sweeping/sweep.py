@@ -27,7 +27,7 @@ from lab.experiments.sweeping.grid import (
 )
 from lab.experiments.sweeping.search import Search, search_among
 from lab.experiments.sweeping.transports import Effort, Here, OnExecutor, Task
-from lab.experiments.variants import edited, refuse_idle_macros
+from lab.experiments.variants import edited, meant_edits, refuse_idle_macros
 from lab.jobs.work import Work, afresh
 from lab.memory.mismatch import Tolerance
 from lab.records.errors import LabError, listed, trying_to
@@ -127,14 +127,11 @@ def _rules(
     if objective not in OBJECTIVES:
         raise LabError(f"objective={objective!r} is not known. Choose {listed(OBJECTIVES)}.")
     edits = dict.fromkeys(name for setting in wanted for name, _ in setting.edits)
-    meant = [changes_answer] if isinstance(changes_answer, str) else changes_answer
-    meant = [name if name in edits else f"-D{name}" for name in meant]
-    if unknown := [name for name in meant if name not in edits]:
-        raise LabError(f"changes_answer= names {listed(unknown)}, which the grid does not vary.")
+    meant = meant_edits(changes_answer, edits)
     if not callable(job):
         refuse_idle_macros(job, edits)
     first = tuple(setting.edits for setting in wanted[:_FIRST_POINTS])
-    return Rules(objective, tolerance, tuple(meant), first)
+    return Rules(objective, tolerance, meant, first)
 
 
 class _Saver:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,6 +10,7 @@ from math import inf
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import mkstemp
+from threading import Event
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from lab.binding.refusals import refuse_overruns
 from lab.compiler.variants.draft import LOSSY, Changes, Rewritten
 from lab.devices import quirks, selectors
 from lab.devices.discovery import Device
+from lab.devices.guard import stopped_by
 from lab.devices.threads import as_they_end, in_background
 from lab.engine.run import prepare
 from lab.experiments.isolated import InChild
@@ -152,7 +155,7 @@ class Children:
         with nullcontext() if settings is None else quirks.users_own_environment():
             count = min(os.cpu_count() or 1, most)
             self._all = [InChild(Launcher, arguments, None, is_quiet=True) for _ in range(count)]
-        self._is_closed = False
+        self._closing, self._checks = Event(), list[Future[None]]()
         for each in self._all:
             each.start()
 
@@ -175,8 +178,8 @@ class Children:
             waiting.put(each)
 
         def work(child: InChild) -> None:
-            with suppress(Empty):
-                while not self._is_closed and monotonic() < child.deadline:
+            with suppress(Empty), stopped_by(self._closing):
+                while not self._closing.is_set() and monotonic() < child.deadline:
                     (each := waiting.get_nowait()).child = child
                     with failures_into(each.point):
                         asked = example.stored, each.runnable(example.call)
@@ -188,9 +191,8 @@ class Children:
         size = sum(each.array.nbytes for each in example.binding.arguments)
         room = max(self.device.memory // (2 * _COPIES * size), 1)
         progress.tell(f"building and checking {counted(len(tries), 'variant')}")
-        for future in as_they_end(
-            in_background(work, e) for e in self._all[: min(room, len(tries))]
-        ):
+        self._checks = [in_background(work, e) for e in self._all[: min(room, len(tries))]]
+        for future in as_they_end(self._checks):
             future.result()
 
     def time(
@@ -217,6 +219,7 @@ class Children:
         measure(list(candidates.values()), budget, candidates.get(baseline))  # type: ignore[arg-type]
 
     def close(self) -> None:
-        self._is_closed = True
+        self._closing.set()
         for each in self._all:
             each.close()
+        wait(self._checks)  # one may just have started a new child, which it now ends

@@ -59,6 +59,12 @@ class Chart {
     return this.canvas.clientWidth;
   }
 
+  // Of the selected span, if it is in this chart.
+  get details() {
+    const details = this.view.model.get("details");
+    return details.place === this.place ? details : {};
+  }
+
   x(seconds) {
     const { left, right } = this.view;
     const x = ((seconds - left) / (right - left)) * this.width;
@@ -112,7 +118,7 @@ class Chart {
       this.clipped([[from], [to]], 0, height, () =>
         frame.charts[this.place].forEach((lane, number) => this.drawLane(frame, lane, number)));
     }
-    if (!this.place) this.drawWaits(view.model.get("details"));
+    this.drawWaits(this.details);
     const band = view.band ?? (this.place ? [] : view.model.get("window"));
     if (band.length) this.drawBand(band, height);
   }
@@ -167,7 +173,7 @@ class Chart {
 
   drawBars(bars, top, alpha, hasCommands) {
     const { pen, view } = this, colour = view.colours[bars.kind];
-    const selected = this.place ? undefined : view.model.get("details").row;
+    const selected = this.details.row;
     pen.globalAlpha = alpha;
     bars.start.forEach((start, index) => {
       const end = bars.end[index];

@@ -4,6 +4,9 @@ const LEAST_SECONDS = 20e-9; // in view
 const CLICK_PIXELS = 4; // a shorter drag is a click
 const PATIENCE_MS = 400; // before it says that it is waiting for the kernel
 const SCROLL_MS = 350; // a wheel that was scrolling the page so lately goes on doing that
+const ENDED = ["restarting", "autorestarting", "dead"]; // a kernel's statuses
+const WAITING = "Waiting for the kernel…";
+const DEAD = "The kernel that made this view has ended. Run the cell again to use it.";
 
 class View {
   constructor(model, root) {
@@ -38,6 +41,16 @@ class View {
     this.themes = new MutationObserver(() => this.recolour());
     this.themes.observe(document.body, { attributes: true });
     root.addEventListener("transitionend", () => this.recolour()); // see lab.css
+    this.kernel = model.widget_manager?.kernel; // JupyterLab has it
+    this.kernel?.statusChanged?.connect(this.kernelChanged, this);
+    this.kernel?.disposed?.connect(this.kernelChanged, this);
+    // A control moves even if the kernel is too busy to hear of it, so each move asks for an answer.
+    this.noteMove = ({ target }) => {
+      if (this.controls?.contains(target) || this.grip) this.ask("ping", null);
+      this.grip = false;
+    };
+    this.noteGrip = ({ target }) => (this.grip = this.controls?.contains(target));
+    for (const entry of this.pageListeners) window.addEventListener(...entry, true);
     this.showCharts();
     this.showDetails();
     this.showStale();
@@ -48,21 +61,40 @@ class View {
   remove() {
     for (const entry of Object.entries(this.listeners)) this.model.off(...entry);
     window.removeEventListener("wheel", this.noteScroll);
+    for (const entry of this.pageListeners) window.removeEventListener(...entry, true);
+    this.kernel?.statusChanged?.disconnect(this.kernelChanged, this);
+    this.kernel?.disposed?.disconnect(this.kernelChanged, this);
     this.sizes.disconnect();
     this.themes.disconnect();
-    this.model.send({ do: "close" });
+    if (!this.isDead) this.model.send({ do: "close" });
+  }
+
+  get pageListeners() {
+    return [["pointerdown", this.noteGrip], ...["pointerup", "keyup", "change"].map((name) => [name, this.noteMove])];
+  }
+
+  get controls() {
+    return this.root.closest(".lab-dashboard")?.querySelector(":scope > .lab-controls");
   }
 
   // Talking to the kernel
 
-  ask(action, value) {
+  kernelChanged({ status, isDisposed }) {
+    if (!isDisposed && !ENDED.includes(status)) return;
+    this.isDead = true;
+    if (this.controls) this.controls.inert = true;
+    this.showStale();
+  }
+
+  async ask(action, value) {
+    if (this.isDead) return;
     const ticket = Math.random();
-    const slow = setTimeout(() => this.root.classList.add("lab-waiting"), PATIENCE_MS);
+    const slow = setTimeout(() => this.showWaiting(true, action === "ping"), PATIENCE_MS);
     this.model.send({ do: action, value, ticket, number: this.number });
     return new Promise((resolve) => this.pending.set(ticket, resolve)).finally(() => {
       clearTimeout(slow);
       this.pending.delete(ticket);
-      if (!this.pending.size) this.root.classList.remove("lab-waiting");
+      if (!this.pending.size) this.showWaiting(false, false);
     });
   }
 
@@ -124,10 +156,17 @@ class View {
     this.redraw();
   }
 
+  showWaiting(isWaiting, isForControls) {
+    this.root.classList.toggle("lab-waiting", isWaiting);
+    this.isBehind = isWaiting && (isForControls || this.isBehind);
+    this.showStale();
+  }
+
   showStale() {
-    const why = this.model.get("stale");
+    const why = this.isDead ? DEAD : this.model.get("stale") || (this.isBehind ? WAITING : "");
     this.banner.textContent = why;
     this.root.classList.toggle("lab-stale", Boolean(why));
+    this.root.classList.toggle("lab-dead", Boolean(this.isDead));
   }
 
   showTabs() {
@@ -157,7 +196,7 @@ class View {
 
   save(name, value) {
     this.model.set(name, value);
-    this.model.save_changes();
+    if (!this.isDead) this.model.save_changes();
   }
 
   resized() {
@@ -272,9 +311,9 @@ class View {
   async release({ chart, x, y }) {
     const { drag, band } = this;
     this.drag = null;
-    if (drag && !drag.hasMoved && !chart.place) {
+    if (drag && !drag.hasMoved) {
       const found = chart.at(x, y);
-      return this.ask("select", found?.bars?.row?.[found.index] ?? null);
+      return this.ask("select", [found?.bars?.row?.[found.index] ?? null, chart.place]);
     }
     if (drag?.kind === "window" && band) await this.ask("window", band);
     else if (band) this.zoom(...band);
@@ -285,7 +324,8 @@ class View {
   activate({ target }) {
     const control = target.closest("[data-do]");
     if (!control || (!getSelection().isCollapsed && control.tagName === "DIV")) return;
-    this.ask(control.dataset.do, control.dataset.number ? +control.dataset.number : null);
+    const { do: action, name, number } = control.dataset, value = name ?? (number ? +number : null);
+    this.ask(action, action === "select" ? [value, this.model.get("details").place ?? 0] : value);
   }
 
   press(event) {
