@@ -115,7 +115,7 @@ def attempts_panel(attempts: Sequence[Attempt]) -> str:
         for each in sorted(attempts, key=lambda e: (e.status != "ok", e.seconds or float("inf")))
     ]
     title = f"{counted(len(attempts), 'version')} of {attempts[0].kernel}, by the latest timings:"
-    listing = table(pd.DataFrame(rows, columns=["launch", "status", "changes"]), "attempts")
+    listing = table(pd.DataFrame(rows, columns=["one launch", "status", "changes"]), "attempts")
     return f'{note(title)}<div class="lab-scrolled">{listing}</div>'
 
 

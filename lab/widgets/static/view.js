@@ -6,7 +6,7 @@ const PATIENCE_MS = 400; // before it says that it is waiting for the kernel
 const SCROLL_MS = 350; // a wheel that was scrolling the page so lately goes on doing that
 const ENDED = ["restarting", "autorestarting", "dead"]; // a kernel's statuses
 const WAITING = "Waiting for the kernel…";
-const DEAD = "The kernel that made this view has ended. Run the cell again to use it.";
+const DEAD = "The Python kernel that made this view has ended. Run the cell again to use the view.";
 
 class View {
   constructor(model, root) {
