@@ -50,7 +50,7 @@ def test_a_job_is_made_faster_with_a_patch_that_applies(device, tmp_path, monkey
     assert np.array_equal(job.args[0], x)
     assert tuned.speedup.is_faster
     assert tuned.end_to_end is None
-    assert "weight = 0 and step = 1 as constants" in tuned.table.changes[0]
+    assert "weight = 0" in tuned.table.changes[0]
     assert "faster than without it" in repr(tuned)
     assert set(tuned.variants.status) == {"ok"}
     assert all(any(w in e for e in tuned.variants.changes) for w in ("groups", "unrolled", "items"))

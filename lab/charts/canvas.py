@@ -97,14 +97,9 @@ def figure_inches() -> float:
     return min(max(pixels / _SHOWN_DPI, 4), _WIDE) if pixels else _NARROW
 
 
-def new_axes(inches: float, managed: bool, left: float = _LEFT, below: float = 0) -> Axes:
-    """Axes that high, with fixed margins: a layout engine would double the cost of a redraw.
-
-    below: more inches to leave under them.
-    """
-    ax = stacked_axes([inches], managed, left)[0]
-    make_room(ax, below=72 * below)
-    return ax
+def new_axes(inches: float, managed: bool, left: float = _LEFT) -> Axes:
+    """Axes that high, with fixed margins: a layout engine would double the cost of a redraw."""
+    return stacked_axes([inches], managed, left)[0]
 
 
 def stacked_axes(heights: Sequence[float], managed: bool, left: float = _LEFT) -> list[Axes]:

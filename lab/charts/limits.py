@@ -104,7 +104,7 @@ def draw_roofline(
     devices, jobs = (list(dict.fromkeys(each[field] for each in placed)) for field in (1, 0))
     roofs = list(dict.fromkeys((each.placed.device, each.unit) for each in marks))
     units, columns = list(dict.fromkeys(unit for _, unit in roofs)), int(figure_inches() / 3.2)
-    ax = ax or new_axes(3.4, managed, left=0.9, below=0.18 * (len(roofs) // columns))
+    ax = ax or new_axes(3.4, managed, left=0.9)
     ridges = [each.roof / each.placed.roofs.memory for each in marks]
     swept = [table["GFLOP/s"] / table["GB/s"] for table in sweeps]
     known = np.concatenate([ridges, [each.intensity for each in marks], *swept])

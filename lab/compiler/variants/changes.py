@@ -5,6 +5,7 @@ range are in `ranges`.
 """
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def rewritten(kernel: KernelText, steady: Steady, changes: Changes) -> Rewritten
         _add_restrict(draft)
     for name in "integers", "floats":
         if getattr(changes, name):
-            _add_constants(draft, name)
+            _add_constants(draft, name, changes.spared)
     change_range(draft, changes)
     if changes.unroll:
         _add_unrolling(draft, *changes.unroll)
@@ -85,7 +86,7 @@ def _could_be_const(kernel: KernelText, parameter: Declared) -> bool:
     )
 
 
-def _add_constants(draft: Draft, change: str) -> None:
+def _add_constants(draft: Draft, change: str, spared: Collection[int]) -> None:
     """The parameters stay, so that the host's code can."""
     kernel, function, found = draft.kernel, draft.kernel.reading.function, []
     for position, type_name in enumerate(function.parameter_types()):
@@ -103,7 +104,7 @@ def _add_constants(draft: Draft, change: str) -> None:
         is_wanted = (number.dtype.kind == "f") == (
             change == "floats"
         ) and value_name in function.users
-        if not is_wanted or not np.isfinite(number) or type_name == "half":
+        if not is_wanted or not np.isfinite(number) or type_name == "half" or position in spared:
             continue
         literal = f"{number!s}{_suffix(number)}"
         if "const" not in each.node.type:

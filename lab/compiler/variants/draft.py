@@ -30,6 +30,7 @@ class Items(NamedTuple):
 class Changes(NamedTuple):
     """swap: the dimension that trades places with the first.
     group: the local size, after the swap.
+    spared: the positions of the scalars that stay variables.
     unroll: how many times, and how many levels of loops from the inside.
     """
 
@@ -45,10 +46,11 @@ class Changes(NamedTuple):
     single: bool = False
     native: bool = False
     relaxed: bool = False
+    spared: tuple[int, ...] = ()
 
     @property
     def made(self) -> list[str]:
-        return [name for name, value in self._asdict().items() if value]
+        return [name for name, value in self._asdict().items() if value and name != "spared"]
 
     def also(self, *names: str) -> "Changes":
         """With more of the changes that need no number."""

@@ -8,13 +8,14 @@ Each round tries some changes on top of the best so far, and keeps one that gain
 3. Other groups and swapped dimensions; then unrolling and several items, for as long as one gains.
 4. Each number halved and doubled, for as long as one gains.
 5. The changes that cost accuracy.
-6. Each change is taken out again. One that is not missed stays out, which leaves fewer conditions.
+6. Each change is taken out again, and then each constant. One that is not missed stays out, which
+   leaves fewer conditions.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import inf
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lab.analysis.verdict import Speedup
 from lab.compiler.variants.draft import LOSSY, Changes, Impossible, Steady
@@ -25,7 +26,7 @@ from lab.experiments.tuning.trials import Children, Example, Try
 from lab.memory.mismatch import Tolerance
 
 LOSSY_RTOL = 1e-3
-_GAIN = 1.03
+_GAIN, _LARGE_GAIN = 1.03, 1.1
 _CONTENDER, _MOST_CONTENDERS = 1.2, 3  # by its first run, at most so much slower than the best
 _MOST_ROUNDS = 3  # of one kind
 GLANCE, _ROUND = Budget(0, repeats=1), Budget(0.1, fewest=3, most=12)
@@ -192,21 +193,37 @@ class Search:
             each.refuse_as_inexact(self._wishes.most_error)
 
     def _prune(self) -> None:
-        while True:
-            best, self.worth = self.best, {}
-            self._checked(best.changes.without(name) for name in best.changes.made)
-            lesser = {n: self._try(best.edit, best.changes.without(n)) for n in best.changes.made}
-            able = {n: e for n, e in lesser.items() if e and e.child and e.is_ok and e is not best}
-            if not able:
-                return
-            self._time([best, *dict.fromkeys(able.values())], _WEIGHING)
-            timed = {name: each for name, each in able.items() if each.is_ok and best.is_ok}
-            self.worth = {
-                n: Speedup.of(e.point.samples, best.point.samples) for n, e in timed.items()
-            }
-            if not (idle := [name for name, own in self.worth.items() if own.ratio < _GAIN]):
-                return
-            self.best = min((timed[name] for name in idle), key=lambda each: each.seconds)
-            for bare in self._checked([best.changes.without(*idle)]) if idle[1:] else ():
-                self._time([best, bare])
-                self.best = bare if bare.seconds < _GAIN * best.seconds else self.best
+        while not_missed := self._not_missed(
+            {n: self.best.changes.without(n) for n in self.best.changes.made}
+        ):
+            if not self._adopt_if_as_fast(self.best.changes.without(*not_missed)):
+                self.best = min(not_missed.values(), key=lambda each: each.seconds)
+        changes, worth = self.best.changes, self.worth
+        if not self.best.edit and len(constants := self.best.made.conditions.values) > 1:
+            idle = self._not_missed({i: changes._replace(spared=(i,)) for i, _ in constants})
+            if 0 < len(idle) < len(constants):
+                self._adopt_if_as_fast(changes._replace(spared=tuple(idle)))
+        self.worth = worth
+
+    def _not_missed(self, lesser: Mapping[Any, Changes]) -> dict[Any, Try]:
+        """Those forms of the best, each without something, that are not shown to be slower."""
+        best, able = self.best, self._checked(lesser.values())
+        if able:
+            self._time([best, *able], _WEIGHING)
+        tries = {key: self._try(best.edit, each) for key, each in lesser.items()}
+        timed = {key: e for key, e in tries.items() if e and e in able and e.is_ok and best.is_ok}
+        self.worth = {k: Speedup.of(e.point.samples, best.point.samples) for k, e in timed.items()}
+        return {key: each for key, each in timed.items() if not _is_a_gain(self.worth[key])}
+
+    def _adopt_if_as_fast(self, changes: Changes) -> bool:
+        best = self.best
+        for each in self._checked([changes]):
+            self._time([best, each], _WEIGHING)
+            if each.is_ok and not _is_a_gain(Speedup.of(each.point.samples, best.point.samples)):
+                self.best = each
+        return self.best is not best
+
+
+def _is_a_gain(gain: Speedup) -> bool:
+    """A large one counts even if its noise leaves it in doubt."""
+    return gain.ratio >= (_GAIN if gain.low > 1 else _LARGE_GAIN)
