@@ -229,7 +229,7 @@ def test_the_whole_loop_and_its_folder_on_other_inputs(script, tmp_path):
         return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
 
     done = splitlab("-m", "lab", "tune", "--budget", "4", script, 100, 0)
-    assert done.stderr.startswith("The program will run up to 20 times.")
+    assert done.stderr.startswith("The program will run up to 30 times.")
     assert done.stdout.count("sum ") == 1
     assert "reads back the same data" in done.stdout
     tuned = lab.load(tmp_path / "tuned")

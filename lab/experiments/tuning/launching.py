@@ -92,9 +92,10 @@ class Launcher:
         variant: Runnable,
         tolerance: Tolerance | None,
         is_thorough: bool,
-    ) -> float:
-        """Returns the largest relative error. With a tolerance, a larger one is a `WrongResult`.
+    ) -> tuple[float, float]:
+        """Returns the largest relative error, and the seconds of a launch.
 
+        tolerance: if it is given, an error beyond it is a `WrongResult`.
         is_thorough: try every case, and look also at the arrays that the original does not write.
         """
         errors = [0.0]
@@ -105,7 +106,7 @@ class Launcher:
             compared = {key: own for key, own in stored.arrays.items() if own.writes or is_thorough}
             for positions in () if is_thorough else compared:
                 arguments.restore(positions)
-            self._launch(stored, variant, arguments)
+            seconds = self._launch(stored, variant, arguments)
             self._watch(Stage.MAKE)
             for positions, array in compared.items():
                 wanted = _mapped(case.end[positions])
@@ -115,7 +116,7 @@ class Launcher:
                 except WrongResult as error:
                     data = "random data" if case.is_made_up else "the launch's own data"
                     raise WrongResult(f"On {data}, {error}") from None
-        return max(errors)
+        return max(errors), seconds
 
     def sample(self, stored: StoredLaunch, variant: Runnable) -> float:
         """The seconds of one launch."""

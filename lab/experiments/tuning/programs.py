@@ -29,7 +29,7 @@ from lab.results.tuning import Tuning
 
 _HOT, _LEAST_SHARE, _MOST_KERNELS = 0.9, 0.02, 8  # of the kernels' time
 _LEAST_OF_A_RUN = 0.05  # below which even kernels that took no time would be within the margin
-_TIMING = Budget(12, fewest=3, most=8)
+_TIMING = Budget(12, fewest=3, most=13)
 _MOST_RUNS = 4 + 2 * _TIMING.most
 _READ_BYTES = 2**29
 
@@ -208,8 +208,12 @@ def _timed(runs: _Runs, outcomes: Sequence[Outcome], note: str) -> Tuning:
             if (verdict := Speedup.between(was, now)).is_slower:
                 each = _withdrawn(each, f"In the program, its variant was {verdict}.")
         found.append(each)
+    is_as_timed = len(_variants_of(found)) == len(_variants_of(outcomes))
+    notes += (
+        [] if is_as_timed else ["A variant was then dropped, so the whole run's gain is not known."]
+    )
     tuning = tuning_of(found, notes)
-    if len(_variants_of(found)) == len(_variants_of(outcomes)):
+    if is_as_timed:
         tuning.record = tuning.record._replace(runs=(tuple(before.samples), tuple(after.samples)))
     return tuning
 

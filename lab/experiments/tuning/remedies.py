@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +14,6 @@ from lab.experiments.measuring import Budget
 from lab.experiments.tuning import moves
 from lab.experiments.tuning.edits import Edited
 from lab.experiments.tuning.kernels import call_of
-from lab.experiments.tuning.search import GLANCE
 from lab.experiments.tuning.trials import Children, Example, Try, example_of
 from lab.jobs.job import Job
 from lab.memory.mismatch import Tolerance
@@ -68,7 +68,7 @@ def _after_trial(
         with suppress(Impossible):
             tries.append(Try("", changes, text.rewritten(steady, changes)))
     children.check(tries, example, Tolerance())
-    children.time(tries, example, GLANCE, together=False)
+    children.glance(tries, example, inf)
     if not (timed := [each for each in tries if each.is_ok]):
         yield cause
         return

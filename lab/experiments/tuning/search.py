@@ -29,7 +29,7 @@ LOSSY_RTOL = 1e-3
 _GAIN, _LARGE_GAIN = 1.03, 1.1
 _CONTENDER, _MOST_CONTENDERS = 1.2, 3  # by its first run, at most so much slower than the best
 _MOST_ROUNDS = 3  # of one kind
-GLANCE, _ROUND = Budget(0, repeats=1), Budget(0.1, fewest=3, most=12)
+_ROUND = Budget(0.1, fewest=3, most=12)
 _WEIGHING = Budget(0.25, fewest=6, most=20)  # a change, whose worth is then told
 _KNOWN = ("restrict", "integers", "sizes")
 _UNPROVEN = (
@@ -154,7 +154,7 @@ class Search:
 
     def _keep_the_best(self, tries: Sequence[Try], favourite: Try | None = None) -> bool:
         before = self.best
-        self._children.time(tries, self._example, GLANCE, together=False)
+        self._children.glance(tries, self._example, before.seconds)
         limit = _CONTENDER * min(each.seconds for each in (before, *tries))
         close = sorted((e for e in tries if e.seconds <= limit), key=lambda each: each.seconds)
         favourites = [favourite] if favourite in tries and favourite else []

@@ -48,6 +48,7 @@ from lab.records.units import counted
 from lab.records.variants import Call
 
 _MOST_CHILDREN = 6
+_LONG_SECONDS = 0.05  # for a launch, which is then not repeated for nothing
 _COPIES = 3  # of a launch's arrays that a child may hold
 _TIMES_AS_LONG, _COMPILE_SECONDS = (
     30,
@@ -115,6 +116,7 @@ class Try:
     made: Rewritten
     point: Point = field(default_factory=lambda: Point({}))
     error: float = 0.0
+    first_seconds: float = 0.0  # in its check, while other children ran too
     child: InChild | None = None  # that has built it
 
     @property
@@ -183,7 +185,7 @@ class Children:
                     (each := waiting.get_nowait()).child = child
                     with failures_into(each.point):
                         asked = example.stored, each.runnable(example.call)
-                        error = child.check(
+                        error, each.first_seconds = child.check(
                             *asked, None if each.is_lossy else tolerance, is_thorough
                         )
                         each.error = max(each.error, error)
@@ -217,6 +219,18 @@ class Children:
             e: Candidate(e.words, partial(sample, e), e.point.samples) for e in tries if e.is_ok
         }
         measure(list(candidates.values()), budget, candidates.get(baseline))  # type: ignore[arg-type]
+
+    def glance(self, tries: Sequence[Try], example: Example, rival: float) -> None:
+        """Time each once, unless even sharing the device cannot explain how slow its check was."""
+        hopeless = [
+            e
+            for e in tries
+            if e.is_ok and e.first_seconds > max(1.5 * len(self._all) * rival, _LONG_SECONDS)
+        ]
+        for each in hopeless:
+            each.point.samples = [each.first_seconds]
+        others = [each for each in tries if each not in hopeless]
+        self.time(others, example, Budget(0, repeats=1), together=False)
 
     def close(self) -> None:
         self._closing.set()
