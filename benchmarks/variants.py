@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
@@ -160,7 +161,7 @@ def _uses_local_memory(job: lab.Job, device: cl.Device) -> bool:
 
 
 def applying(report: Report, devices: str) -> None:
-    """Each launch is replaced by a variant that is no faster, after a test of its conditions."""
+    """The loop's kernel has no variant, and then one that is no faster and has every condition."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         program, result = built(_LOOP, folder), folder / "seconds"
@@ -172,25 +173,26 @@ def applying(report: Report, devices: str) -> None:
             variant = Variant(
                 "nothing", source.digest, device.name, text, (), conditions, Reshaping()
             )
-            write_tuning(TuningRecord(variants=(variant,)), folder / "tuned")
-            command[2], applied = (
+            write_tuning(TuningRecord(), folder / "no variant")
+            write_tuning(TuningRecord(variants=(variant,)), folder / "every launch replaced")
+            command[2], replaced = (
                 str(_LAUNCHES),
-                [sys.executable, "-m", "lab", "apply", f"{name}/tuned"],
+                {"no variant": 0, "every launch replaced": _LAUNCHES + 1},
             )
-            loops, others = ([], []), ([], [])
-            for is_applied in (False, True) * 7:
+            loops, others = defaultdict(list), defaultdict(list)
+            for way in ["", *replaced] * 9:
+                applied = [sys.executable, "-m", "lab", "apply", folder / way] * bool(way)
                 with users_own_environment():
                     start = perf_counter()
-                    done = subprocess.run(
-                        applied * is_applied + command, capture_output=True, check=True
-                    )
-                loops[is_applied].append(float(result.read_text()))
-                others[is_applied].append(perf_counter() - start - loops[is_applied][-1])
-                assert (f"replaced {_LAUNCHES + 1} of".encode() in done.stderr) == is_applied
-            alone, under = map(median, loops)
-            report.say(
-                f"{device.driver}: {1e6 * under / _LAUNCHES:.2f} µs a launch, against "
-                f"{1e6 * alone / _LAUNCHES:.2f}. The command itself adds "
-                f"{lab.format_seconds(median(others[1]) - median(others[0]))}."
-            )
-            report.target(f"{device.driver}: a C loop under apply ÷ alone", under / alone, "≤", 1.1)
+                    done = subprocess.run(applied + command, capture_output=True, check=True)
+                loops[way].append(float(result.read_text()))
+                others[way].append(perf_counter() - start - loops[way][-1])
+                assert not way or f"replaced {replaced[way]} of".encode() in done.stderr
+            for way in replaced:
+                alone, under = median(loops[""]), median(loops[way])
+                report.say(
+                    f"{device.driver}, {way}: {1e6 * under / _LAUNCHES:.2f} µs a launch, against "
+                    f"{1e6 * alone / _LAUNCHES:.2f}. The command itself adds "
+                    f"{lab.format_seconds(median(others[way]) - median(others['']))}."
+                )
+                report.target(f"{device.driver}, {way}: loop ÷ alone", under / alone, "≤", 1.1)

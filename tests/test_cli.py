@@ -1,4 +1,5 @@
 import re
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,3 +97,8 @@ def test_a_refusal_is_a_message_and_a_failing_status(splitlab, tmp_path, args, m
     assert result.returncode == 1
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_command_starts_without_pandas():
+    script = "import sys, lab.cli.commands; sys.exit('pandas' in sys.modules)"
+    assert not subprocess.run([sys.executable, "-c", script]).returncode

@@ -27,7 +27,6 @@ from lab.engine.run import plan_for
 from lab.experiments.bench import Bench
 from lab.jobs.work import Work
 from lab.records import progress
-from lab.records.capturefolder import is_capture, make_folder
 from lab.records.errors import trying_to
 from lab.records.files import NOTEBOOKS, replacing
 from lab.records.plan import CHOICES
@@ -154,14 +153,15 @@ def capture(
     plot: PlotFile = None,
 ) -> None:
     """Run an OpenCL program as it is, show its timeline and findings, and exit as it did."""
+    from lab.cli.programs import capture_program
+    from lab.records.capturefolder import make_folder
+
     command, later = _without_own_options(command)
     trace, plot = later.get("--trace", trace), later.get("--plot", plot)
     _check_folders(trace, plot)
     if jobs:
         make_folder(jobs := jobs.expanduser().absolute())
     trace, plot = (path and path.absolute() for path in (trace, plot))  # the program may chdir
-    from lab.cli.programs import capture_program
-
     captured = capture_program(command, bool(jobs), snapshot_limit, kernel or None, apply)
     if jobs:
         captured.save(jobs)
@@ -224,6 +224,7 @@ def explain(
     plot: PlotFile = None,
 ) -> None:
     """Show a saved trace's timeline and findings."""
+    from lab.records.capturefolder import is_capture
     from lab.results.capture import load_capture
 
     _check_folders(plot)

@@ -74,15 +74,19 @@ static void set(handle handle, uint32_t index, struct argument argument)  // und
 }
 
 // A handle that the program has since released counts as unset, as it must not be touched.
-struct argument argument_of(handle handle, uint32_t index)
+struct argument argument_in(const struct kernel *kernel, uint32_t index)  // under the lock
 {
-    LOCKED;
-    struct kernel *kernel = details(KERNEL, (word)handle, sizeof *kernel);
     struct argument argument =
         index < kernel->count ? kernel->arguments[index] : (struct argument){UNSET};
-    struct memory *memory = argument.serial ? memory_of(argument.value) : NULL;
+    struct memory *memory = argument.memory;
     bool is_gone = memory && (!memory->references || memory->serial != argument.serial);
     return is_gone ? (struct argument){UNSET} : argument;
+}
+
+struct argument argument_of(handle kernel, uint32_t index)
+{
+    LOCKED;
+    return argument_in(details(KERNEL, (word)kernel, sizeof(struct kernel)), index);
 }
 
 HOOK(SET_ARGUMENT, int32_t, set_argument, handle kernel, uint32_t index, size_t size, void *value)
@@ -97,7 +101,8 @@ HOOK(SET_ARGUMENT, int32_t, set_argument, handle kernel, uint32_t index, size_t 
     struct memo *memo = find(MEMORY, (word)candidate);
     struct memory *memory = memo ? memo->more : NULL;
     if (memory && memory->references)
-        set(kernel, index, (struct argument){memory->sort, size, candidate, memory->serial});
+        set(kernel, index,
+            (struct argument){memory->sort, size, candidate, memory->serial, .memory = memory});
     else
         set(kernel, index, (struct argument){value ? VALUE : LOCAL, size, value});
     return 0;

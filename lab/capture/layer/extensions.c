@@ -108,7 +108,8 @@ EIGHT(0)
 EIGHT(1)
 EIGHT(2)
 EIGHT(3)
-EIGHT(4) EIGHT(5)
+EIGHT(4)
+EIGHT(5)
 
     HOOK(GET_EXTENSION, void *, get_extension, handle platform, const char *name)
 {

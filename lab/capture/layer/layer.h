@@ -316,6 +316,7 @@ struct argument {
     void *value;  // a handle, a pointer, or a value's bytes on the heap
     word serial;  // that the handle had when it was set
     bool is_usm;
+    struct memory *memory;  // of that handle, and of any later one at its address
 };
 
 struct program {
@@ -370,6 +371,7 @@ struct memory {
     } history;
 };
 struct memory *memory_of(handle object);  // this needs the lock
+struct argument argument_in(const struct kernel *kernel, uint32_t index);
 struct argument argument_of(handle kernel, uint32_t index);
 
 // snapshots.c

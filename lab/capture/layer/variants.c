@@ -48,12 +48,17 @@ struct variant {
     struct spare {  // a kernel that no thread is using
         handle kernel;
         struct spare *next;
+        struct given {  // what each of its arguments is, so that it need not be set again
+            enum sort sort;
+            word size, identity;
+        } given[];
     } *spares;
 };
 struct choice {
     word build, count;
     handle device;
     char *name;
+    uint32_t argument_count;
     enum outcome refusal;  // if there is no variant
     struct variant *variants;
     struct choice *next;
@@ -152,6 +157,7 @@ static struct choice *choice_for(handle handle, struct kernel *kernel, void *dev
     if (!choice) {
         choice = malloc(sizeof *choice);
         *choice = (struct choice){build, 0, device, strdup(name), .next = kernel->program->choices};
+        choice->argument_count = ASK(uint32_t, GET_KERNEL_INFO, handle, KERNEL_NUM_ARGS);
         ask_the_lab(kernel->program->choices = choice);
     }
     __atomic_store_n(&kernel->choice, choice, __ATOMIC_RELEASE);
@@ -190,15 +196,14 @@ static bool find_extent(struct argument argument, struct extent *extent)
         return argument.sort == LOCAL ||
                (argument.sort == VALUE && argument.size == sizeof(handle) &&
                 !*(handle *)argument.value);
-    {
-        LOCKED;
-        *extent = memory_of(argument.value)->extent;
+    struct extent *known = &argument.memory->extent;
+    if (!__atomic_load_n(&known->end, __ATOMIC_ACQUIRE)) {
+        struct extent own = extent_of_memory(argument.value, argument.sort == IMAGE);
+        known->space = own.space;
+        known->start = own.start;
+        __atomic_store_n(&known->end, own.end, __ATOMIC_RELEASE);
     }
-    if (!extent->end) {
-        *extent = extent_of_memory(argument.value, argument.sort == IMAGE);
-        LOCKED;
-        memory_of(argument.value)->extent = *extent;
-    }
+    *extent = *known;
     return true;
 }
 
@@ -347,7 +352,7 @@ static handle loaded_or_built(const struct variant *variant, handle context, han
 }
 
 static struct spare *take_kernel(struct variant *variant, const struct choice *choice,
-                                 handle original)
+                                 handle original, uint32_t count)
 {
     typedef handle create(handle, const char *, int32_t *);
     struct spare *spare;
@@ -364,26 +369,43 @@ static struct spare *take_kernel(struct variant *variant, const struct choice *c
     pthread_mutex_unlock(&preparing);
     if (!variant->program)
         return NULL;
-    spare = malloc(sizeof *spare);
+    spare = calloc(1, sizeof *spare + count * sizeof(struct given));
     spare->kernel = ((create *)driver[CREATE_KERNEL])(variant->program, choice->name, NULL);
+    if (spare->kernel && ASK(uint32_t, GET_KERNEL_INFO, spare->kernel, KERNEL_NUM_ARGS) != count) {
+        tell(RELEASE_KERNEL, spare->kernel);
+        spare->kernel = NULL;
+    }
     return spare;
 }
 
-static bool pass_arguments(handle kernel, uint32_t count, const struct argument *arguments)
+static bool set_argument(handle kernel, uint32_t index, const struct argument *own)
 {
     typedef int32_t set_value(handle, uint32_t, size_t, const void *);
     typedef int32_t set_pointer(handle, uint32_t, void *);
-    bool is_set = kernel && ASK(uint32_t, GET_KERNEL_INFO, kernel, KERNEL_NUM_ARGS) == count;
-    for (uint32_t i = 0; i < count && is_set; i++) {
+    if (own->sort == POINTER)
+        return !((set_pointer *)driver[own->is_usm ? USM_SET_ARGUMENT : SET_SVM_ARGUMENT])(
+            kernel, index, own->value);
+    const void *value = own->memory ? &own->value : own->value;
+    return own->sort && !((set_value *)driver[SET_ARGUMENT])(kernel, index, own->size, value);
+}
+
+static bool pass_arguments(struct spare *spare, uint32_t count, const struct argument *arguments)
+{
+    for (uint32_t i = 0; i < count && spare->kernel; i++) {
         const struct argument *own = arguments + i;
-        const void *value = own->sort == VALUE || own->sort == LOCAL ? own->value : &own->value;
-        is_set =
-            own->sort == POINTER
-                ? !((set_pointer *)driver[own->is_usm ? USM_SET_ARGUMENT : SET_SVM_ARGUMENT])(
-                      kernel, i, own->value)
-                : own->sort && !((set_value *)driver[SET_ARGUMENT])(kernel, i, own->size, value);
+        struct given now = {own->sort, own->size, own->serial}, *last = spare->given + i;
+        bool is_small = own->sort == VALUE && own->size <= sizeof now.identity;
+        if (is_small)
+            memcpy(&now.identity, own->value, own->size);
+        if ((is_small || own->memory) && now.sort == last->sort && now.size == last->size &&
+            now.identity == last->identity)
+            continue;
+        last->sort = UNSET;
+        if (!set_argument(spare->kernel, i, own))
+            return false;
+        *last = now;
     }
-    return is_set;
+    return spare->kernel;
 }
 
 static enum outcome enqueued(handle queue, handle kernel, const struct range *range, EVENTS)
@@ -404,10 +426,13 @@ static enum outcome replace(handle queue, handle original, RANGE, EVENTS)
         choice_for(original, kernel, ASK(handle, GET_QUEUE_INFO, queue, QUEUE_DEVICE));
     if (!choice)
         return UNTUNED;
-    uint32_t count = kernel->count;
+    uint32_t count = choice->argument_count;
     struct argument arguments[count + 1];
-    for (uint32_t i = 0; i < count && choice->count; i++)
-        arguments[i] = argument_of(original, i);
+    {
+        LOCKED;
+        for (uint32_t i = 0; i < count; i++)
+            arguments[i] = argument_in(kernel, i);
+    }
     enum outcome nearest = choice->refusal;
     for (struct variant *each = choice->variants; each < choice->variants + choice->count; each++) {
         struct range range = {THE_RANGE};
@@ -418,11 +443,10 @@ static enum outcome replace(handle queue, handle original, RANGE, EVENTS)
             continue;
         if (!each->rule.unit_count)  // only its launch differs
             return enqueued(queue, original, &range, waits, wait_list, event);
-        struct spare *spare = take_kernel(each, choice, original);
+        struct spare *spare = take_kernel(each, choice, original, count);
         if (!spare)
             return UNBUILT;
-        bool is_ready =
-            !kernel->has_hidden_arguments && pass_arguments(spare->kernel, count, arguments);
+        bool is_ready = !kernel->has_hidden_arguments && pass_arguments(spare, count, arguments);
         own = is_ready ? enqueued(queue, spare->kernel, &range, waits, wait_list, event) : UNSUITED;
         LOCKED;
         spare->next = each->spares;

@@ -90,6 +90,7 @@ def tune_kernels(kernels: Sequence[Launched], request: Request) -> list[Outcome]
                 with TemporaryDirectory(prefix="splitlab-") as folder, progress.within(kernel.name):
                     own = _KernelTuner(kernel, source, pools[device], request, Path(folder))
                     outcomes.append(own.tune(monotonic() + seconds))
+                    end += monotonic() - own.searched_until  # the last check comes on top
             except LabError as error:
                 if isinstance(error, Stopped) or (
                     kernel.seconds is None
@@ -158,6 +159,7 @@ class _KernelTuner:
         if not search.original.is_ok:
             raise LabError(f"Even the original fails its check. {search.original.point.message}")
         search.run(deadline - monotonic())
+        self.searched_until = min(monotonic(), deadline)
         return self._outcome(search, forms, example)
 
     def _tell(self, tries: Sequence[Try]) -> None:
