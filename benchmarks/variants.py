@@ -9,11 +9,14 @@ import subprocess
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
 from math import prod
+from multiprocessing import get_context
+from operator import itemgetter
 from pathlib import Path
 from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
@@ -127,11 +130,17 @@ def _one_kernel(
     return gain, max(by_groups, 1), seconds, is_wrong
 
 
-def _by_kernel_tuner(case: Case, device: cl.Device) -> Iterator[tuple[int, ...]]:
-    """The best groups that divide the range. With local memory, another size might overrun it."""
-    job = case.job(case.args)
-    if not find_spec("kernel_tuner") or _uses_local_memory(job, device):
-        return
+def _by_kernel_tuner(case: Case, device: cl.Device) -> list[tuple[int, ...]]:
+    """The best groups that divide the range. Another size may overrun local memory, or crash."""
+    if not find_spec("kernel_tuner") or _uses_local_memory(case.job(case.args), device):
+        return []
+    place = cl.get_platforms().index(device.platform), device.platform.get_devices().index(device)
+    with ProcessPoolExecutor(1, get_context("spawn")) as child, suppress(BrokenExecutor):
+        return child.submit(_search_groups, case, *place).result()
+    return []
+
+
+def _search_groups(case: Case, platform: int, device: int) -> list[tuple[int, ...]]:
     import kernel_tuner
 
     names = ["block_size_x", "block_size_y", "block_size_z"][: len(case.global_size)]
@@ -142,17 +151,14 @@ def _by_kernel_tuner(case: Case, device: cl.Device) -> Iterator[tuple[int, ...]]
     space = dict(zip(names, sides, strict=True))
     options = case.options.split() if isinstance(case.options, str) else list(case.options)
     least = min(16, max(map(prod, product(*space.values()))))
-    with warnings.catch_warnings(action="ignore"), suppress(cl.Error):
+    with warnings.catch_warnings(action="ignore"), users_own_environment():
         results, _ = kernel_tuner.tune_kernel(
             case.name, case.source, case.global_size, case.args, space,
             restrictions=[f"{least} <= {' * '.join(names)} <= 1024"], compiler_options=options,
-            platform=cl.get_platforms().index(device.platform),
-            device=device.platform.get_devices().index(device), lang="OpenCL", quiet=True,
+            platform=platform, device=device, lang="OpenCL", quiet=True,
         )  # fmt: skip
-        timed = sorted(
-            (e for e in results if isinstance(e.get("time"), float)), key=lambda e: e["time"]
-        )
-        yield from (tuple(each[name] for name in names) for each in timed[:5])
+    timed = sorted((e for e in results if isinstance(e.get("time"), float)), key=itemgetter("time"))
+    return [tuple(each[name] for name in names) for each in timed[:5]]
 
 
 def _uses_local_memory(job: lab.Job, device: cl.Device) -> bool:

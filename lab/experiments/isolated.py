@@ -23,7 +23,7 @@ from lab.records.errors import LabError, RunError, RunTimeout, message_of
 
 
 class Crashed(RunError):
-    """The child died."""
+    """The child died, or its device's context did."""
 
 
 class Stage(Enum):
@@ -86,6 +86,8 @@ class InChild:
             self.close()
             raise
         if what == "raised":
+            if isinstance(value, Crashed):
+                self.close()
             raise value
         return value
 

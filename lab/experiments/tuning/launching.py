@@ -16,7 +16,7 @@ from lab.compiler.programs import build
 from lab.compiler.source import Source
 from lab.devices import quirks, selectors
 from lab.devices.timestamps import calibrate, device_seconds
-from lab.experiments.isolated import Stage
+from lab.experiments.isolated import Crashed, Stage
 from lab.experiments.verifying.unsplit import OnDevice, Positions, Unsplit, context_of
 from lab.memory.mismatch import Tolerance, find_mismatch, largest_error
 from lab.records.errors import RunError, WrongResult
@@ -142,7 +142,9 @@ class Launcher:
             queue.finish()
             return device_seconds(lambda: cl.enqueue_nd_range_kernel(queue, kernel, *sizes))
         except cl.Error as error:
-            raise RunError(f"The driver refused its launch: {error}") from None
+            if error.routine in ("clEnqueueNDRangeKernel", "clSetKernelArg"):
+                raise RunError(f"The driver refused its launch: {error}") from None
+            raise Crashed(f"Its launch failed, as it does after a stray access: {error}") from None
 
     def _new_kernel(self, source: Source, name: str) -> cl.Kernel:
         return cl.Kernel(build(self._queue.context, source.text, source), name)
