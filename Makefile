@@ -19,7 +19,9 @@ run: .conda/ready
 lab: .conda/ready
 	$(PYTHON) -m lab open notebooks $(ARGS)
 
+# The tests start hundreds of interpreters, which should not each compile the package.
 test: .conda/ready-dev
+	$(PYTHON) -m compileall -q lab
 ifdef ARGS
 	$(PYTHON) -m pytest $(ARGS)
 else

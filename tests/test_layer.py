@@ -221,12 +221,12 @@ def test_a_program_that_unloads_opencl_exits_cleanly(tmp_path):
 
 def test_a_loader_that_ignores_layers_is_replaced(tmp_path, monkeypatch):
     (source := tmp_path / "loader.c").write_text("int clGetPlatformIDs() { return -1001; }")
-    compile_c(["-shared", "-fPIC", source], tmp_path / "libOpenCL.so.1")
+    compile_c(["-O2", "-s", "-shared", "-fPIC", source], tmp_path / "libOpenCL.so.1")
     (source := tmp_path / "app.c").write_text(
         "#include <dlfcn.h>\nint main() { int count, (*ask)(int, void *, int *) = dlsym(dlopen("
         '"libOpenCL.so.1", RTLD_NOW), "clGetPlatformIDs"); return ask(0, 0, &count) != 0; }'
     )
-    compile_c([source], app := tmp_path / "app")
+    compile_c(["-O2", "-s", source], app := tmp_path / "app")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(loader.vendor_folders()[-1]))
     assert subprocess.run([app]).returncode == 1

@@ -126,7 +126,7 @@ def test_a_function_s_points_with_equal_inputs_are_held_against_each_other(tmp_p
         garbage = np.full(64, len(way), np.float32)
         return job_of(source, 64, [np.arange(64, dtype=np.float32), garbage])
 
-    with pytest.warns(UserWarning, match="1 point.s. gave another answer"):
+    with pytest.warns(UserWarning, match="1 point gave another answer"):
         result = sweep(make, {"way": ["other", "once", "twice"]}, store=tmp_path)
     for each in (result, lab.load(tmp_path)):
         assert [bool(message) for message in each.table.message] == [True, False, False]

@@ -191,7 +191,7 @@ def load_timeline(path: str | PathLike[str]) -> Timeline:
 
 
 def recording(name: str) -> Timeline:
-    """One of the timelines that ship with the lab, recorded on a real CPU + GPU."""
+    """One of the timelines that ship with the lab. It names its devices and its date."""
     names = sorted(path.stem for path in RECORDINGS.glob("*.json"))
     if name not in names:
         raise LabError(f"There is no recording {name!r}. There are {listed(names)}.")

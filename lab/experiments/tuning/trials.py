@@ -189,6 +189,8 @@ class Children:
                             *asked, None if each.is_lossy else tolerance, is_thorough
                         )
                         each.error = max(each.error, error)
+                    if each.point.status == "wrong":  # it may have written anywhere in the child
+                        child.close()
 
         size = sum(each.array.nbytes for each in example.binding.arguments)
         room = max(self.device.memory // (2 * _COPIES * size), 1)
