@@ -138,12 +138,11 @@ def machine(limits: pd.DataFrame, rate: float) -> Conclusion:
             ["float (GFLOP/s)", "launch and wait (µs)", "link (GB/s)"]
         ].itertuples()
     ]
-    link, remark = limits["link (GB/s)"].iloc[-1], "So a real job comes near that limit."
-    if rate > 1.1 * link:
-        remark = "A job can beat the probe if its arrays fit a cache."
-    elif rate < 0.6 * link:
-        remark = "Copies from pageable memory, and small ones, fall well short of the link."
-    told = f"The triad uploaded at {rate:.1f} GB/s, where the probe reached {link:.1f}. {remark}"
+    link = limits["link (GB/s)"].iloc[-1]
+    told = (
+        f"The triad uploaded at {rate:.1f} GB/s, which is **{rate / link:.0%}** of the {link:.1f} "
+        "that the probe reached with its best path and size."
+    )
     return Conclusion("\n".join([*lines, "", told]))
 
 

@@ -81,7 +81,7 @@ other(queue, (1,), None, new(), new(), np.int32(5))
     assert marks == [2, 2, 2, 1, 1, 1, 1, 1, 3, 1, 1]
     assert said == (
         "splitlab: Variants replaced 3 of 12 launches. The original ran for 4 with other sizes, 3 "
-        "built from another source or with other options, 1 of kernels with no variant and 1 with "
+        "built from another source or with other options, 1 that had no variant and 1 with "
         "other values of the constants.\n"
     )
 

@@ -86,8 +86,8 @@ def test_a_kernel_that_fails_gets_no_times_and_its_message_stays_text():
     assert text == "`k` **fails verification**: `x[0] is 1 , # <b>`"
 
 
-@pytest.mark.parametrize(("rate", "words"), [(12, "beat the probe"), (9, "near"), (3, "short")])
+@pytest.mark.parametrize(("rate", "words"), [(12, "120%"), (3, "30%")])
 def test_the_machine_s_conclusion_quotes_the_probe(rate, words):
     limits = {"float (GFLOP/s)": [50.0], "launch and wait (µs)": [20.0], "link (GB/s)": [10.0]}
     text = conclusions.machine(pd.DataFrame(limits, index=["cpu"]), rate)
-    assert all(each in text for each in (words, "the probe reached 10.0", "1.0 million"))
+    assert all(each in text for each in (words, "10.0 that the probe reached", "1.0 million"))

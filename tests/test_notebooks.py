@@ -1,3 +1,4 @@
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -47,6 +48,9 @@ def test_a_notebook_runs_and_draws_and_any_cell_can_run_again(path, n, devices, 
     )
     outputs = [output for cell in done.cells for output in cell.get("outputs", [])]
     assert not hidden_errors(done)
+    assert not [
+        output for output in outputs if re.search(r"\w, \d+ s: .*…", str(output))
+    ]  # progress
     assert not [output for output in outputs if output.get("name") == "stderr"]
     stills = [
         following.data

@@ -232,6 +232,7 @@ def test_the_whole_loop_and_its_folder_on_other_inputs(script, tmp_path):
     assert done.stderr.startswith("The program will run up to 30 times.")
     assert done.stdout.count("sum ") == 1
     assert "reads back the same data" in done.stdout
+    assert "itself takes another" in " ".join(done.stdout.split())
     tuned = lab.load(tmp_path / "tuned")
     assert tuned.speedup.is_faster
     assert str(tuned.end_to_end) in " ".join(done.stdout.split())

@@ -228,3 +228,16 @@ def test_comments_branches_and_text_that_is_not_ascii_stay_where_they_were():
         "\tfor (int j = 0; j < n; j++) a[get_global_id(0)] += b[j];\n}\n#endif\n"
     )
     assert replace(made.source, text=text.source.text).digest == text.source.digest
+
+
+def test_an_indented_kernel_stays_indented():
+    text = text_of(
+        "\n    kernel void k(global float *a, global float *b, int n) {\n"
+        "      int i = get_global_id(0); for (int j = 0; j < n; j++) a[i] += b[j];\n    }\n",
+        [np.ones(64, np.float32), np.ones(64, np.float32), 8],
+        (32,),
+    )
+    made = variant(text, SMALL, integers=True, unroll=(4, 1), items=Items(0, 2, True))
+    lines = [each for each in made.source.files[0][1].splitlines() if each]
+    assert "      #pragma unroll 4" in lines
+    assert {len(each) - len(each.lstrip()) for each in lines} == {4, 6, 8}

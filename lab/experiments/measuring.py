@@ -88,9 +88,10 @@ def measure(
                 changed(each)
         if not waiting:
             return
+        count = len(alive) - len(waiting)
         for each in shuffled([each for each in alive if each in waiting], len(waiting)):
             checkpoint()
-            done = f", with {len(alive) - len(waiting)} of {len(alive)} done" * (len(alive) > 1)
+            done = f", with {count} of {len(alive)} done" * (count > 0)
             progress.tell(f"timing {each.name} (run {len(each.samples) + 1}){done}")
             start, seconds = perf_counter(), each.run()
             if seconds is None:

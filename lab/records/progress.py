@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from time import monotonic
-from typing import TextIO
 
 Listener = Callable[[str], object]
 
@@ -75,11 +74,8 @@ def shown(title: str, show: Listener | None = None) -> Iterator[None]:
 
 def say(sentence: str) -> None:
     """Print a line that stays, apart from a program's own output."""
-    print(sentence, file=_stream(), flush=True)
-
-
-def _stream() -> TextIO:
-    return sys.stdout if notebook_shell() else sys.stderr  # a notebook shows stderr in red
+    stream = sys.stdout if notebook_shell() else sys.stderr  # a notebook shows stderr in red
+    print(sentence, file=stream, flush=True)
 
 
 def notebook_shell() -> object:
@@ -90,7 +86,14 @@ def notebook_shell() -> object:
 
 @contextmanager
 def _line_on_the_screen() -> Iterator[Listener]:
-    from tqdm import tqdm
+    if notebook_shell():  # printed lines would all stay in a notebook that papermill has run
+        from IPython.display import DisplayHandle
 
-    with tqdm(bar_format="{desc}", leave=False, file=_stream(), dynamic_ncols=True) as line:
-        yield line.set_description_str
+        (output := DisplayHandle()).display({"text/plain": ""}, raw=True)
+        yield lambda words: output.update({"text/plain": words}, raw=True)
+        output.update({"text/plain": ""}, raw=True)
+    else:
+        from tqdm import tqdm
+
+        with tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True) as line:
+            yield line.set_description_str

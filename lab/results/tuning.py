@@ -130,10 +130,10 @@ def _title(kernel: TunedKernel) -> str:
 def _diff_as_html(diff: str) -> str:
     def marked(line: str) -> str:
         colour = _DIFF_COLOURS.get(line[:1], "none")
-        return f'<div style="background: {colour}">{html.escape(line)}</div>'
+        return f'<span style="display: block; background: {colour}">{html.escape(line)}</span>'
 
-    lines = "".join(map(marked, diff.splitlines()))
-    return f'<pre style="white-space: pre-wrap">{lines}</pre>' * bool(diff)
+    lines = "".join(marked(each) for each in diff.splitlines() if not each.startswith("\\"))
+    return f'<pre style="white-space: pre-wrap; font-family: monospace">{lines}</pre>' * bool(diff)
 
 
 def exactly(seconds: float) -> Timing:

@@ -71,8 +71,13 @@ class Tabs:
 
     @property
     def still(self) -> Parts:
-        names = list(self._asked_for)
-        return [part for name in names for part in (self._warnings[name], *self._parts[name])]
+        found: Parts = []
+        for name in list(self._asked_for):
+            for part in self._warnings[name], *self._parts[name]:
+                found.append(part)
+                if isinstance(part, Sweep):  # there its own caption lists its failures
+                    break
+        return found
 
     def lacks(self, name: str, choice: Choice) -> bool:
         return name in _LATER and self._filled_for.get(name) != self._grounds(name, choice)

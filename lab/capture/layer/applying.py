@@ -35,7 +35,7 @@ class Outcome(Enum):
     """Of a launch, in the layer's order."""
 
     REPLACED = ""
-    UNTUNED = "of kernels with no variant"
+    UNTUNED = "that had no variant"
     UNKNOWN_SOURCE = "from binaries whose source is not known"
     OTHER_SOURCE = "built from another source or with other options"
     OTHER_DEVICE = "on another device"

@@ -152,10 +152,15 @@ class KernelText:
     def unused_name(self, name: str) -> str:
         return self.unused_name(f"{name}_") if re.search(rf"\b{name}\b", self.code) else name
 
+    def margin_at(self, place: int) -> str:
+        line = self.source.text[self.source.text.rfind("\n", 0, place) + 1 : place]
+        return line[: len(line) - len(line.lstrip())]
+
     def line_before(self, place: int, line: str) -> Edit:
         """An edit that puts a line of its own before a place, with that place's indentation."""
-        lead = self.source.text[self.source.text.rfind("\n", 0, place) + 1 : place]
-        return Edit(place, 0, f"\n{line}\n" if lead.strip() else f"{line}\n{lead}")
+        next_line = f"\n{self.margin_at(place)}"
+        starts_line = self.source.text.endswith(next_line, 0, place)
+        return Edit(place, 0, next_line * (not starts_line) + line + next_line)
 
 
 class Wrapper(NamedTuple):
@@ -211,7 +216,8 @@ class Draft:
         opening = "".join(f"\n{kernel.indent}{line}" for line in self.first)
         opening += f"\n{kernel.indent}" * bool(opening and not is_bare)
         edits = [Edit(parts.body + 1 + len(rest) * is_bare, 0, opening), *self.edits]
-        above = "".join(f"{line}\n" for line in [*self._remarks(), *self.attributes])
+        margin = kernel.margin_at(parts.begin)
+        above = "".join(f"{line}\n{margin}" for line in [*self._remarks(), *self.attributes])
         if not self.wrapper:
             return above + with_edits(text, edits, parts.begin, parts.end)
         function, parameter, loop, argument = self.wrapper
@@ -220,8 +226,10 @@ class Draft:
         edits.append(Edit(parts.closing, 0, f", {parameter}"))
         names = [self.renamed.get(each.name, each.name) for each in parts.parameters]
         call = f"{function}({', '.join([*names, argument])});"
-        body = f"\n{kernel.indent}{loop}\n{kernel.indent * 2}{call}"
-        return f"void {with_edits(text, edits, parts.name, parts.end)}\n\n{above}{head}{{{body}\n}}"
+        deeper = kernel.indent + kernel.indent.removeprefix(margin)
+        body = f"{{\n{kernel.indent}{loop}\n{deeper}{call}\n{margin}}}"
+        helper = with_edits(text, edits, parts.name, parts.end)
+        return f"void {helper}\n\n{margin}{above}{head}{body}"
 
     def _remarks(self) -> list[str]:
         """What someone who takes the patch must know."""

@@ -2,9 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from statistics import median
+from time import perf_counter
 
 from lab.analysis.headlines import run_headline
 from lab.analysis.verdict import Speedup, Timing
@@ -200,7 +204,7 @@ def _timed(runs: _Runs, outcomes: Sequence[Outcome], note: str) -> Tuning:
         raise _Withdrawn(
             f"With the variants, whose builds take time too, the whole run is {whole}."
         )
-    found, notes = [], [note]
+    found, notes = [], [note, *_on_starting(median(before.samples) - median(after.samples))]
     for each in outcomes:
         if each.variants:
             was, now = (Timing.of([run.get(each.row.name, 0.0) for run in own]) for own in kernels)
@@ -216,6 +220,18 @@ def _timed(runs: _Runs, outcomes: Sequence[Outcome], note: str) -> Tuning:
     if is_as_timed:
         tuning.record = tuning.record._replace(runs=(tuple(before.samples), tuple(after.samples)))
     return tuning
+
+
+def _on_starting(saved: float) -> Iterator[str]:
+    """The runs were timed from the program's start, which comes after the command's own."""
+    start = perf_counter()
+    subprocess.run([sys.executable, "-c", "import lab.cli.commands"], capture_output=True)
+    if (seconds := perf_counter() - start) > 0.1 * saved:
+        yield (
+            f"`splitlab apply` itself takes another {format_seconds(seconds)} to start. To pay "
+            "that only once, give it a script that runs the program many times. To avoid it, patch "
+            "your sources with the diff."
+        )
 
 
 def _withdrawn(outcome: Outcome, *remarks: str) -> Outcome:
