@@ -12,7 +12,7 @@ import pytest
 import lab
 from lab.analysis.findings.inside import Cause
 from lab.analysis.verdict import Speedup
-from lab.experiments.tuning import moves, remedies
+from lab.experiments.tuning import moves, programs, remedies
 from lab.experiments.tuning.kernels import Use, forms_of
 from lab.records.variants import Call
 
@@ -221,6 +221,11 @@ def script(tmp_path):
     return path
 
 
+def test_the_start_of_apply_is_named_unless_it_is_small_beside_the_saving():
+    assert "itself takes another" in next(programs._on_starting(saved=0.001))
+    assert not list(programs._on_starting(saved=3600))
+
+
 @only_linux
 @pytest.mark.alone
 def test_the_whole_loop_and_its_folder_on_other_inputs(script, tmp_path):
@@ -232,7 +237,6 @@ def test_the_whole_loop_and_its_folder_on_other_inputs(script, tmp_path):
     assert done.stderr.startswith("The program will run up to 30 times.")
     assert done.stdout.count("sum ") == 1
     assert "reads back the same data" in done.stdout
-    assert "itself takes another" in " ".join(done.stdout.split())
     tuned = lab.load(tmp_path / "tuned")
     assert tuned.speedup.is_faster
     assert str(tuned.end_to_end) in " ".join(done.stdout.split())

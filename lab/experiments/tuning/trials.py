@@ -175,6 +175,8 @@ class Children:
         is_thorough: bool = False,
     ) -> None:
         """Those that the deadline leaves no time for keep no child."""
+        if not tries:
+            return
         waiting = SimpleQueue[Try]()
         for each in tries:
             waiting.put(each)
