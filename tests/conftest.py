@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -36,6 +37,11 @@ def pytest_configure(config):
         for number, library in enumerate(others):
             Path(folder.name, f"{number}.icd").write_text(f"{library}\n")
         os.environ["OPENCL_VENDOR_PATH"] = folder.name
+
+
+def pytest_collection_finish():
+    """Spare every later collection of garbage the libraries and the tests themselves."""
+    gc.freeze()
 
 
 def present(selector):

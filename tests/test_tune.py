@@ -1,5 +1,6 @@
 """lab.tune. Its kernels waste a hundred times their work, so that no noise can change a verdict."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -126,7 +127,7 @@ def test_accuracy_is_given_up_only_on_request(few_moves, fast_math):
     job = lab.Job(lab.Kernel(source), N, [np.linspace(1, 2, N, dtype=np.float32)])
     tuned = lab.tune(job, "pocl", fast_math=fast_math)
     assert ("-cl-fast-relaxed-math" in tuned.job().kernel.assembled.options) == fast_math
-    assert ("that needs fast_math=True" in repr(tuned)) != fast_math
+    assert ("it needs fast_math=True" in repr(tuned)) != fast_math
     assert "The largest relative error seen was" in repr(tuned)
 
 
@@ -135,6 +136,17 @@ def test_a_chain_s_step_is_no_constant(few_moves):
     tuned = lab.tune(lab.Chain([replace(job, args=(*job.args[:3], lab.STEP))], 5), "cpu")
     assert "weight = 0 as a constant" in tuned.table.changes[0]
     assert tuned.table.launches[0] == 5
+
+
+def test_a_range_that_shrinks_gets_only_variants_that_fit_its_launches(monkeypatch):
+    monkeypatch.setattr(moves, "loops_and_items", lambda *_: ())
+    job = wasteful()
+    chain = lab.Chain([replace(job, global_size=size) for size in range(N, N - 640, -64)])
+    tuned = lab.tune(chain, "pocl")
+    assert tuned.table.replaced[0] == 10
+    groups = re.findall(r"work-groups of (\d+)", " ".join(tuned.variants.changes))
+    assert groups
+    assert not any(64 % int(each) for each in groups)
 
 
 def test_only_values_that_recur_are_constants():

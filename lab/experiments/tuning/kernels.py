@@ -1,10 +1,11 @@
 """The kernels of a job, a chain or a capture, each with all of its launches."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from lab.binding.arguments import view_of
 from lab.capture.replay import Replay, origin_of
 from lab.compiler.source import Source
-from lab.compiler.variants.draft import Steady
+from lab.compiler.variants.draft import Rewritten, Steady
 from lab.devices import selectors
 from lab.devices.discovery import Device, discover
 from lab.engine.run import prepare, run_work
@@ -23,7 +24,7 @@ from lab.jobs.work import Chain, Step, Work, at_step, jobs_of
 from lab.records.launches import Launch, View
 from lab.records.names import numbered
 from lab.records.plan import Plan
-from lab.records.variants import Call
+from lab.records.variants import Call, Sizes
 from lab.results.capture import Capture
 from lab.results.oracle import one_by_one
 
@@ -62,6 +63,22 @@ class Form(NamedTuple):
 
     steady: Steady
     uses: list[Use]
+
+    def part_served(self, made: Rewritten) -> float:
+        """Of all the launches' work-items, those in ranges that the variant fits."""
+        items = items_by_range(self.uses)
+        served = (
+            count
+            for sizes, count in items.items()
+            if made.conditions.global_size in (None, sizes)
+            and made.reshaping.sizes_for(self.steady.call._replace(global_size=sizes))
+        )
+        return sum(served) / items.total()
+
+
+def items_by_range(uses: Sequence[Use]) -> Counter[Sizes]:
+    launches = Counter(each.call.global_size for each in uses)
+    return Counter({sizes: count * prod(sizes) for sizes, count in launches.items()})
 
 
 def kernels_of_work(work: Work, device: Device | None) -> list[Launched]:

@@ -18,10 +18,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from lab.analysis.verdict import Speedup
-from lab.compiler.variants.draft import LOSSY, Changes, Impossible, Steady
+from lab.compiler.variants.draft import LOSSY, Changes, Impossible
 from lab.experiments.measuring import Budget
 from lab.experiments.tuning import moves
 from lab.experiments.tuning.edits import Edited
+from lab.experiments.tuning.kernels import Form
 from lab.experiments.tuning.trials import Children, Example, Try
 from lab.memory.mismatch import Tolerance
 
@@ -29,6 +30,7 @@ LOSSY_RTOL = 1e-3
 _GAIN, _LARGE_GAIN = 1.03, 1.1
 _CONTENDER, _MOST_CONTENDERS = 1.2, 3  # by its first run, at most so much slower than the best
 _MOST_ROUNDS = 3  # of one kind
+_LEAST_SERVED = 0.9  # where the range varies, a group that suits one launch may fit few others
 _ROUND = Budget(0.1, fewest=3, most=12)
 _WEIGHING = Budget(0.25, fewest=6, most=20)  # a change, whose worth is then told
 _KNOWN = ("restrict", "integers", "sizes")
@@ -56,16 +58,16 @@ class Search:
     def __init__(
         self,
         texts: Mapping[str, Edited],
-        steady: Steady,
+        form: Form,
         example: Example,
         children: Children,
         wishes: Wishes,
         tell: Callable[[Sequence[Try]], object],
     ) -> None:
         self._tell = tell
-        self._texts, self._steady, self._example = texts, steady, example
+        self._texts, self._form, self._example = texts, form, example
         self._children, self._wishes, self._deadline = children, wishes, inf
-        self.original = self.best = Try("", Changes(), texts[""].rewritten(steady, Changes()))
+        self.original = self.best = Try("", Changes(), texts[""].rewritten(form.steady, Changes()))
         self._tries = {("", Changes()): self.original}
         self.worth: dict[str, Speedup] = {}
         self.lossy: tuple[Try, Speedup] | None = None
@@ -83,7 +85,7 @@ class Search:
         self._seconds = self.original.seconds
 
     def run(self, seconds: float) -> None:
-        call, device, start = self._steady.call, self._children.device, monotonic()
+        call, device, start = self._form.steady.call, self._children.device, monotonic()
         self._until(start + 0.7 * seconds)
         self._try_edits()
         known = self._possible(_KNOWN)
@@ -130,10 +132,12 @@ class Search:
         """Changes that come to the same text and launch are one try."""
         if (edit, changes) not in self._tries:
             try:
-                own = Try(edit, changes, self._texts[edit].rewritten(self._steady, changes))
+                own = Try(edit, changes, self._texts[edit].rewritten(self._form.steady, changes))
             except Impossible:
                 return None
-            call = self._steady.call
+            if not edit and self._form.part_served(own.made) < _LEAST_SERVED:
+                return None
+            call = self._form.steady.call
             twins = (e for e in self._tries.values() if e.runnable(call) == own.runnable(call))
             self._tries[edit, changes] = next(twins, own) if not edit or changes.made else own
         return self._tries[edit, changes]

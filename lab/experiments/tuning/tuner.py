@@ -1,11 +1,11 @@
 """Tuning kernels one after another: the search, and the fresh check and timing of its winner."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from math import isfinite, prod
+from math import isfinite
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
@@ -21,7 +21,7 @@ from lab.compiler.variants.draft import LOSSY, REASONS, Changes, Impossible, Rew
 from lab.devices.discovery import Device
 from lab.experiments.measuring import Budget
 from lab.experiments.tuning.edits import Edited, UsersEdit, UsersVariant, is_variant_of
-from lab.experiments.tuning.kernels import Form, Launched, Use, forms_of
+from lab.experiments.tuning.kernels import Form, Launched, Use, forms_of, items_by_range
 from lab.experiments.tuning.patches import patch_for
 from lab.experiments.tuning.search import Search, Wishes
 from lab.experiments.tuning.trials import Children, Example, Try, example_of
@@ -31,7 +31,7 @@ from lab.records.errors import LabError, Stopped, listed
 from lab.records.names import unnumbered
 from lab.records.tuningfolder import Attempt, TunedKernel, TuningRecord
 from lab.records.units import joined
-from lab.records.variants import Call, Sizes, Variant
+from lab.records.variants import Call, Variant
 from lab.results.tuning import Tuning, exactly, total_of
 
 _MOST_EXAMPLES = 3  # of a variant's launches, that it is checked and timed on
@@ -152,9 +152,7 @@ class _KernelTuner:
         for label, given in request.variants.items():
             if is_variant_of(given, name):
                 self._texts[label] = UsersEdit(given, self._source, example, device)
-        search = Search(
-            self._texts, forms[0].steady, example, self._children, request.wishes, self._tell
-        )
+        search = Search(self._texts, forms[0], example, self._children, request.wishes, self._tell)
         search.start()
         if not search.original.is_ok:
             raise LabError(f"Even the original fails its check. {search.original.point.message}")
@@ -269,8 +267,8 @@ class _KernelTuner:
             words = joined(own for name, own in lossy.made.words if name in LOSSY)
             keywords = "fast_math=True" + f" and an rtol over {most:g}" * (lossy.error > most)
             yield (
-                f"With {words}, it would be {gain} still. "
-                f"The largest relative error seen was {lossy.error:.2g}, so that needs {keywords}."
+                f"With {words}, it would be {gain} still. That can change results, so it needs "
+                f"{keywords}. The largest relative error seen was {lossy.error:.2g}."
             )
         for each in (
             each for each in search.tries if each.edit and not each.changes.made and not each.is_ok
@@ -297,9 +295,7 @@ class _KernelTuner:
 
 def _heaviest(uses: Sequence[Use]) -> Use:
     """Of the launches with data, one whose range holds the most of all the kernel's work-items."""
-    items = Counter[Sizes]()
-    for each in uses:
-        items[each.call.global_size] += prod(each.call.global_size)
+    items = items_by_range(uses)
     return max((each for each in uses if each.job), key=lambda each: items[each.call.global_size])
 
 
