@@ -65,20 +65,19 @@ class Form(NamedTuple):
     uses: list[Use]
 
     def part_served(self, made: Rewritten) -> float:
-        """Of all the launches' work-items, those in ranges that the variant fits."""
-        items = items_by_range(self.uses)
-        served = (
-            count
-            for sizes, count in items.items()
-            if made.conditions.global_size in (None, sizes)
-            and made.reshaping.sizes_for(self.steady.call._replace(global_size=sizes))
-        )
-        return sum(served) / items.total()
+        """Of all the launches' work-items, those in launches whose sizes the variant fits."""
+        items, served = items_by_sizes(self.uses), 0
+        for (sizes, local), count in items.items():
+            call = self.steady.call._replace(global_size=sizes, local_size=local)
+            served += count * bool(
+                made.conditions.hold_for(call) and made.reshaping.sizes_for(call)
+            )
+        return served / items.total()
 
 
-def items_by_range(uses: Sequence[Use]) -> Counter[Sizes]:
-    launches = Counter(each.call.global_size for each in uses)
-    return Counter({sizes: count * prod(sizes) for sizes, count in launches.items()})
+def items_by_sizes(uses: Sequence[Use]) -> Counter[tuple[Sizes, Sizes]]:
+    launches = Counter(each.call[:2] for each in uses)
+    return Counter({sizes: count * prod(sizes[0]) for sizes, count in launches.items()})
 
 
 def kernels_of_work(work: Work, device: Device | None) -> list[Launched]:

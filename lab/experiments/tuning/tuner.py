@@ -21,7 +21,7 @@ from lab.compiler.variants.draft import LOSSY, REASONS, Changes, Impossible, Rew
 from lab.devices.discovery import Device
 from lab.experiments.measuring import Budget
 from lab.experiments.tuning.edits import Edited, UsersEdit, UsersVariant, is_variant_of
-from lab.experiments.tuning.kernels import Form, Launched, Use, forms_of, items_by_range
+from lab.experiments.tuning.kernels import Form, Launched, Use, forms_of, items_by_sizes
 from lab.experiments.tuning.patches import patch_for
 from lab.experiments.tuning.search import Search, Wishes
 from lab.experiments.tuning.trials import Children, Example, Try, example_of
@@ -294,9 +294,9 @@ class _KernelTuner:
 
 
 def _heaviest(uses: Sequence[Use]) -> Use:
-    """Of the launches with data, one whose range holds the most of all the kernel's work-items."""
-    items = items_by_range(uses)
-    return max((each for each in uses if each.job), key=lambda each: items[each.call.global_size])
+    """Of the launches with data, one whose sizes hold the most of all the kernel's work-items."""
+    items = items_by_sizes(uses)
+    return max((each for each in uses if each.job), key=lambda each: items[each.call[:2]])
 
 
 def _times(timing: Timing, factor: float) -> Timing:
