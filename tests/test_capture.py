@@ -16,7 +16,7 @@ from pyopencl import CommandQueue as Queue
 from pyopencl import enqueue_nd_range_kernel as launch
 
 import lab
-from lab.capture import patching
+from lab.capture import patching, session
 from lab.charts.frames import frame
 from lab.devices import loader
 
@@ -349,6 +349,15 @@ def test_ctrl_c_as_a_capture_starts_or_ends_is_kept_and_harms_no_later_one(monke
         kernel(queue, (1,), None, memory)
     assert len(commands(captured.timeline)) == 1
     assert (cl.enqueue_nd_range_kernel, cl.Event.wait) == before
+
+
+def test_ctrl_c_as_a_capture_reads_its_last_time_leaves_none_running(monkeypatch):
+    with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patches, lab.capture():
+        patches.setattr(session, "perf_counter", lambda: signal.raise_signal(signal.SIGINT))
+    with lab.capture() as captured:
+        queue, kernel, memory = kit()
+        kernel(queue, (1,), None, memory)
+    assert len(commands(captured.timeline)) == 1
 
 
 @pytest.mark.alone

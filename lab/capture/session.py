@@ -40,8 +40,9 @@ def recording(log: CaptureLog) -> Iterator[None]:
             _start(log)
         yield
     finally:
-        log.is_on, log.ended = False, perf_counter()
+        log.is_on = False  # before any call, since Ctrl-C can land in one
         try:
+            log.ended = perf_counter()
             _stop()
         finally:  # again, after a Ctrl-C that came just before that could defer it
             _stop()
