@@ -143,7 +143,7 @@ def test_random_variants_agree_on_fresh_data_wherever_their_conditions_hold(seed
     for text, changes, made in random_variants(seed):
         programs = (build(context, each.text, each) for each in (text.source, made.source))
         original, changed = (cl.Kernel(each, "k") for each in programs)
-        served = [e for e in CALLS if made.conditions.hold_for(e) and made.reshaping.sizes_for(e)]
+        served = [e for e in CALLS if made.serves(e)]
         assert served
         for number, call in enumerate(served):
             got = outcome(queue, changed, call, made.reshaping.sizes_for(call), number)

@@ -9,9 +9,13 @@ _WINDOWS_FAULTS = 0x80000000  # there a crash gives a status from here up, such 
 
 
 def calling(function: Callable[..., object], *numbers: int, **variables: str) -> dict[str, Any]:
-    """Keywords for `subprocess`: a child that imports as this process does, and makes one call."""
+    """Keywords for `subprocess`: a child that makes one call."""
     name = function.__name__
-    program = f"from {function.__module__} import {name}; {name}(*{numbers})"
+    return running(f"from {function.__module__} import {name}; {name}(*{numbers})", **variables)
+
+
+def running(program: str, **variables: str) -> dict[str, Any]:
+    """Keywords for `subprocess`: a child that imports as this process does, and runs some code."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
     return {"args": [sys.executable, "-c", program], "env": environment}
 

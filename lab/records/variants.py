@@ -82,6 +82,3 @@ class Variant(NamedTuple):
     conditions: Conditions
     reshaping: Reshaping
     file: str = ""  # that the text was read from
-
-    def serves(self, call: Call) -> bool:
-        return self.conditions.hold_for(call) and bool(self.reshaping.sizes_for(call))

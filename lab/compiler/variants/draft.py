@@ -102,6 +102,9 @@ class Rewritten(NamedTuple):
     words: tuple[tuple[str, str], ...] = ()
     passage: tuple[str, str] = ("", "")
 
+    def serves(self, call: Call) -> bool:
+        return self.conditions.hold_for(call) and bool(self.reshaping.sizes_for(call))
+
 
 class KernelText:
     """A kernel's text, syntax and IR together. `definition` is None if macros hide it."""

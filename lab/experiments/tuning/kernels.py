@@ -13,7 +13,7 @@ import numpy as np
 from lab.binding.arguments import view_of
 from lab.capture.replay import Replay, origin_of
 from lab.compiler.source import Source
-from lab.compiler.variants.draft import Rewritten, Steady
+from lab.compiler.variants.draft import Steady
 from lab.devices import selectors
 from lab.devices.discovery import Device, discover
 from lab.engine.run import prepare, run_work
@@ -63,16 +63,6 @@ class Form(NamedTuple):
 
     steady: Steady
     uses: list[Use]
-
-    def part_served(self, made: Rewritten) -> float:
-        """Of all the launches' work-items, those in launches whose sizes the variant fits."""
-        items, served = items_by_sizes(self.uses), 0
-        for (sizes, local), count in items.items():
-            call = self.steady.call._replace(global_size=sizes, local_size=local)
-            served += count * bool(
-                made.conditions.hold_for(call) and made.reshaping.sizes_for(call)
-            )
-        return served / items.total()
 
 
 def items_by_sizes(uses: Sequence[Use]) -> Counter[tuple[Sizes, Sizes]]:

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,6 +15,7 @@ from lab.capture.journal import SNAPSHOT_LIMIT, Journal, ReadBack
 from lab.capture.layer.applying import Applier
 from lab.capture.layer.applying import Outcome as Replacement
 from lab.devices.discovery import Device
+from lab.experiments.children import running
 from lab.experiments.measuring import Budget, Candidate, measure
 from lab.experiments.tuning.edits import is_variant_of
 from lab.experiments.tuning.kernels import kernels_of_capture
@@ -225,7 +225,7 @@ def _timed(runs: _Runs, outcomes: Sequence[Outcome], note: str) -> Tuning:
 def _on_starting(saved: float) -> Iterator[str]:
     """The runs were timed from the program's start, which comes after the command's own."""
     start = perf_counter()
-    subprocess.run([sys.executable, "-c", "import lab.cli.commands"], capture_output=True)
+    subprocess.run(**running("import lab.cli.commands"), capture_output=True)
     if (seconds := perf_counter() - start) > 0.1 * saved:
         yield (
             f"`splitlab apply` itself takes another {format_seconds(seconds)} to start. To pay "

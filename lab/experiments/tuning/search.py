@@ -18,11 +18,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from lab.analysis.verdict import Speedup
-from lab.compiler.variants.draft import LOSSY, Changes, Impossible
+from lab.compiler.variants.draft import LOSSY, Changes, Impossible, Rewritten
 from lab.experiments.measuring import Budget
 from lab.experiments.tuning import moves
 from lab.experiments.tuning.edits import Edited
-from lab.experiments.tuning.kernels import Form
+from lab.experiments.tuning.kernels import Form, items_by_sizes
 from lab.experiments.tuning.trials import Children, Example, Try
 from lab.memory.mismatch import Tolerance
 
@@ -65,7 +65,8 @@ class Search:
         tell: Callable[[Sequence[Try]], object],
     ) -> None:
         self._tell = tell
-        self._texts, self._form, self._example = texts, form, example
+        self._texts, self._steady, self._example = texts, form.steady, example
+        self._items = items_by_sizes(form.uses)
         self._children, self._wishes, self._deadline = children, wishes, inf
         self.original = self.best = Try("", Changes(), texts[""].rewritten(form.steady, Changes()))
         self._tries = {("", Changes()): self.original}
@@ -85,7 +86,7 @@ class Search:
         self._seconds = self.original.seconds
 
     def run(self, seconds: float) -> None:
-        call, device, start = self._form.steady.call, self._children.device, monotonic()
+        call, device, start = self._steady.call, self._children.device, monotonic()
         self._until(start + 0.7 * seconds)
         self._try_edits()
         known = self._possible(_KNOWN)
@@ -132,15 +133,24 @@ class Search:
         """Changes that come to the same text and launch are one try."""
         if (edit, changes) not in self._tries:
             try:
-                own = Try(edit, changes, self._texts[edit].rewritten(self._form.steady, changes))
+                own = Try(edit, changes, self._texts[edit].rewritten(self._steady, changes))
             except Impossible:
                 return None
-            if not edit and self._form.part_served(own.made) < _LEAST_SERVED:
+            if not edit and self._part_served(own.made) < _LEAST_SERVED:
                 return None
-            call = self._form.steady.call
+            call = self._steady.call
             twins = (e for e in self._tries.values() if e.runnable(call) == own.runnable(call))
             self._tries[edit, changes] = next(twins, own) if not edit or changes.made else own
         return self._tries[edit, changes]
+
+    def _part_served(self, made: Rewritten) -> float:
+        """Of all the launches' work-items, those in launches whose sizes the variant fits."""
+        served = (
+            count
+            for (sizes, local), count in self._items.items()
+            if made.serves(self._steady.call._replace(global_size=sizes, local_size=local))
+        )
+        return sum(served) / self._items.total()
 
     def _checked(self, wanted: Iterable[Changes]) -> list[Try]:
         found = dict.fromkeys(self._try(self.best.edit, each) for each in wanted)

@@ -200,7 +200,7 @@ class _KernelTuner:
             best.words * bool(kept),
             tuple(remarks),
         )
-        own = next((e for e in kept if self._variant(e, example).serves(example.call)), None)
+        own = next((e for e in kept if e.serves(example.call)), None)
         return Outcome(
             row,
             tuple(self._variant(each, example) for each in kept),
@@ -214,15 +214,13 @@ class _KernelTuner:
         self, best: Try, forms: Sequence[Form]
     ) -> Iterator[tuple[Rewritten, list[Use]]]:
         """The winner's changes with each form's constants, and the launches that they serve."""
-        served, example = defaultdict[Rewritten, list[Use]](list), self._example(forms[0].uses[0])
+        served = defaultdict[Rewritten, list[Use]](list)
         for form in forms:
             with suppress(Impossible):
                 made = self._texts[best.edit].rewritten(form.steady, best.changes)
-                variant = self._variant(made, example)
-                made = next(
-                    (e for e in served if self._variant(e, example)[5:] == variant[5:]), made
-                )
-                served[made] += [each for each in form.uses if variant.serves(each.call)]
+                terms = made.conditions, made.reshaping
+                made = next((e for e in served if (e.conditions, e.reshaping) == terms), made)
+                served[made] += [each for each in form.uses if made.serves(each.call)]
         return ((made, uses) for made, uses in served.items() if any(each.job for each in uses))
 
     def _confirmed(
