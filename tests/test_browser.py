@@ -168,6 +168,14 @@ def settled(view):
     expect(button(view, "Stop")).to_be_disabled()
 
 
+def run_undisturbed(view):
+    """A browser that draws or polls takes a core from one device, which changes the findings."""
+    view.page.wait_for_timeout(500)
+    button(view, "Run").click()
+    view.page.wait_for_timeout(1000)
+    settled(view)
+
+
 def point(view, across, lane):
     """On the main chart. Lane -1 is the time axis."""
     box = view.locator("canvas").first.bounding_box()
@@ -263,6 +271,7 @@ def test_each_control_and_button_of_the_dashboard(page):
         step(view, "chunks")
     expect(view.locator(".lab-settings")).to_contain_text("chunks=8")
     settled(view)
+    run_undisturbed(view)
     page.mouse.click(*point(view, 0.1, 1))
     expect(view.locator(".lab-details pre")).to_contain_text("kernel void mandelbrot(")
     page.keyboard.press("Escape")
