@@ -7,7 +7,7 @@ import pytest
 from jobs import job_of, plain_launch
 
 import lab
-from lab.compiler import budget, linear
+from lab.compiler import budget, clang, linear
 from lab.devices import guard
 from lab.records.errors import Stopped
 
@@ -156,3 +156,20 @@ def test_work_groups_that_wait_for_each_other_are_launched_together(plan, wait):
     job = job_of(source, 64, [np.zeros(1, np.int32), np.zeros(64, np.int32)], local_size=1)
     for work in (job, lab.Chain([job])):
         assert (lab.run(work, devices="cpu", **plan).spans.kind == "kernel").sum() == 1
+
+
+def test_a_kernel_that_calls_another_is_read_as_an_older_clang_writes_it():
+    ir = """define spir_kernel void @clear(ptr %x) {
+  store i32 7, ptr %x
+  ret void
+}
+define spir_kernel void @both(ptr %a) {
+  call spir_kernel void @clear(ptr %a)
+  ret void
+}"""
+    assert "store i32 7, ptr %a" in clang.inlined(ir, "both")
+
+
+def test_broken_ir_is_unreadable_and_does_not_end_the_process():
+    with pytest.raises(clang.Unreadable, match="llvmlite cannot read"):
+        clang.inlined("define void @k() {\n %a = add i32 %a, 1\n ret void\n}", "k")

@@ -129,6 +129,8 @@ def inlined(ir: str, name: str, libraries: Sequence[str] = ()) -> str:
     def parsed(text: str) -> Any:
         # Functions share lists of attributes, and these two would keep a helper from being inlined.
         kept = re.sub(r"(?m)^attributes.*", lambda line: _NOT_INLINED.sub("", line[0]), text)
+        # An older clang lets a kernel call another directly, which a newer LLVM forbids.
+        kept = kept.replace(" spir_kernel ", " ")
         return llvm.parse_assembly(
             re.sub(r"(?m)^(attributes.*\{) \}", r"\1 nounwind }", kept), context
         )
@@ -138,6 +140,7 @@ def inlined(ir: str, name: str, libraries: Sequence[str] = ()) -> str:
         module = parsed(ir)
         for library in libraries:
             module.link_in(parsed(library))
+        module.verify()  # or a pass would abort the process
     except RuntimeError as error:
         raise Unreadable(f"llvmlite cannot read this clang's output ({error})") from None
     for function in module.functions:

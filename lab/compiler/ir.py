@@ -17,7 +17,7 @@ _INSTRUCTION = re.compile(
 )
 _FLAGS = re.compile(
     r"(?:(?:nsw|nuw|nusw|exact|disjoint|nneg|samesign|inbounds|volatile|atomic|weak|spir_func|fast"
-    r"|nnan|ninf|nsz|arcp|contract|afn|reassoc|noundef|signext|zeroext|spir_kernel) )*"
+    r"|nnan|ninf|nsz|arcp|contract|afn|reassoc|noundef|signext|zeroext) )*"
 )
 _TYPE_START = re.compile(rf"ptr addrspace\(\d+\)|target\([^)]*\)|{_NAME}|\w+")
 _CALLEE = re.compile(rf"({_NAME})\((.*)\)(?: #\d+)?(?: \[.*\])?$")
