@@ -202,3 +202,24 @@ def test_version_2_opens_whole_and_can_be_saved_again(tmp_path):
         assert OWN in repr(lab.verify(captured.chain(), devices="pair"))
         lab.run(chain := captured.chain(), devices="cpu")
         assert chain.jobs[-1].args[0][:4].tolist() == [149, 168, 117, 134]
+
+
+@pytest.mark.parametrize(
+    ("method", "barrier", "is_suspected"),
+    [
+        ("loopvec", "barrier(CLK_LOCAL_MEM_FENCE);", True),
+        ("cbs", "barrier(CLK_LOCAL_MEM_FENCE);", False),
+        ("loopvec", "", False),
+    ],
+)
+def test_a_replay_that_differs_may_blame_pocls_barriers(method, barrier, is_suspected, monkeypatch):
+    context, queue = queue_on("pocl")
+    with lab.capture(jobs=True) as captured, monkeypatch.context() as patch:
+        patch.setenv("POCL_WORK_GROUP_METHOD", method)
+        source = SET.replace("VALUE;", f"1; {barrier}")
+        launched(queue, cl.Program(context, source).build().k)
+    (job := captured.job("k")).recorded.outputs[0].data.flags.writeable = True
+    job.recorded.outputs[0].data[0] ^= 1
+    with pytest.raises(lab.WrongResult, match="may round differently") as error:
+        lab.verify(job, devices="cpu")
+    assert ("POCL_WORK_GROUP_METHOD=cbs" in str(error.value)) == is_suspected

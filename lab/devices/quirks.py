@@ -7,7 +7,7 @@ import platform
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
@@ -92,6 +92,11 @@ def make_pocl_barriers_safe(device: cl.Device) -> None:
     if _is_pocl(device) and not re.match(r"[0-3]\.", device.driver_version):
         _wanted["POCL_WORK_GROUP_METHOD"] = "cbs"
         _set_variables()
+
+
+def miscompiles_barriers(driver: str, settings: Mapping[str, str]) -> bool:
+    """Whether it may have, in a program that ran with these variables."""
+    return driver == "PoCL" and settings.get("POCL_WORK_GROUP_METHOD") != "cbs"
 
 
 def _is_pocl(device: cl.Device) -> bool:

@@ -32,7 +32,7 @@ class Recorded:
     """signature: of the work as it was made, which covers all but its kernels and arrays' contents.
     outputs: the arrays' final contents, as far as the capture kept them.
     steps: in order, through all of a chain's repetitions.
-    device: the name of the one that the program's first launch ran on.
+    possible_causes: of a replay that differs.
     is_confirmed: a run of the chain has been held against the outputs.
     """
 
@@ -40,17 +40,8 @@ class Recorded:
     inputs: Sequence[Piece]
     outputs: Sequence[Piece]
     steps: Sequence[RecordedStep] = ()
-    device: str = ""
+    possible_causes: str = ""
     is_confirmed: bool = False
-
-    @property
-    def possible_causes(self) -> str:
-        """Of a replay that differs."""
-        return (
-            f"The program ran on {self.device}, and another driver may round differently. Or the "
-            "kernel may depend on a race, on memory that was never written, or on something that "
-            "a capture does not keep, such as a vendor's build option."
-        )
 
 
 NO_RESULTS = Recorded(None, (), ())  # for a capture's job that has nothing to be held against
