@@ -258,6 +258,7 @@ def test_a_notebook_may_lack_what_the_run_fills_in(report):
 
 
 def test_open_copies_the_notebooks_and_never_over_an_edited_one(tmp_path, monkeypatch):
+    pytest.importorskip("jupyterlab")
     started = []
     monkeypatch.setattr(subprocess, "call", lambda command: started.append(command) or 0)
     (edited := tmp_path / "01-two-devices.ipynb").write_text("mine")
