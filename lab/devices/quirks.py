@@ -56,6 +56,11 @@ def help_devices_overlap() -> None:
     _set_variables()
 
 
+def expect_one_queue() -> None:
+    """Call it before a driver is loaded. A GPU has only so many channels for all its contexts."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+
+
 @contextmanager
 def users_own_environment() -> Iterator[None]:
     """Unset the lab's own variables, which could hide from a capture what it was meant to find."""

@@ -79,6 +79,7 @@ class Launcher:
         if settings is not None:
             self._for_life.enter_context(quirks.users_own_environment())
             os.environ.update(settings)
+        quirks.expect_one_queue()
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         device = selectors.at_address(*address).handle
         self._queue = cl.CommandQueue(context_of(device), device, profiling)
