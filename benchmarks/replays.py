@@ -79,7 +79,7 @@ def outcome(seed: int, recorder: str, devices: str) -> str:
 @cache
 def _built(device: Device) -> tuple[cl.Context, list[cl.Program]]:
     context = cl.Context([device.handle])
-    return context, [cl.Program(context, _SOURCE).build([f"-DBIAS={e}"]) for e in ("1", "'A'")]
+    return context, [cl.Program(context, _SOURCE).build([f"-DBIAS={e}"]) for e in ("1", "'7'")]
 
 
 class _Program:

@@ -45,6 +45,8 @@ def pytest_collection_finish():
 
 
 def present(selector):
+    if "intel" in selector and "Intel" not in [each.driver for each in lab.devices()]:
+        pytest.skip("this machine has no Intel runtime")  # the selector also matches a CPU's name
     try:
         lab.devices(selector)
     except lab.LabError:
@@ -55,8 +57,6 @@ def present(selector):
 @pytest.fixture(params=["cpu/2", "pocl+intel", "cpu+gpu"])
 def pair(request):
     """Two sub-devices; two drivers with clocks of their own; and the real thing, if it is here."""
-    if request.param == "pocl+intel" and "Intel" not in [d.driver for d in lab.devices()]:
-        pytest.skip("this machine has no Intel runtime")
     return present(request.param)
 
 

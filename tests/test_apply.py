@@ -89,21 +89,24 @@ other(queue, (1,), None, new(), new(), np.int32(5))
 def test_arrays_that_overlap_in_any_way_get_the_original(apply, tmp_path, device):
     code = """
 whole, host = new(), np.zeros(4096, np.int32)
+kept = []  # NVIDIA's driver crashes if they go between the launches
+sub = lambda *region: kept.append(whole.get_sub_region(*region)) or kept[-1]
+over = lambda at: kept.append(cl.Buffer(context, flags.USE_HOST_PTR, hostbuf=host[at])) or kept[-1]
 launch(out=whole, other=whole)
-launch(out=whole.get_sub_region(1024, 1024), other=whole)
-launch(out=whole.get_sub_region(0, 2048), other=whole.get_sub_region(1024, 2048))
-over = lambda part: cl.Buffer(context, flags.USE_HOST_PTR, hostbuf=host[part])
-launch(out=over(slice(2048)), other=over(slice(1024, None)))
-launch(out=whole.get_sub_region(0, 1024), other=whole.get_sub_region(1024, 1024))
+launch(out=sub(1024, 1024), other=whole)
+launch(out=sub(0, 2048), other=sub(1024, 2048))
+launch(out=sub(0, 1024), other=sub(1024, 1024))
 launch(out=over(slice(2048)), other=over(slice(2048, None)))
 shared, apart = (cl.csvm_empty(context, 4096, np.int32) for _ in range(2))
 for other in shared[2048:], apart:
     usual(queue, (16, 8), None, cl.SVM(shared), cl.SVM(other), np.int32(5))
     with cl.SVM(shared).map_ro(queue) as seen:
         print(seen[0])
+host = np.zeros(4096, np.int32)
+launch(out=over(slice(2048)), other=over(slice(1024, None)))
 """
     marks, said = apply(tuning(tmp_path, device), device, code)
-    assert marks == [1, 1, 1, 1, 2, 2, 1, 2]
+    assert marks == [1, 1, 1, 2, 2, 1, 2, 1]
     assert "5 on arrays that may overlap" in said
 
 

@@ -53,6 +53,15 @@ def test_every_kind_of_image(device, kind, shape, at):
     assert y[0] == x.flat[-3]
 
 
+def test_an_array_of_rows_is_written(device):
+    source = """kernel void k(write_only image1d_array_t a)
+        { write_imagei(a, (int2)(get_global_id(0), 2), 7); }"""
+    x = np.ones((3, 8), "i4")
+    lab.verify(job := job_of(source, 4, [lab.Image(x)]), devices=device)
+    lab.run(job, devices=device)
+    assert x.tolist() == [[1] * 8, [1] * 8, [7] * 4 + [1] * 4]
+
+
 def test_a_chain_passes_an_image_from_step_to_step(pair):
     total = """kernel void k(read_only image2d_t a, global int *y) {
         y[get_global_id(0)] = read_imagei(a, (int2)(3, get_global_id(0))).x + 1;

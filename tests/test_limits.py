@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -67,7 +68,8 @@ lab.run(lab.Job(scatter, job.global_size, [x]), devices=device)
     child = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True
     )
-    assert "must be whole take 1 GiB" in child.stderr
+    # An older PoCL limits one array to less than its whole memory.
+    assert re.search(r"line 13,.*(must be whole take 1 GiB|in one array)", child.stderr, re.S)
 
 
 def test_a_range_past_two_to_the_32(pair):

@@ -132,6 +132,13 @@ def test_options_keep_their_quotes_and_their_rounding(recorder):
     assert exact in captured.job("k").kernel.assembled.options
 
 
+def test_a_quoted_digit_means_what_the_programs_driver_made_of_it(recorder, device):
+    context, queue = queue_on(device)
+    with lab.capture(jobs=True) as captured:
+        value = launched(queue, cl.Program(context, SET).build(["-DVALUE='7'"]).k)
+    assert replayed(captured) == [value] == [7 if device.driver == "NVIDIA" else ord("7")]
+
+
 def test_an_upload_that_a_backup_reads_first_is_not_lost(recorder):
     context, queue = queue_on()
     kernel = cl.Program(context, MIX).build().mix_in

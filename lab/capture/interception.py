@@ -21,7 +21,7 @@ from lab.capture.places import Places
 from lab.capture.programs import Built, Unit
 from lab.capture.queues import QueueLane
 from lab.capture.transfers import COMMANDS, arguments_of, transfer_of
-from lab.devices.discovery import describe
+from lab.devices.discovery import describe, driver_of
 from lab.records.trace import NEW_BUFFERS, Sizes
 
 _UNKNOWN = Built([Unit("")])
@@ -293,7 +293,8 @@ def _built_for_each(
     for device in program.get_info(cl.program_info.DEVICES):
         with suppress(cl.Error, UnicodeError):
             options = program.get_build_info(device, cl.program_build_info.OPTIONS)
-            found[device] = Built([Unit(text, options, os.getcwd(), named).with_files()])
+            unit = Unit(text, options, os.getcwd(), named).with_files()
+            found[device] = Built([unit.as_read_by(driver_of(device.platform.name))])
     return found
 
 

@@ -51,6 +51,11 @@ class Unit(NamedTuple):
             return self._replace(problem=str(error))
         return self._replace(files=files)
 
+    def as_read_by(self, driver: str) -> "Unit":
+        """NVIDIA takes the quotes off a character in the options, where others leave them."""
+        unquoted = re.sub(r"'(\w)'", r"\1", self.options)
+        return self._replace(options=unquoted) if driver == "NVIDIA" else self
+
     def source(self, name: str) -> Source:
         if self.problem:
             raise LabError(self.problem)

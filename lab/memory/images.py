@@ -7,6 +7,7 @@ afterwards if the kernel may have written it.
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,27 @@ def image_copy(
         cl._cl._enqueue_copy_image_to_buffer if is_back else cl._cl._enqueue_copy_buffer_to_image
     )
     copy = partial(enqueue, src=source, dest=target, offset=start, **whole)
+    if layout.kind == "image1d_array_t":
+        image, buffer = (source, target) if is_back else (target, source)
+        copy = partial(_copy_through_the_host, image, buffer, start, is_back, whole)
     return quirks.image_command(queue, copy)
+
+
+def _copy_through_the_host(
+    image: cl.Image,
+    buffer: cl.Buffer,
+    start: int,
+    is_back: bool,
+    whole: dict[str, Any],
+    queue: cl.CommandQueue,
+    wait_for: list[cl.Event] | None = None,
+) -> cl.Event:
+    """NVIDIA refuses to copy from a buffer to an array of rows."""
+    size, flags = prod(whole["region"]) * image.element_size, cl.map_flags.READ | cl.map_flags.WRITE
+    mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, start, size, "u1", wait_for=wait_for)
+    move = cl._cl._enqueue_read_image if is_back else cl._cl._enqueue_write_image
+    move(queue, image, hostbuf=mapped, **whole)
+    return mapped.base.release(queue)
 
 
 def format_of(given: Any) -> tuple[int, int]:

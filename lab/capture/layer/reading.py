@@ -142,7 +142,8 @@ class Process:
             is_binary = code and not code.startswith(SPIRV_MAGIC)
             units = (origins.recall(code, unit) if is_binary else []) or [unit]
         own = self.devices.get(device) or next(iter(self.devices.values()), None)
-        return Built(units, code, own.name if own else "")
+        name, driver = (own.name, own.driver) if own else ("", "")
+        return Built([each.as_read_by(driver) for each in units], code, name)
 
     def _unit(self, note: Note) -> Unit:
         kept = {Path(self.text(path)): offset for path, offset in note["files"]}
