@@ -93,7 +93,7 @@ def main(
         "report": lambda: nightly.alarms(report),
         "roofline": lambda: workloads.under_their_roofs(report, names, device or "all"),
         "sweep-memory": lambda: tuning.sweep_memory(report),
-        "tuning": lambda: tuning.against_kernel_tuner(report, device or "pair", cache),
+        "tuning": lambda: tuning.against_kernel_tuner(report, device or one, cache),
         "variants": lambda: variants.untuned_kernels(
             report, strangers.cases_of(cases or _UNTUNED, workload), device or one
         ),
