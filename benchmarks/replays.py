@@ -93,6 +93,7 @@ class _Program:
             has_layer,
         )
         self._buffers = [self._new_buffer() for _ in range(3)]
+        self._parts: list[cl.Buffer] = []  # NVIDIA's driver crashes if they go before their buffer
         self._has_svm = has_layer and device.handle.svm_capabilities
 
     def run(self) -> Any:
@@ -160,19 +161,20 @@ class _Program:
         self._queue.finish()
 
     def through_svm(self) -> None:
-        shared, kernel = cl.csvm_empty(self._context, _SIZE, "u4"), self._kernel("mix_in")
+        """NVIDIA takes no buffer for an argument that has been a pointer, so it is two kernels."""
+        shared = cl.csvm_empty(self._context, _SIZE, "u4")
+        first, second = self._kernel("mix_in"), self._kernel("mix_in")
         cl.enqueue_copy(self._queue, cl.SVM(shared), self._data())
         inside, size = cl.SVM(shared[self._count() :]), (self._count(),)
-        kernel(self._queue, size, None, inside, self._buffers[1], np.uint32(1))
-        kernel(self._queue, (_SIZE,), None, self._buffers[0], cl.SVM(shared), np.uint32(2)).wait()
+        first(self._queue, size, None, inside, self._buffers[1], np.uint32(1))
+        second(self._queue, (_SIZE,), None, self._buffers[0], cl.SVM(shared), np.uint32(2)).wait()
 
     def _kernel(self, name: str) -> cl.Kernel:
         return cl.Kernel(self._random.choice(self._programs), name)
 
     def _target(self) -> cl.Buffer:
-        return self._random.choice(
-            [self._buffers[0], self._buffers[0].get_sub_region(_HALF, _HALF)]
-        )
+        self._parts.append(self._buffers[0].get_sub_region(_HALF, _HALF))
+        return self._random.choice([self._buffers[0], self._parts[-1]])
 
     def _image_of(self, buffer: cl.Buffer) -> cl.Image:
         form = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)

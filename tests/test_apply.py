@@ -103,7 +103,7 @@ for other in shared[2048:], apart:
     with cl.SVM(shared).map_ro(queue) as seen:
         print(seen[0])
 host = np.zeros(4096, np.int32)
-launch(out=over(slice(2048)), other=over(slice(1024, None)))
+launch(kernel_of(), out=over(slice(2048)), other=over(slice(1024, None)))
 """
     marks, said = apply(tuning(tmp_path, device), device, code)
     assert marks == [1, 1, 1, 2, 2, 1, 2, 1]

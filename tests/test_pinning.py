@@ -1,10 +1,11 @@
 """The way of an array to a discrete device, on a CPU whose memory is treated as its own."""
 
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from jobs import MIX, add_job
+from jobs import ADD, MIX, add_job, unseen
 
 import lab
 from lab.devices import quirks
@@ -64,7 +65,7 @@ def test_arrays_stay_pinned_from_one_job_to_the_next_and_are_then_let_go():
 
 
 def test_a_job_on_arrays_that_another_has_pinned_does_not_keep_its_trial_chunks():
-    first = add_job(2**21)[0]
+    first = replace(add_job(2**21)[0], kernel=unseen(ADD))  # a known one would need no trial
     second, plan = afresh(first), lab.Plan(devices="cpu")
     trial = lab.run(first, plan).chunks["size"].iloc[0]
     for job in (first, second):

@@ -149,6 +149,17 @@ def test_a_range_that_shrinks_gets_only_variants_that_fit_its_launches(monkeypat
     assert not any(64 % int(each) for each in groups)
 
 
+def test_launches_that_the_best_shape_does_not_fit_get_the_other_changes(few_moves, monkeypatch):
+    def insist(search):
+        (search.best,) = search._checked([search.best.changes._replace(group=(2048,))])
+
+    monkeypatch.setattr("lab.experiments.tuning.search.Search._prune", insist)
+    job = wasteful()
+    tuned = lab.tune(lab.Chain([job, replace(job, global_size=512)] * 2), "pocl")
+    assert tuned.table.replaced[0] == 4
+    assert [each.reshaping.local_size for each in tuned.record.variants] == [(2048,), ()]
+
+
 def test_only_values_that_recur_are_constants():
     def forms(*rows):
         calls = [Call((size,), (), {0: bytes([a]), 1: bytes([b])}) for size, a, b in rows]

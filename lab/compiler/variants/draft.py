@@ -62,6 +62,7 @@ class Changes(NamedTuple):
 
 
 LOSSY = ("single", "native", "relaxed")
+OF_SHAPE = ("swap", "group", "items", "required")
 REASONS = {
     "restrict": "The compiler can keep values in registers across stores, and load early.",
     "integers": "The compiler knows the loops' bounds, the strides and the divisors.",

@@ -17,7 +17,7 @@ from lab.compiler.kernel import Kernel
 from lab.compiler.preprocessor import without_line_directives
 from lab.compiler.programs import portable_options
 from lab.compiler.source import Source
-from lab.compiler.variants.draft import LOSSY, REASONS, Changes, Impossible, Rewritten
+from lab.compiler.variants.draft import LOSSY, OF_SHAPE, REASONS, Changes, Impossible, Rewritten
 from lab.devices.discovery import Device
 from lab.experiments.measuring import Budget
 from lab.experiments.tuning.edits import Edited, UsersEdit, UsersVariant, is_variant_of
@@ -213,14 +213,19 @@ class _KernelTuner:
     def _for_each_form(
         self, best: Try, forms: Sequence[Form]
     ) -> Iterator[tuple[Rewritten, list[Use]]]:
-        """The winner's changes with each form's constants, and the launches that they serve."""
-        served = defaultdict[Rewritten, list[Use]](list)
+        """The winner's changes with each form's constants, and the launches that they serve.
+
+        A form whose range does not suit the winner's shape still gets its other changes.
+        """
+        served, unshaped = defaultdict[Rewritten, list[Use]](list), best.changes.without(*OF_SHAPE)
         for form in forms:
-            with suppress(Impossible):
-                made = self._texts[best.edit].rewritten(form.steady, best.changes)
-                terms = made.conditions, made.reshaping
-                made = next((e for e in served if (e.conditions, e.reshaping) == terms), made)
-                served[made] += [each for each in form.uses if made.serves(each.call)]
+            for changes in [best.changes] + [unshaped] * bool(unshaped.made or best.edit):
+                with suppress(Impossible):
+                    made = self._texts[best.edit].rewritten(form.steady, changes)
+                    terms = made.conditions, made.reshaping
+                    made = next((e for e in served if (e.conditions, e.reshaping) == terms), made)
+                    served[made] += [each for each in form.uses if made.serves(each.call)]
+                    break
         return ((made, uses) for made, uses in served.items() if any(each.job for each in uses))
 
     def _confirmed(
