@@ -93,7 +93,7 @@ class _Program:
             has_layer,
         )
         self._buffers = [self._new_buffer() for _ in range(3)]
-        self._parts: list[cl.Buffer] = []  # NVIDIA's driver crashes if they go before their buffer
+        self._parts: list[cl.Buffer] = []  # NVIDIA's driver can crash if one goes early
         self._has_svm = has_layer and device.handle.svm_capabilities
 
     def run(self) -> Any:
@@ -139,7 +139,9 @@ class _Program:
     def rect_copy(self) -> None:
         shape = {"src_origin": (8, 2), "dst_origin": (4, 1), "region": (12, self._count() % 9 + 1)}
         pitches = {"src_pitches": (32,), "dst_pitches": (64,)}
-        cl.enqueue_copy(self._queue, self._target(), self._buffers[1], **shape, **pitches)
+        target, is_old_pocl = self._target(), "PoCL 5" in self._queue.device.platform.version
+        target = self._buffers[0] if is_old_pocl else target  # it crashes on a sub-buffer
+        cl.enqueue_copy(self._queue, target, self._buffers[1], **shape, **pitches)
 
     def renew(self) -> None:
         self._queue.finish()  # it may own the host memory that earlier commands use

@@ -33,7 +33,7 @@ struct lane {
 static pthread_mutex_t harvesting = PTHREAD_MUTEX_INITIALIZER;
 static struct lane *busy;
 bool has_unprofiled_queue;
-static uint32_t queue_count, counted_log;
+static uint32_t queue_count, counted_log, dropped_log;
 static word harvested_at, paid_up_at;
 static size_t pending_count;
 
@@ -175,11 +175,13 @@ static size_t harvest_lanes(word deadline, bool *is_working)
         struct pending *pending = first_of(lane, NULL), *ended;
         int32_t status = COMPLETE;
         while ((ended = pending)) {
-            bool has_time = now() < deadline;
-            if (!has_time && __atomic_load_n(&pending_count, __ATOMIC_RELAXED) <= MOST_PENDING)
-                break;
-            if ((status = read_stamps(ended, has_time || count % IN_FULL == 0)) > COMPLETE)
-                break;
+            if (lane->log_number != dropped_log) {
+                bool has_time = now() < deadline;
+                if (!has_time && __atomic_load_n(&pending_count, __ATOMIC_RELAXED) <= MOST_PENDING)
+                    break;
+                if ((status = read_stamps(ended, has_time || count % IN_FULL == 0)) > COMPLETE)
+                    break;
+            }
             tell(RELEASE_EVENT, ended->event);
             pending = first_of(lane, ended);
             free(ended);
@@ -241,6 +243,15 @@ EXPORTED int splitlab_harvest(uint32_t number)
         }
     pthread_mutex_unlock(&harvesting);
     return is_left * (is_working || ended ? 1 : 2);
+}
+
+// Lets go of the events of a log that nobody will read, without asking for their stamps.
+EXPORTED void splitlab_drop(uint32_t number)
+{
+    pthread_mutex_lock(&harvesting);
+    dropped_log = number;
+    harvest_lanes(0, &(bool){false});
+    pthread_mutex_unlock(&harvesting);
 }
 
 HOOK(11, int32_t, release_queue, handle queue)

@@ -149,7 +149,7 @@ class LayerRecorder:
         self._discard()
 
     def _discard(self) -> None:
-        self._layer.splitlab_harvest(self._number)
+        self._layer.splitlab_drop(self._number)
         self._layer.splitlab_release(self._number)
         shutil.rmtree(self._folder, ignore_errors=True)
         _unread.remove(self)
