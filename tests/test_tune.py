@@ -245,8 +245,9 @@ def script(tmp_path):
 
 
 def test_the_start_of_apply_is_named_unless_it_is_small_beside_the_saving():
-    assert "itself takes another" in next(programs._on_starting(saved=0.001))
-    assert not list(programs._on_starting(saved=3600))
+    (note,) = programs._on_starting([0.002] * 9, [0.001] * 9)
+    assert re.search(r"itself takes another .* slower than the program alone", note)
+    assert not list(programs._on_starting([7200] * 9, [3600] * 9))
 
 
 @only_linux

@@ -159,6 +159,100 @@ def test_the_seeds_cover_every_kind_of_change_and_of_kernel():
         assert any(word in text.source.text.partition("__kernel")[2] for text, *_ in found)
 
 
+JAM_GUARDS = [
+    "",
+    "if (x % 7 == n) return;",
+    "if (y > 9) { out[i] = -1; return; }",
+    "if (n > 3) return;",
+]
+JAM_STATEMENTS = [
+    "for (k = 0; k < n; k++) { int w = table[k]; v += w * in[i + k]; }",
+    "for (int j = 0; j < 3; j++)\n        if (x > j) v += j; else u -= table[j];",
+    "for (int j = 0; j < n; j++) for (int m = 0; m < x % 3; m++) { if (m == j) break; v++; }",
+    "k = 0; while (k < n) { u += table[k] + y; k += 2; }",
+    "for (k = 0; k < n; k++) { if (v & 1) continue; v += k; }",
+    "for (k = 0; k < 4; k++) k += v & 1, u++;",
+    "{ int kept = 1, *p = &kept; for (k = 0; k < n; k++) *p += x; v += kept; }",
+    "{ int row[2] = {0, 0}; int *p = row; p[1] = x; v += row[1]; }",
+    "{ int2 pair = (int2)(1, 2); for (k = 0; k < n; k++) pair.x += i; v += pair.x + pair.y; }",
+    "for (k = 0; k < 2; k++) atomic_add(total, 1);",
+    "for (k = 0; k < n; k++) out[i] += TWICE(v) + k;",
+    "u = 5; bump(&u, x); v += u;",
+    "if (x < 21) { for (k = 0; k < n; k++) v += table[k]; }",
+    "if (n > 2) for (k = 0; k < n; k++) v ^= in[i] + k;",
+    "switch (x % 3) { case 0: v++; break; default: u += 2; }",
+]
+
+
+def jammed_variants(seed, may_unroll):
+    draw = random.Random(seed)
+    body = "\n    ".join([draw.choice(JAM_GUARDS), *draw.sample(JAM_STATEMENTS, 4)])
+    text = text_of(f"""#define TWICE(a) ((a) + (a))
+void bump(int *to, int by) {{ *to += by; }}
+kernel void k(global int *out, global int *in, global int *table, global int *total,
+              int n, const uint step, float scale) {{
+    int x = {X};
+    int y = {Y};
+    int i = y * get_global_size(0) + x, v = in[i] * scale;
+    int k, u;
+    u = step;
+    {body}
+    out[i] += v + u;
+}}""")
+    others = {name: draw.choice([False, True]) for name in ("restrict", "integers", "sizes")}
+    unroll, items = draw.choice([None, (2, 1)]), draw.choice(KINDS["items"])
+    unroll = unroll if may_unroll else None
+    return text, variant(text, call_of(), items=items, jam=True, unroll=unroll, **others)
+
+
+def test_items_that_share_their_loops_give_what_they_gave_apart(device):
+    (context, queue), seen = queue_on(device), ""
+    # With the pragma, PoCL crashes on one of these, which other drivers run rightly.
+    found = (jammed_variants(seed, may_unroll=device.driver != "PoCL") for seed in range(16))
+    for text, made in (each for each in found if each[1]):
+        programs = (build(context, each.text, each) for each in (text.source, made.source))
+        original, changed = (cl.Kernel(each, "k") for each in programs)
+        for call in filter(made.serves, CALLS[:3]):
+            got = outcome(queue, changed, call, made.reshaping.sizes_for(call), 0)
+            assert np.array_equal(got, outcome(queue, original, call, call[:2], 0)), made.passage[1]
+        seen += text.source.text
+    assert all(each in seen for each in JAM_GUARDS + JAM_STATEMENTS)
+
+
+def test_items_share_a_loop_and_what_it_loads_for_all_of_them():
+    body = "float s = 0;\n    for (int j = 0; j < n; j++) {\n        float w = b[j];\n"
+    text = small(body + "        s += w * i;\n    }\n    a[i] = s;")
+    assert (
+        variant(text, SMALL, items=Items(0, 2, True), jam=True)
+        .passage[1]
+        .endswith("""
+    for (int j = 0; j < n; j++) {
+        float w = b[j];
+        s_0 += w * i_0;
+        s_1 += w * i_1;
+    }
+    a[i_0] = s_0;
+    a[i_1] = s_1;
+}""")
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for (int j = 0; j < i; j++) a[i] += b[j];",
+        "a[i] = 1; if (b[i] > 0) return; for (int j = 0; j < n; j++) a[i] += b[j];",
+        "a += i; for (int j = 0; j < n; j++) *a += b[j];",
+        "for (int j = 0; j < n; j++) OWN += b[j];",
+        "{ int n = 3; if (i > 9) return; for (int j = 0; j < n; j++) a[i] += b[j]; }",
+    ],
+)
+def test_items_do_not_share_loops_where_that_could_be_wrong(body):
+    text, items = small(body, before="#define OWN a[i]\n"), Items(0, 2, True)
+    assert variant(text, SMALL, items=items)
+    assert not variant(text, SMALL, items=items, jam=True)
+
+
 def small(body, head="global float *a, global float *b, int n", before=""):
     source = f"{before}kernel void k({head})\n{{\n    int i = {X};\n    {body}\n}}\n"
     return text_of(source, [np.ones(64, np.float32), np.ones(64, np.float32), 8], (32,))

@@ -58,15 +58,14 @@ def preprocessed(text: str, options: Sequence[str] = ()) -> str:
     return _clang(text, ["-E", "-P", *options]).stdout
 
 
-def syntax_trees(text: str, name: str) -> tuple[list[Any], int]:
-    """The declarations whose names contain `name`, and the byte at which `text` starts for them.
-
-    Errors inside a function do not hide it.
+def syntax_trees(text: str, name: str) -> tuple[list[Any], int, bool]:
+    """The declarations whose names contain `name`, the byte at which `text` starts for them, and
+    whether it has no errors. Those inside a function do not hide it.
     """
     dump = ["-Xclang", "-ast-dump=json", "-Xclang", f"-ast-dump-filter={name}"]
     done = _clang(_header() + text, ["-fsyntax-only", "-cl-std=CL2.0", "-ferror-limit=0", *dump])
     trees = re.findall(r"(?ms)^{$.*?^}", done.stdout)
-    return list(map(json.loads, trees)), len(_header().encode())
+    return list(map(json.loads, trees)), len(_header().encode()), not done.returncode
 
 
 def _clang(text: str, options: Sequence[str]) -> subprocess.CompletedProcess[str]:

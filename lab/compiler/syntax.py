@@ -9,6 +9,7 @@ from lab.compiler.clang import syntax_trees
 from lab.compiler.preprocessor import on_any_driver
 
 HIDDEN = -1  # the place of a part that a macro makes
+LOOPS = ("ForStmt", "WhileStmt", "DoStmt")
 
 
 class Node(NamedTuple):
@@ -33,6 +34,11 @@ class Node(NamedTuple):
         return str(self.fields.get("referencedDecl", self.fields).get("name", ""))
 
     @property
+    def identity(self) -> str:
+        """Of what it declares, or refers to."""
+        return str(self.fields.get("referencedDecl", self.fields)["id"])
+
+    @property
     def children(self) -> list["Node"]:
         return [Node(each, self.origin, self) for each in self.fields.get("inner", ())]
 
@@ -52,6 +58,18 @@ class Node(NamedTuple):
         """Where its first token is written, which may be in a macro or in a macro's argument."""
         first = self.fields["range"]["begin"]
         return self.place(first.get("spellingLoc", first))
+
+    @property
+    def expansion(self) -> int:
+        """Where it starts, or else the macro that makes its start."""
+        first = self.fields["range"]["begin"]
+        return self.place(first.get("expansionLoc", first))
+
+    @property
+    def name_place(self) -> int:
+        """Where the name is written that it declares, or refers to."""
+        at = self.fields.get("loc") or self.fields["range"]["begin"]
+        return self.place(at.get("spellingLoc", at))
 
     def place(self, location: dict[str, Any]) -> int:
         return max(int(location.get("offset", HIDDEN)) - self.origin, HIDDEN)
@@ -74,7 +92,10 @@ class Declared(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """The first five are places in the text. `closing` is the bracket after the parameters."""
+    """The first five are places in the text. `closing` is the bracket after the parameters.
+
+    is_complete: clang found no error, for which it might have dropped a statement.
+    """
 
     begin: int
     name: int
@@ -83,6 +104,7 @@ class Definition(NamedTuple):
     end: int
     parameters: list[Declared]
     statements: Node
+    is_complete: bool = False
 
     @property
     def is_hidden(self) -> bool:
@@ -97,10 +119,10 @@ def definitions(code: str, name: str) -> list[Definition]:
         # In ASCII, clang's count of bytes is a count of characters.
         plain = re.sub(r"[^\0-\x7f]", "_", variant)
         plain = re.sub(r"(?m)^[ \t]*#[ \t]*include.*", lambda line: " " * len(line[0]), plain)
-        trees, origin = syntax_trees(plain, name)
+        trees, origin, is_clean = syntax_trees(plain, name)
         for tree in (Node(each, origin) for each in trees):
             if tree.name == name and (each := _definition(tree, plain)):
-                found.setdefault(each.name, each)
+                found.setdefault(each.name, each._replace(is_complete=is_clean))
         if len(found) >= len(re.findall(rf"\b{name}\s*\(", code)) and found:
             break
     return [found[place] for place in sorted(found)]
@@ -116,8 +138,7 @@ def _definition(tree: Node, code: str) -> Definition | None:
         parameters.append(
             Declared(each.name, at if at >= 0 else None, space[0] if space else "", each)
         )
-    first, name = tree.fields["range"]["begin"], tree.place(tree.fields["loc"])
-    begin = tree.place(first.get("expansionLoc", first))
+    begin, name = tree.expansion, tree.place(tree.fields["loc"])
     end = tree.place(body.fields["range"]["end"]) + 1 or HIDDEN
     while begin > 0 and _open_conditions(code[begin:end]) < 0:  # its attributes are in an #if
         begin = max(each.start() for each in re.finditer(r"(?m)^[ \t]*#[ \t]*if", code[:begin]))

@@ -13,12 +13,12 @@ import numpy as np
 from lab.compiler.ir import lanes_of
 from lab.compiler.rewriting import Edit
 from lab.compiler.signature import built_in_type
-from lab.compiler.syntax import Declared, Node
+from lab.compiler.syntax import LOOPS, Declared, Node
 from lab.compiler.variants.draft import Changes, Draft, Impossible, KernelText, Rewritten, Steady
+from lab.compiler.variants.jam import jam
 from lab.compiler.variants.ranges import change_range
 from lab.records.units import joined
 
-_LOOPS = ("ForStmt", "WhileStmt", "DoStmt")
 _NATIVE = re.compile(r"sin|cos|tan|exp(2|10)?|log(2|10)?|powr|r?sqrt")
 _DOUBLE_LITERAL = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d+)?(?![\w.])")
 
@@ -42,6 +42,8 @@ def rewritten(kernel: KernelText, steady: Steady, changes: Changes) -> Rewritten
         _add_native_functions(draft)
     if changes.relaxed:
         _add_relaxed_math(draft)
+    if changes.jam:
+        jam(draft)
     return draft.finished()
 
 
@@ -131,12 +133,12 @@ def _suffix(number: Any) -> str:
 
 def _add_unrolling(draft: Draft, count: int, levels: int) -> None:
     def height(loop: Node) -> int:
-        return 1 + max(map(height, loop.below(*_LOOPS)), default=0)
+        return 1 + max(map(height, loop.below(*LOOPS)), default=0)
 
     kernel = draft.kernel
     loops = [
         (loop.start, height(loop))
-        for loop in kernel.parts.statements.below(*_LOOPS)
+        for loop in kernel.parts.statements.below(*LOOPS)
         if loop.start >= 0 and loop.user.kind != "AttributedStmt"
     ]
     if levels not in (own for _, own in loops):

@@ -1,7 +1,7 @@
 """What a variant is made from, and a variant in the making."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
@@ -30,6 +30,7 @@ class Items(NamedTuple):
 class Changes(NamedTuple):
     """swap: the dimension that trades places with the first.
     group: the local size, after the swap.
+    jam: a work-item's items go through the loops together.
     spared: the positions of the scalars that stay variables.
     unroll: how many times, and how many levels of loops from the inside.
     """
@@ -41,6 +42,7 @@ class Changes(NamedTuple):
     swap: int = 0
     group: Sizes = ()
     items: Items | None = None
+    jam: bool = False
     required: bool = False
     unroll: tuple[int, int] | None = None
     single: bool = False
@@ -62,7 +64,7 @@ class Changes(NamedTuple):
 
 
 LOSSY = ("single", "native", "relaxed")
-OF_SHAPE = ("swap", "group", "items", "required")
+OF_SHAPE = ("swap", "group", "items", "jam", "required")
 REASONS = {
     "restrict": "The compiler can keep values in registers across stores, and load early.",
     "integers": "The compiler knows the loops' bounds, the strides and the divisors.",
@@ -71,6 +73,7 @@ REASONS = {
     "swap": "Work-items that run side by side now differ in the other index.",
     "group": "The shape decides which work-items run side by side and share a cache.",
     "items": "The cost of a work-item, and what its items have in common, is paid less often.",
+    "jam": "The items share a loop's common loads, and their operations overlap.",
     "required": "The compiler can lay out registers and loops for that one size.",
     "unroll": "Fewer tests and jumps are made, and more operations can overlap.",
     "single": "The arithmetic no longer goes through double precision.",
@@ -168,12 +171,18 @@ class KernelText:
 
 
 class Wrapper(NamedTuple):
-    """The kernel becomes a function with one more parameter, which a new kernel calls in a loop."""
+    """The kernel becomes a function of an `item`, which a new kernel calls in a loop over `turn`.
+
+    own_id: of an item, with {} for the turn.
+    jammed: the new kernel's lines, if it does more than that.
+    """
 
     function: str
-    parameter: str
-    loop: str
-    argument: str
+    item: str
+    turn: str
+    turns: int
+    own_id: str
+    jammed: Sequence[str] = ()
 
 
 @dataclass
@@ -224,16 +233,27 @@ class Draft:
         above = "".join(f"{line}\n{margin}" for line in [*self._remarks(), *self.attributes])
         if not self.wrapper:
             return above + with_edits(text, edits, parts.begin, parts.end)
-        function, parameter, loop, argument = self.wrapper
+        function, item, *_, jammed = self.wrapper
         head = with_edits(text, [e for e in edits if e.place < parts.body], parts.begin, parts.body)
         edits.append(Edit(parts.name, len(kernel.name), function))
-        edits.append(Edit(parts.closing, 0, f", {parameter}"))
-        names = [self.renamed.get(each.name, each.name) for each in parts.parameters]
-        call = f"{function}({', '.join([*names, argument])});"
-        deeper = kernel.indent + kernel.indent.removeprefix(margin)
-        body = f"{{\n{kernel.indent}{loop}\n{deeper}{call}\n{margin}}}"
-        helper = with_edits(text, edits, parts.name, parts.end)
-        return f"void {helper}\n\n{margin}{above}{head}{body}"
+        edits.append(Edit(parts.closing, 0, f", size_t {item}"))
+        body = "".join(f"\n{kernel.indent}{line}" for line in jammed or self.one_by_one())
+        helper = f"void {with_edits(text, edits, parts.name, parts.end)}\n\n{margin}"
+        return f"{helper * (function in body)}{above}{head}{{{body}\n{margin}}}"
+
+    @property
+    def indent_step(self) -> str:
+        return self.kernel.indent.removeprefix(self.kernel.margin_at(self.kernel.parts.begin))
+
+    def one_by_one(self) -> list[str]:
+        """The lines that call the wrapper's function for each item."""
+        assert self.wrapper
+        function, _, turn, count, own_id, _ = self.wrapper
+        names = [self.renamed.get(each.name, each.name) for each in self.kernel.parts.parameters]
+        return [
+            f"for (int {turn} = 0; {turn} < {count}; {turn}++)",
+            f"{self.indent_step}{function}({', '.join([*names, own_id.format(turn)])});",
+        ]
 
     def _remarks(self) -> list[str]:
         """What someone who takes the patch must know."""

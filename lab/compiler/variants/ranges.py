@@ -22,7 +22,7 @@ _LONGHAND_ID = re.compile(
     r"|get_local_id\((\d)\) ?\+ ?get_group_id\(\2\) ?\* ?get_local_size\(\2\))(?=[;,])"
 )
 _ASKS = re.compile(r"get_(?!image_)")
-_PLAIN_HEAD = re.compile(r"(__)?kernel\s+void\s+")
+_PLAIN_HEAD = re.compile(r"((__)?kernel\s+void|void\s+(__)?kernel)\s+")
 
 
 def change_range(draft: Draft, changes: Changes) -> None:
@@ -170,9 +170,8 @@ def _wrap(draft: Draft, changes: Changes, place: int) -> str:
         raise Impossible
     function, item, turn = map(kernel.unused_name, (f"{kernel.name}_item", "item", "turn"))
     own = f"get_global_id({place})"
-    own += f" * {count} + {turn}" if are_neighbours else f" + {turn} * get_global_size({place})"
-    loop = f"for (int {turn} = 0; {turn} < {count}; {turn}++)"
-    draft.wrapper = Wrapper(function, f"size_t {item}", loop, own)
+    own += f" * {count} + {{}}" if are_neighbours else f" + {{}} * get_global_size({place})"
+    draft.wrapper = Wrapper(function, item, turn, count, own)
     return item
 
 

@@ -38,7 +38,8 @@ def loops_and_items(changes: Changes, call: Call) -> Iterator[Changes]:
     for dimension, size in enumerate(call.global_size):
         for are_neighbours in (True, False) if dimension == changes.swap else (True,):
             if size >= 2 * _ITEMS:
-                yield _with_items(changes, Items(dimension, _ITEMS, are_neighbours), call)
+                own = _with_items(changes, Items(dimension, _ITEMS, are_neighbours), call)
+                yield from (own._replace(jam=each) for each in (False, True))
 
 
 def neighbours(changes: Changes, call: Call, device: Device) -> Iterator[Changes]:

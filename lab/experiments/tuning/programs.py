@@ -204,7 +204,7 @@ def _timed(runs: _Runs, outcomes: Sequence[Outcome], note: str) -> Tuning:
         raise _Withdrawn(
             f"With the variants, whose builds take time too, the whole run is {whole}."
         )
-    found, notes = [], [note, *_on_starting(median(before.samples) - median(after.samples))]
+    found, notes = [], [note, *_on_starting(before.samples, after.samples)]
     for each in outcomes:
         if each.variants:
             was, now = (Timing.of([run.get(each.row.name, 0.0) for run in own]) for own in kernels)
@@ -222,15 +222,16 @@ def _timed(runs: _Runs, outcomes: Sequence[Outcome], note: str) -> Tuning:
     return tuning
 
 
-def _on_starting(saved: float) -> Iterator[str]:
+def _on_starting(before: Sequence[float], after: Sequence[float]) -> Iterator[str]:
     """The runs were timed from the program's start, which comes after the command's own."""
     start = perf_counter()
     subprocess.run(**running("import lab.cli.commands"), capture_output=True)
-    if (seconds := perf_counter() - start) > 0.1 * saved:
+    if (seconds := perf_counter() - start) > 0.1 * (median(before) - median(after)):
+        whole = Speedup.of(before, [each + seconds for each in after]).than("the program alone")
         yield (
-            f"`splitlab apply` itself takes another {format_seconds(seconds)} to start. To pay "
-            "that only once, give it a script that runs the program many times. To avoid it, patch "
-            "your sources with the diff."
+            f"`splitlab apply` itself takes another {format_seconds(seconds)} to start, and with "
+            f"that it is {whole}. To pay it only once, give it a script that runs the program many "
+            "times. To avoid it, patch your sources with the diff."
         )
 
 
