@@ -44,7 +44,7 @@ def main(
         typer.Option(help="The devices, for the sections that let you choose."),
     ] = None,
     cases: Annotated[
-        Path | None, typer.Option(help="For lives and variants: a Python file of kernels.")
+        Path | None, typer.Option(help="For lives, variants and causes: a Python file of kernels.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the random plans of findings.")] = 2,
     cache: Annotated[
@@ -95,6 +95,9 @@ def main(
         "sweep-memory": lambda: tuning.sweep_memory(report),
         "tuning": lambda: tuning.against_kernel_tuner(report, device or one, cache),
         "variants": lambda: variants.untuned_kernels(
+            report, strangers.cases_of(cases or _UNTUNED, workload), device or one
+        ),
+        "causes": lambda: variants.causes(
             report, strangers.cases_of(cases or _UNTUNED, workload), device or one
         ),
         "apply": lambda: variants.applying(report, device or "all"),

@@ -166,6 +166,19 @@ def _uses_local_memory(job: lab.Job, device: cl.Device) -> bool:
     return not reading or "addrspace(3)" in reading.function.body or reading.function.requires_group
 
 
+def causes(report: Report, cases: Mapping[str, Callable[[], Any]], selector: str) -> None:
+    """How many of the kernels that are far below their roofs are told why."""
+    has_cause = []
+    for name, make in cases.items():
+        case = Case(*make())
+        roofline = lab.roofline(case.job(case.args), selector)
+        fraction, found = roofline.table.fraction[0], [each.cause for each in roofline.explain()]
+        report.say(f"{name}: {fraction:.0%} of its roof. {', '.join(found)}")
+        has_cause += [bool(found)] * (not fraction >= 0.2)  # an unknown part counts too
+    what = f"% with no cause, of {len(has_cause)} under 20% of their roofs"
+    report.target(what, 100 * has_cause.count(False) / (len(has_cause) or 1), "≤", 20)
+
+
 def applying(report: Report, devices: str) -> None:
     """The loop's kernel has no variant, and then one that is no faster and has every condition."""
     with TemporaryDirectory() as name:
