@@ -4,6 +4,7 @@ The cases are those of benchmarks/untuned.py, or those of a file given with --ca
 that benchmarks/strangers.py describes. The tuned kernel is judged by plain pyopencl alone.
 """
 
+import faulthandler
 import os
 import subprocess
 import sys
@@ -39,6 +40,7 @@ from lab.records.variants import Call, Conditions, Reshaping, Variant
 _SIDES = [(1, 4, 8, 16, 32, 64, 128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64), (1, 2, 4)]
 _LOOP = Path(__file__).with_name("empty_kernels.c")
 _LAUNCHES = 200_000
+_PEERS_SECONDS = 120  # after which Kernel Tuner's search counts as hung
 
 
 class _Launch:
@@ -73,8 +75,7 @@ def untuned_kernels(report: Report, cases: Mapping[str, Callable[[], Any]], sele
     """A case that reads CORPUS_SEED gives other data for the last check."""
     device = lab.devices(selector)[0]
     context = cl.Context([device.handle])
-    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    rows = []
+    queue, rows = _queue_in(context), []
     for name, make in cases.items():
         os.environ["CORPUS_SEED"] = "1"
         case = Case(*make()).unseen()
@@ -95,8 +96,7 @@ def untuned_kernels(report: Report, cases: Mapping[str, Callable[[], Any]], sele
 def _one_kernel(
     report: Report, name: str, case: Case, fresh: list[Any], queue: cl.CommandQueue
 ) -> tuple[float, float, float, bool]:
-    arrays = {i: each for i, each in enumerate(case.args) if isinstance(each, np.ndarray)}
-    buffers = {i: cl.Buffer(queue.context, 0, each.nbytes) for i, each in arrays.items()}
+    buffers = _buffers_for(case, queue.context)
     with lab.capture(jobs=True, snapshot_limit="8Gi") as captured:
         (original := _Launch(queue, case, buffers)).seconds(case.args)
     start = perf_counter()
@@ -108,12 +108,8 @@ def _one_kernel(
         )
         own = Case(variant.text, case.name, list(variant.options), sizes, local or None, [])
         rivals["tuned"] = _Launch(queue, own, buffers)
-    for local in _by_kernel_tuner(case, queue.device):
-        if (rival := _Launch(queue, case._replace(local_size=local), buffers)).agrees_with(
-            original, case.args
-        ):
-            rivals["groups"] = rival
-            break
+    if local := _by_kernel_tuner(case, queue.device):
+        rivals["groups"] = _Launch(queue, case._replace(local_size=local), buffers)
     samples = {key: list[float]() for key in rivals}
     for turn in range(12):
         for key in list(rivals)[:: 1 if turn % 2 else -1]:
@@ -130,19 +126,23 @@ def _one_kernel(
     return gain, max(by_groups, 1), seconds, is_wrong
 
 
-def _by_kernel_tuner(case: Case, device: cl.Device) -> list[tuple[int, ...]]:
-    """The best groups that divide the range. Another size may overrun local memory, or crash."""
+def _by_kernel_tuner(case: Case, device: cl.Device) -> tuple[int, ...]:
+    """The best groups that divide the range and give the right answer, if there are any.
+
+    Another size may overrun memory, and so crash or hang the child that tries it.
+    """
     if not find_spec("kernel_tuner") or _uses_local_memory(case.job(case.args), device):
-        return []
+        return ()
     place = cl.get_platforms().index(device.platform), device.platform.get_devices().index(device)
     with ProcessPoolExecutor(1, get_context("spawn")) as child, suppress(BrokenExecutor):
         return child.submit(_search_groups, case, *place).result()
-    return []
+    return ()
 
 
-def _search_groups(case: Case, platform: int, device: int) -> list[tuple[int, ...]]:
+def _search_groups(case: Case, platform: int, device: int) -> tuple[int, ...]:
     import kernel_tuner
 
+    faulthandler.dump_traceback_later(_PEERS_SECONDS, exit=True)
     names = ["block_size_x", "block_size_y", "block_size_z"][: len(case.global_size)]
     sides = (
         [n for n in own if not size % n]
@@ -158,7 +158,24 @@ def _search_groups(case: Case, platform: int, device: int) -> list[tuple[int, ..
             platform=platform, device=device, lang="OpenCL", quiet=True,
         )  # fmt: skip
     timed = sorted((e for e in results if isinstance(e.get("time"), float)), key=itemgetter("time"))
-    return [tuple(each[name] for name in names) for each in timed[:5]]
+    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+    queue, buffers = _queue_in(context), _buffers_for(case, context)
+    original = _Launch(queue, case, buffers)
+    for local in (tuple(each[name] for name in names) for each in timed[:5]):
+        if _Launch(queue, case._replace(local_size=local), buffers).agrees_with(
+            original, case.args
+        ):
+            return local
+    return ()
+
+
+def _queue_in(context: cl.Context) -> cl.CommandQueue:
+    return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+
+def _buffers_for(case: Case, context: cl.Context) -> dict[int, cl.Buffer]:
+    arrays = {i: each for i, each in enumerate(case.args) if isinstance(each, np.ndarray)}
+    return {i: cl.Buffer(context, 0, each.nbytes) for i, each in arrays.items()}
 
 
 def _uses_local_memory(job: lab.Job, device: cl.Device) -> bool:
