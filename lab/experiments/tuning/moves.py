@@ -39,7 +39,9 @@ def loops_and_items(changes: Changes, call: Call) -> Iterator[Changes]:
         for are_neighbours in (True, False) if dimension == changes.swap else (True,):
             if size >= 2 * _ITEMS:
                 own = _with_items(changes, Items(dimension, _ITEMS, are_neighbours), call)
-                yield from (own._replace(jam=each) for each in (False, True))
+                yield own._replace(jam=False)
+                # Shared loops often gain little until they are unrolled too.
+                yield own._replace(jam=True, unroll=own.unroll or _UNROLLINGS[0])
 
 
 def neighbours(changes: Changes, call: Call, device: Device) -> Iterator[Changes]:
