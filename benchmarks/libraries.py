@@ -1,9 +1,11 @@
 """Do the kernels of public libraries become jobs? It needs `pip install pyFAI silx reikna`."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pyopencl as cl
@@ -21,7 +23,12 @@ def captured_kernels(report: Report, devices: str, only: Sequence[str] | None) -
     with suppress(cl.Error):
         device = device.parent_device or device
     for name in only or _LIBRARIES:
-        with warnings.catch_warnings(action="ignore"), lab.capture(name, jobs=True) as captured:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            lab.capture(name, jobs=True) as captured,
+            # By default PoCL gets reikna's FFT wrong, and never ends pyFAI's median filter.
+            patch.dict(os.environ, POCL_WORK_GROUP_METHOD="cbs"),
+        ):
             _LIBRARIES[name](cl.CommandQueue(cl.Context([device])))
         own = [_outcome(report, captured, *launch, devices) for launch in _distinct(captured)]
         report.say(f"{name}: {', '.join(f'{own.count(x)} {x}' for x in dict.fromkeys(own))}.")
