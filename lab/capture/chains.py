@@ -63,9 +63,11 @@ def chain_of(replay: Replay, rows: range) -> Chain:
             record.inputs.append(uploaded._replace(position=1))
         if isinstance(move, Fill):
             record.inputs.append(Piece(own[0], 1, 0, as_bytes(made[key].jobs[0].args[1]).copy()))
-    causes = replay.possible_causes(replay.steps.launches[rows.start : rows.stop])
-    kept = record.inputs, record.outputs(), record.steps, causes
-    vars(chain).update(recorded=Recorded(signature_of(chain), *kept))
+    launches = replay.steps.launches[rows.start : rows.stop]
+    kept = record.inputs, record.outputs(), record.steps, launches[0].device
+    vars(chain).update(
+        recorded=Recorded(signature_of(chain), *kept, replay.risks_barriers(launches))
+    )
     return chain
 
 

@@ -25,7 +25,7 @@ from lab.devices.discovery import NO_DEVICE, Device, discover
 from lab.devices.events import Phases
 from lab.devices.guard import driver_calls
 from lab.devices.pool import PROCESS_POOL
-from lab.devices.quirks import miscompiles_barriers
+from lab.devices.quirks import has_safe_barriers
 from lab.devices.threads import first_done
 from lab.jobs.job import Job, data_of
 from lab.jobs.recorded import Piece, Recorded, RecordedStep
@@ -59,11 +59,6 @@ class Made(NamedTuple):
     places: dict[int, Place]
 
 
-_PROGRAM_MAY_BE_WRONG = (
-    "It may be the program's result that is wrong, since PoCL by default miscompiles some kernels "
-    "with barriers. To find out, capture it again with POCL_WORK_GROUP_METHOD=cbs set. "
-)
-
 Contents = tuple[View, Piece | None, Piece | None]  # before a step, and after it
 
 
@@ -79,21 +74,13 @@ class Replay:
         made = self.made(launch, Arrays(views_of(launch), self.steps.snapshots))
         job = replace(made.jobs[0], args=with_overlaps_shared(made.jobs[0].args))
         step = recorded_step(title, 1, self.contents(launch.args, made, [0]))
-        kept = step.before, step.after, [step], self.possible_causes([launch])
+        kept = step.before, step.after, [step], launch.device, self.risks_barriers([launch])
         return self.made_of(launch, replace(job, recorded=Recorded(signature_of(job), *kept)))
 
-    def possible_causes(self, launches: Sequence[Launch]) -> str:
-        """Of a replay of them that differs from the program."""
-        name, sources = launches[0].device, {each.program: each for each in launches}.values()
-        is_at_risk = any(
-            each.name == name and miscompiles_barriers(each.driver, self.steps.settings)
-            for each in discover()
-        ) and any("barrier" in self.source_of(each).text for each in sources)
-        return _PROGRAM_MAY_BE_WRONG * is_at_risk + (
-            f"The program ran on {name}, and another driver may round differently. Or the kernel "
-            "may depend on a race, on memory that was never written, or on something that a "
-            "capture does not keep, such as a vendor's build option."
-        )
+    def risks_barriers(self, launches: Sequence[Launch]) -> bool:
+        """Whether PoCL, if it ran them, may have miscompiled one."""
+        texts = (self.source_of(e).text for e in {e.program: e for e in launches}.values())
+        return not has_safe_barriers(self.steps.settings) and any("barrier" in e for e in texts)
 
     def made_of(self, launch: Launch, job: Job) -> Job:
         """Remember which launch a job stands for."""

@@ -99,9 +99,9 @@ def make_pocl_barriers_safe(device: cl.Device) -> None:
         _set_variables()
 
 
-def miscompiles_barriers(driver: str, settings: Mapping[str, str]) -> bool:
-    """Whether it may have, in a program that ran with these variables."""
-    return driver == "PoCL" and settings.get("POCL_WORK_GROUP_METHOD") != "cbs"
+def has_safe_barriers(settings: Mapping[str, str]) -> bool:
+    """Whether PoCL has them, in a program that runs with these variables."""
+    return settings.get("POCL_WORK_GROUP_METHOD") == "cbs"
 
 
 def _is_pocl(device: cl.Device) -> bool:
