@@ -110,10 +110,14 @@ def _one_kernel(
         rivals["tuned"] = _Launch(queue, own, buffers)
     if local := _by_kernel_tuner(case, queue.device):
         rivals["groups"] = _Launch(queue, case._replace(local_size=local), buffers)
-    samples = {key: list[float]() for key in rivals}
+    samples, starts = {key: list[float]() for key in rivals}, list(case.args)
+    for position in buffers:
+        starts[position] = cl.Buffer(
+            queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=starts[position]
+        )
     for turn in range(12):
         for key in list(rivals)[:: 1 if turn % 2 else -1]:
-            samples[key].append(rivals[key].seconds(case.args))
+            samples[key].append(rivals[key].seconds(starts))
     times = {key: median(own[1:]) for key, own in samples.items()}
     gain, by_groups = (
         times["original"] / times.get(e, times["original"]) for e in ("tuned", "groups")

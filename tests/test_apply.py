@@ -110,6 +110,19 @@ launch(kernel_of(), out=over(slice(2048)), other=over(slice(1024, None)))
     assert "5 on arrays that may overlap" in said
 
 
+def test_arrays_that_are_not_aligned_get_the_original(apply, tmp_path, device):
+    code = """
+launch()
+shared, host = cl.csvm_empty(context, 4096, np.int32), np.zeros(4096, np.int32)
+for start in 1, 4:
+    launch(kernel_of(), other=cl.SVM(shared[start:]))
+launch(other=cl.Buffer(context, flags.USE_HOST_PTR, hostbuf=host[1:]))
+"""
+    marks, said = apply(tuning(tmp_path, device, conditions=Conditions(aligned=(1,))), device, code)
+    assert marks == [2, 1, 2, 1]
+    assert "2 on arrays that may not start at a multiple of 16 bytes" in said
+
+
 def test_a_variant_s_range_follows_the_launch_s_if_it_divides(apply, tmp_path, device):
     told = "get_global_size(0) * 10000 + get_global_size(1) * 100 + get_local_size(0)"
     text = f"kernel void k(global int *out, global int *in, int n) {{ out[127] = {told}; }}"
@@ -258,7 +271,7 @@ def damage(folder, how):
         (lambda d, v: v["conditions"].update(sizes=[4]), "unknown field `sizes`"),
         (lambda d, v: v["launch"].update(order=[5, 0], items=[1, 1]), "same dimensions"),
         (lambda d, v: v["launch"].update(order=[0], items=[0]), "items"),
-        (lambda d, v: d.update(splitlab_tuning=2), "Upgrade Splitlab"),
+        (lambda d, v: d.update(splitlab_tuning=3), "Upgrade Splitlab"),
     ],
 )
 def test_a_damaged_folder_is_refused_before_the_program_runs(tmp_path, how, words):

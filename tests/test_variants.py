@@ -1,6 +1,7 @@
 """The lab's variants are right by construction: on any launch that their conditions allow."""
 
 import random
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -47,9 +48,11 @@ KINDS = {
     "integers": [True],
     "floats": [True],
     "sizes": [True],
+    "aligned": [True],
     "swap": [1],
     "group": [(3, 1), (12, 6), (5, 5), (1, 1)],
     "items": [Items(0, 2, True), Items(0, 4, False), Items(1, 3, True), Items(1, 5, False)],
+    "rows": [Items(0, 3, False), Items(1, 2, True)],
     "required": [True],
     "unroll": [(4, 1), (2, 2)],
 }
@@ -136,10 +139,12 @@ def random_variants(seed):
 SEEDS = range(12)
 
 
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_variants_agree_on_fresh_data_wherever_their_conditions_hold(seed):
+def test_random_variants_agree_on_fresh_data_wherever_their_conditions_hold(seed, kind):
     # PoCL takes every pointer for a restricted one, and so gets even an aliased original wrong.
-    context, queue = queue_on(lab.devices(present("intel" if seed % 2 else "cpu"))[0])
+    selector = "intel" if seed % 2 and kind == "cpu" else kind
+    context, queue = queue_on(lab.devices(present(selector))[0])
     for text, changes, made in random_variants(seed):
         programs = (build(context, each.text, each) for each in (text.source, made.source))
         original, changed = (cl.Kernel(each, "k") for each in programs)
@@ -177,6 +182,7 @@ JAM_STATEMENTS = [
     "{ int2 pair = (int2)(1, 2); for (k = 0; k < n; k++) pair.x += i; v += pair.x + pair.y; }",
     "for (k = 0; k < 2; k++) atomic_add(total, 1);",
     "for (k = 0; k < n; k++) out[i] += TWICE(v) + k;",
+    "{ int left = table[x], above; above = table[y]; left += x; v += left * above; }",
     "u = 5; bump(&u, x); v += u;",
     "if (x < 21) { for (k = 0; k < n; k++) v += table[k]; }",
     "if (n > 2) for (k = 0; k < n; k++) v ^= in[i] + k;",
@@ -186,7 +192,10 @@ JAM_STATEMENTS = [
 
 def jammed_variants(seed, may_unroll):
     draw = random.Random(seed)
-    body = "\n    ".join([draw.choice(JAM_GUARDS), *draw.sample(JAM_STATEMENTS, 4)])
+    loopless = [each for each in JAM_STATEMENTS if not re.search("for |while ", each)]
+    statements = draw.sample(JAM_STATEMENTS if seed % 4 else loopless, 4)
+    body = "\n    ".join([draw.choice(JAM_GUARDS), *statements, "out[i] += v + u;"])
+    body = f"if (x < 22) {{ {body} }}" if seed % 8 == 4 and "return" not in body else body
     text = text_of(f"""#define TWICE(a) ((a) + (a))
 void bump(int *to, int by) {{ *to += by; }}
 kernel void k(global int *out, global int *in, global int *table, global int *total,
@@ -197,18 +206,19 @@ kernel void k(global int *out, global int *in, global int *table, global int *to
     int k, u;
     u = step;
     {body}
-    out[i] += v + u;
 }}""")
-    others = {name: draw.choice([False, True]) for name in ("restrict", "integers", "sizes")}
+    names = "restrict", "integers", "sizes", "aligned"
+    others = {name: draw.choice([False, True]) for name in names}
     unroll, items = draw.choice([None, (2, 1)]), draw.choice(KINDS["items"])
-    unroll = unroll if may_unroll else None
+    unroll = unroll if may_unroll and seed % 4 else None
+    others["rows"] = Items(1 - items.dimension, 2, draw.choice([False, True])) if seed % 3 else None
     return text, variant(text, call_of(), items=items, jam=True, unroll=unroll, **others)
 
 
 def test_items_that_share_their_loops_give_what_they_gave_apart(device):
     (context, queue), seen = queue_on(device), ""
     # With the pragma, PoCL crashes on one of these, which other drivers run rightly.
-    found = (jammed_variants(seed, may_unroll=device.driver != "PoCL") for seed in range(16))
+    found = (jammed_variants(seed, may_unroll=device.driver != "PoCL") for seed in range(20))
     for text, made in (each for each in found if each[1]):
         programs = (build(context, each.text, each) for each in (text.source, made.source))
         original, changed = (cl.Kernel(each, "k") for each in programs)
@@ -235,6 +245,49 @@ def test_items_share_a_loop_and_what_it_loads_for_all_of_them():
     a[i_1] = s_1;
 }""")
     )
+
+
+def test_a_block_of_items_loads_once_for_each_row_and_each_column():
+    text = text_of(
+        f"""kernel void k(global int *out, global int *in) {{
+    int row = in[{Y}];
+    int column = in[{X}];
+    out[row * 24 + column] = 1;
+}}""",
+        [*np.ones((2, ROOM), np.int32)],
+    )
+    block = {"items": Items(0, 2, True), "rows": Items(1, 3, True), "jam": True}
+    made = variant(text, Call((WIDTH, HEIGHT), (), {}), **block)
+    assert [made.passage[1].count(each) for each in ("in[", "out[")] == [2 + 3, 2 * 3]
+    assert made.reshaping.items == (2, 3)
+
+
+def test_only_arrays_that_are_known_to_be_aligned_are_said_to_be():
+    text = small("a[i] = b[i];")
+    made = variant(text, SMALL._replace(misaligned=frozenset([0])), aligned=True)
+    assert re.findall(r"assume\(\(size_t\)(\w)", made.source.text) == ["b"]
+    assert made.serves(SMALL)
+    assert not made.serves(SMALL._replace(misaligned=frozenset([1])))
+
+
+def test_a_kernel_that_counts_on_alignment_is_still_split_and_gets_it(pair):
+    source = """kernel void k(global int *out, global const int *in) {
+        __builtin_assume((size_t)in % 16 == 0);
+        for (int j = 0; j < 4; j++) out[get_global_id(0)] += in[get_global_id(0) * 4 + j];
+    }"""
+    values, out = np.arange(4097, dtype=np.int32)[1:], np.zeros(1024, np.int32)
+    job = lab.Job(lab.Kernel(source), out.size, [out, values])
+    binding = prepare(job, lab.Plan(devices=pair))
+    assert binding.parameters[1].alignment >= 16
+    assert not binding.usages[1].writes
+    lab.run(job, devices=pair, share=0.5)
+    assert np.array_equal(out, values.reshape(-1, 4).sum(1))
+
+
+def test_a_kernel_with_a_prototype_still_builds_with_restrict(device):
+    text = small("a[i] = b[i];", before="kernel void k(global float *, global float *, int);\n")
+    made = variant(text, SMALL, restrict=True)
+    assert build(queue_on(device)[0], made.source.text, made.source).num_kernels == 1
 
 
 @pytest.mark.parametrize(

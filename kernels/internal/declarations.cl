@@ -87,3 +87,5 @@ extern constant int lab_unknown;
 #define __clang_major__ (16 + lab_unknown)
 #define __clang_minor__ lab_unknown
 
+// What a kernel assumes is no use of an array. The reader allows for it in their alignments.
+#define __builtin_assume(condition)

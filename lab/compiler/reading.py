@@ -55,6 +55,8 @@ class ParsedKernel:
                 self.alignments[position] = max(
                     self.alignments.get(position, 1), alignment_of(operation)
                 )
+        if "__builtin_assume" in source.text:  # it may count on a buffer's own alignment
+            self.alignments = dict.fromkeys(self.alignments, 128)
         self.atomics: dict[int, list[Atomic]] = {position: [] for position in self.arrays.values()}
         for atomic in find_atomics(function, self.flow, memory, self.quote):
             for position in self.positions(atomic.pointer):

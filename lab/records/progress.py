@@ -10,6 +10,7 @@ from time import monotonic
 Listener = Callable[[str], object]
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.25
+_LOGGED_SECONDS = 10.0  # a file keeps every redraw
 _listener = ContextVar[Listener | None]("listener", default=None)
 
 
@@ -55,12 +56,12 @@ def shown(title: str, show: Listener | None = None) -> Iterator[None]:
         if ended.wait(_REDRAW_SECONDS if show else _QUIET_SECONDS):
             return
         with nullcontext(show) if show else _line_on_the_screen() as write:
-            before = ""
+            before, is_seen = "", show or notebook_shell() or sys.stderr.isatty()
             while not ended.is_set():
                 seconds = "" if show else f", {monotonic() - start:.0f} s"
                 if (words := f"{title}{seconds}: {latest[0]}…") != before:
                     write(before := words)
-                ended.wait(_REDRAW_SECONDS)
+                ended.wait(_REDRAW_SECONDS if is_seen else _LOGGED_SECONDS)
 
     # The kernel of a notebook finds the cell that a thread prints to by its context.
     (drawer := threading.Thread(target=copy_context().run, args=(draw,), daemon=True)).start()

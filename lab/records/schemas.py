@@ -258,6 +258,7 @@ class Conditions(Struct, forbid_unknown_fields=True):
     global_size: LocalSize | None
     local_size: Sides | None
     allows_offset: bool
+    aligned: tuple[Position, ...] = ()
 
 
 class Reshaping(Struct, forbid_unknown_fields=True):

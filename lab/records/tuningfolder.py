@@ -12,7 +12,7 @@ from lab.records.errors import LabError, trying_to
 from lab.records.jsonfile import read_text, reading, refuse_if_newer
 from lab.records.variants import Conditions, Reshaping, Variant
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MARK, _INDEX, _DIFF = "splitlab_tuning", "tuning.json", "changes.diff"
 
 Seconds = tuple[float, float, float, int]  # a median, the ends of its interval, and the runs

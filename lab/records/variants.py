@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 Sizes = tuple[int, ...]
 Pair = tuple[int, int]  # positions of two parameters, the lower first
+ALIGNMENT = 16  # bytes, which a GPU loads at once. variants.c has the same
 
 
 class Call(NamedTuple):
@@ -12,6 +13,7 @@ class Call(NamedTuple):
 
     values: the bytes of its scalar arguments, by position.
     overlaps: the arguments that share memory.
+    misaligned: the arguments that may not start at a multiple of `ALIGNMENT`.
     """
 
     global_size: Sizes
@@ -19,6 +21,7 @@ class Call(NamedTuple):
     values: Mapping[int, bytes]
     overlaps: frozenset[Pair] = frozenset()
     offset: Sizes = ()
+    misaligned: frozenset[int] = frozenset()
 
 
 class Conditions(NamedTuple):
@@ -29,11 +32,13 @@ class Conditions(NamedTuple):
     global_size: Sizes | None = None
     local_size: Sizes | None = None
     allows_offset: bool = True
+    aligned: tuple[int, ...] = ()
 
     def hold_for(self, call: Call) -> bool:
         return (
             all(call.values.get(position) == value for position, value in self.values)
             and call.overlaps.isdisjoint(self.apart)
+            and call.misaligned.isdisjoint(self.aligned)
             and self.global_size in (None, call.global_size)
             and self.local_size in (None, call.local_size)
             and (self.allows_offset or not any(call.offset))

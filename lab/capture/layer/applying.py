@@ -22,7 +22,7 @@ from lab.devices import quirks
 from lab.devices.discovery import Device
 from lab.records import progress
 from lab.records.units import counted, joined
-from lab.records.variants import Sizes, Variant
+from lab.records.variants import ALIGNMENT, Sizes, Variant
 
 IGNORED = (
     "The lab's layer was never loaded. Either the program made no OpenCL call, or it brings a "
@@ -42,6 +42,7 @@ class Outcome(Enum):
     OTHER_SIZES = "with other sizes"
     OTHER_VALUES = "with other values of the constants"
     OVERLAP = "on arrays that may overlap"
+    MISALIGNED = f"on arrays that may not start at a multiple of {ALIGNMENT} bytes"
     UNBUILT = "whose variant does not build"
     UNSUITED = "whose arguments or sizes the variant does not take"
 
@@ -121,14 +122,18 @@ class Applier:
 
     def _rule(self, number: int, original: Source, device: Device | None) -> bytes:
         own, variant = self._sources[number], self._variants[number]
-        values, apart, *ranges, allows_offset = variant.conditions
+        values, apart, *ranges, allows_offset, aligned = variant.conditions
         units = [] if _bare(own) == _bare(original) else [own, *original.libraries]
         head = [number, allows_offset, len(values), len(apart), len(units)]
         head += [word for sizes in (*ranges, *variant.reshaping) for word in _sizes(sizes)]
         key = ""
         if device and not quirks.keeps_its_builds(device.platform):
             key = f"{device.name} {device.driver_version} {original.digest} {own.digest}"
-        parts = [_words([*chain(*apart)]), _words([position for position, _ in values])]
+        parts = [
+            _words([*chain(*apart)]),
+            _words(aligned),
+            _words([position for position, _ in values]),
+        ]
         parts += [self._origins.variants_binary(key) if key else b"", key.encode()]
         parts += [value for _, value in values]
         for each in units:

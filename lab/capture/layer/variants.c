@@ -13,6 +13,7 @@
 
 #define PURPOSE FOR_VARIANTS
 #define ANY ((word) - 1)
+#define ALIGNMENT 16
 
 enum outcome {  // of a launch. applying.py has the same
     REPLACED,
@@ -23,6 +24,7 @@ enum outcome {  // of a launch. applying.py has the same
     OTHER_SIZES,
     OTHER_VALUES,
     OVERLAP,
+    MISALIGNED,
     UNBUILT,
     UNSUITED,
     OUTCOMES
@@ -36,7 +38,7 @@ struct bytes {
     char *data;
 };
 // A variant's parts. After the values come each unit's options and text.
-enum { PAIRS, POSITIONS, BINARY, KEY, FIRST_VALUE };
+enum { PAIRS, ALIGNED, POSITIONS, BINARY, KEY, FIRST_VALUE };
 struct variant {
     struct rule {  // as records/variants.py describes it
         word number, allows_offset, value_count, pair_count, unit_count;
@@ -219,9 +221,11 @@ static enum outcome test_arguments(const struct variant *variant, uint32_t count
             memcmp(own->value, value.data, value.size))
             return OTHER_VALUES;
     }
+    const word *aligned = (word *)variant->parts[ALIGNED].data,
+               aligned_count = variant->parts[ALIGNED].size / sizeof(word);
     struct extent extents[count + 1];
     bool is_known[count + 1];
-    for (uint32_t i = 0; i < count && variant->rule.pair_count; i++)
+    for (uint32_t i = 0; i < count && (variant->rule.pair_count || aligned_count); i++)
         is_known[i] = find_extent(arguments[i], extents + i);
     for (const word *pair = pairs; pair < pairs + 2 * variant->rule.pair_count; pair += 2) {
         if (pair[0] >= count || pair[1] >= count || !is_known[pair[0]] || !is_known[pair[1]])
@@ -229,6 +233,13 @@ static enum outcome test_arguments(const struct variant *variant, uint32_t count
         struct extent a = extents[pair[0]], b = extents[pair[1]];
         if (a.space == b.space && a.start < b.end && b.start < a.end)
             return OVERLAP;
+    }
+    for (const word *at = aligned; at < aligned + aligned_count; at++) {
+        if (*at >= count || !is_known[*at])
+            return MISALIGNED;
+        const struct argument *own = arguments + *at;
+        if ((own->sort == POINTER ? (word)own->value : extents[*at].start) % ALIGNMENT)
+            return MISALIGNED;
     }
     return REPLACED;
 }

@@ -18,6 +18,7 @@ from lab.compiler.variants.draft import Changes, Draft, Impossible, KernelText, 
 from lab.compiler.variants.jam import jam
 from lab.compiler.variants.ranges import change_range
 from lab.records.units import joined
+from lab.records.variants import ALIGNMENT
 
 _NATIVE = re.compile(r"sin|cos|tan|exp(2|10)?|log(2|10)?|powr|r?sqrt")
 _DOUBLE_LITERAL = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d+)?(?![\w.])")
@@ -33,6 +34,8 @@ def rewritten(kernel: KernelText, steady: Steady, changes: Changes) -> Rewritten
     for name in "integers", "floats":
         if getattr(changes, name):
             _add_constants(draft, name, changes.spared)
+    if changes.aligned:
+        _add_alignment(draft)
     change_range(draft, changes)
     if changes.unroll:
         _add_unrolling(draft, *changes.unroll)
@@ -78,7 +81,8 @@ def _add_restrict(draft: Draft) -> None:
 
 def _could_be_const(kernel: KernelText, parameter: Declared) -> bool:
     """Only if it is just indexed, since any other use might draw a warning."""
-    if "const" in parameter.node.type or parameter.node.start < 0:
+    has_prototype = re.search(rf"\b{kernel.name}\s*\([^{{;]*;", kernel.code)
+    if "const" in parameter.node.type or parameter.node.start < 0 or has_prototype:
         return False
     users = [each.user for each in kernel.references() if each.name == parameter.name]
     is_pointer = "*" in kernel.code[parameter.node.start : parameter.place]
@@ -86,6 +90,24 @@ def _could_be_const(kernel: KernelText, parameter: Declared) -> bool:
         each.kind == "ArraySubscriptExpr" and each.user.fields.get("opcode") != "&"
         for each in users
     )
+
+
+def _add_alignment(draft: Draft) -> None:
+    """A compiler takes a pointer to be aligned only for its own type."""
+    kernel, call = draft.kernel, draft.steady.call
+    doubtful = call.misaligned.union(*call.overlaps)
+    chosen = {
+        position: each.name
+        for position, each in enumerate(kernel.parts.parameters)
+        if each.space == "__global" and position not in doubtful
+        if kernel.reading.alignments.get(position, ALIGNMENT) < ALIGNMENT
+    }
+    if not chosen:
+        raise Impossible
+    draft.first += [f"__builtin_assume((size_t){e} % {ALIGNMENT} == 0);" for e in chosen.values()]
+    draft.require(aligned=tuple(chosen))
+    draft.provisos.append(f"its arrays start at multiples of {ALIGNMENT} bytes, as buffers do")
+    draft.words["aligned"] = f"{joined(chosen.values())} known to be aligned"
 
 
 def _add_constants(draft: Draft, change: str, spared: Collection[int]) -> None:

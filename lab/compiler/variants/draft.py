@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
+from math import prod
 from textwrap import wrap
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ class Items(NamedTuple):
 class Changes(NamedTuple):
     """swap: the dimension that trades places with the first.
     group: the local size, after the swap.
-    jam: a work-item's items go through the loops together.
+    rows: several items along a second dimension too, so that a work-item does a block.
+    jam: a work-item's items go through the statements together.
     spared: the positions of the scalars that stay variables.
     unroll: how many times, and how many levels of loops from the inside.
     """
@@ -39,9 +41,11 @@ class Changes(NamedTuple):
     integers: bool = False
     floats: bool = False
     sizes: bool = False
+    aligned: bool = False
     swap: int = 0
     group: Sizes = ()
     items: Items | None = None
+    rows: Items | None = None
     jam: bool = False
     required: bool = False
     unroll: tuple[int, int] | None = None
@@ -54,6 +58,10 @@ class Changes(NamedTuple):
     def made(self) -> list[str]:
         return [name for name, value in self._asdict().items() if value and name != "spared"]
 
+    @property
+    def all_items(self) -> dict[str, Items]:
+        return {name: each for name in ("items", "rows") if (each := getattr(self, name))}
+
     def also(self, *names: str) -> "Changes":
         """With more of the changes that need no number."""
         switched: dict[str, Any] = dict.fromkeys(names, True)
@@ -64,16 +72,18 @@ class Changes(NamedTuple):
 
 
 LOSSY = ("single", "native", "relaxed")
-OF_SHAPE = ("swap", "group", "items", "jam", "required")
+OF_SHAPE = ("swap", "group", "items", "rows", "jam", "required")
 REASONS = {
     "restrict": "The compiler can keep values in registers across stores, and load early.",
     "integers": "The compiler knows the loops' bounds, the strides and the divisors.",
     "floats": "The compiler can work out beforehand what depends only on them.",
     "sizes": "The compiler knows the loops' bounds, the strides and the divisors.",
+    "aligned": "The compiler can move neighbouring elements with one wide load or store.",
     "swap": "Work-items that run side by side now differ in the other index.",
     "group": "The shape decides which work-items run side by side and share a cache.",
     "items": "The cost of a work-item, and what its items have in common, is paid less often.",
-    "jam": "The items share a loop's common loads, and their operations overlap.",
+    "rows": "In a block of items, each load serves a whole row or column.",
+    "jam": "The items share their common loads, and their operations overlap.",
     "required": "The compiler can lay out registers and loops for that one size.",
     "unroll": "Fewer tests and jumps are made, and more operations can overlap.",
     "single": "The arithmetic no longer goes through double precision.",
@@ -170,19 +180,35 @@ class KernelText:
         return Edit(place, 0, next_line * (not starts_line) + line + next_line)
 
 
-class Wrapper(NamedTuple):
-    """The kernel becomes a function of an `item`, which a new kernel calls in a loop over `turn`.
+class ItemId(NamedTuple):
+    """An item's place in one dimension. It changes every `period` turns, among `values` of them.
 
-    own_id: of an item, with {} for the turn.
+    formula: with {} for which of those it is.
+    """
+
+    name: str
+    formula: str
+    values: int
+    period: int
+
+    def at(self, turn: int) -> int:
+        return turn // self.period % self.values
+
+
+class Wrapper(NamedTuple):
+    """The kernel becomes a function of an item's `ids`, which a new kernel calls for each `turn`.
+
     jammed: the new kernel's lines, if it does more than that.
     """
 
     function: str
-    item: str
     turn: str
-    turns: int
-    own_id: str
+    ids: Sequence[ItemId]
     jammed: Sequence[str] = ()
+
+    @property
+    def turns(self) -> int:
+        return prod(each.values for each in self.ids)
 
 
 @dataclass
@@ -233,10 +259,10 @@ class Draft:
         above = "".join(f"{line}\n{margin}" for line in [*self._remarks(), *self.attributes])
         if not self.wrapper:
             return above + with_edits(text, edits, parts.begin, parts.end)
-        function, item, *_, jammed = self.wrapper
+        function, _, ids, jammed = self.wrapper
         head = with_edits(text, [e for e in edits if e.place < parts.body], parts.begin, parts.body)
         edits.append(Edit(parts.name, len(kernel.name), function))
-        edits.append(Edit(parts.closing, 0, f", size_t {item}"))
+        edits.append(Edit(parts.closing, 0, "".join(f", size_t {each.name}" for each in ids)))
         body = "".join(f"\n{kernel.indent}{line}" for line in jammed or self.one_by_one())
         helper = f"void {with_edits(text, edits, parts.name, parts.end)}\n\n{margin}"
         return f"{helper * (function in body)}{above}{head}{{{body}\n{margin}}}"
@@ -248,11 +274,14 @@ class Draft:
     def one_by_one(self) -> list[str]:
         """The lines that call the wrapper's function for each item."""
         assert self.wrapper
-        function, _, turn, count, own_id, _ = self.wrapper
-        names = [self.renamed.get(each.name, each.name) for each in self.kernel.parts.parameters]
+        (function, turn, ids, _), turns = self.wrapper, self.wrapper.turns
+        arguments = [self.renamed.get(e.name, e.name) for e in self.kernel.parts.parameters]
+        for _, formula, count, period in ids:
+            own = f"{turn} / {period}" if period > 1 else turn + f" % {count}" * (count < turns)
+            arguments.append(formula.format(own))
         return [
-            f"for (int {turn} = 0; {turn} < {count}; {turn}++)",
-            f"{self.indent_step}{function}({', '.join([*names, own_id.format(turn)])});",
+            f"for (int {turn} = 0; {turn} < {turns}; {turn}++)",
+            f"{self.indent_step}{function}({', '.join(arguments)});",
         ]
 
     def _remarks(self) -> list[str]:

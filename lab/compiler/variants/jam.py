@@ -2,13 +2,15 @@
 
 A statement that is the same for all the items is written once, and any other once for each. So the
 items share a loop's counter and its common loads, and their sums no longer wait for each other.
+In a kernel with no loop, their loads come before their stores, and so are under way at once.
 OpenCL lets work-items run interleaved in this way, as they do in a GPU's lanes.
 
 If the items part ways before the loops, as at the edge of an image, they run one after another.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 from textwrap import dedent
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from lab.compiler.variants.draft import Draft, Impossible
 
 _ASSIGNS = re.compile(r"([-+*/%&|^]|<<|>>)?=|\+\+|--")
 _NUMBER = re.compile(r"\b(bool|u?(char|short|int|long)|half|float|double)\d*\b")
+_Varying = tuple[str, str]  # a variable's identity, and an item's id that its value differs with
 _CAST = "ImplicitCastExpr"
 _WITHIN_A_VARIABLE = ("ParenExpr", "ExtVectorElementExpr", "MemberExpr", "ArraySubscriptExpr")
 
@@ -43,33 +46,41 @@ def jam(draft: Draft) -> None:
     is_plain = parts.is_complete and "#" not in kernel.code[parts.body : parts.end]
     if not (draft.wrapper and is_plain) or is_shadowed or "printf" in kernel.reading.calls:
         raise Impossible
-    varying = set[str]()
+    varying = set[_Varying]()
     while (attempt := _Jam(draft, varying)).found != varying:
         varying = attempt.found
     parameters = {each.node.identity for each in parts.parameters}
-    if not attempt.shares_a_loop or varying & parameters:
+    if (attempt.has_loops and not attempt.shares_a_loop) or any(
+        e in parameters for e, _ in varying
+    ):
         raise Impossible
     draft.wrapper = draft.wrapper._replace(jammed=attempt.lines)
-    draft.words["jam"] = "the items taken through the loops together"
+    draft.words["jam"] = (
+        f"the items taken through the {'loops' if attempt.has_loops else 'statements'} together"
+    )
 
 
 class _Jam:
-    """One attempt. `varying` are the variables that each item has its own of, and `found` those
+    """One attempt. `varying` are the variables that items have their own of, and `found` those
     that the attempt shows to be needed. It is right once they are the same.
     """
 
-    def __init__(self, draft: Draft, varying: set[str]) -> None:
+    def __init__(self, draft: Draft, varying: set[_Varying]) -> None:
         assert draft.wrapper
         self._draft, self._kernel, self._wrapper = draft, draft.kernel, draft.wrapper
         self._varying, self.found, self.shares_a_loop = varying, set(varying), False
         self._turns, self._can_start_over = range(draft.wrapper.turns), True
-        item, parts, self._indent = self._wrapper.item, self._kernel.parts, draft.indent_step
+        parts, self._indent = self._kernel.parts, draft.indent_step
+        self._ids = {each.name: each for each in draft.wrapper.ids}
+        self._an_id = re.compile(rf"\b({'|'.join(self._ids)})\b")
+        self.has_loops = any(parts.statements.below(*LOOPS))
         self.lines = [
-            f"const size_t {self._name(item, turn)} = {self._wrapper.own_id.format(turn)};"
-            for turn in self._turns
+            f"const size_t {self._name(each.name, number)} = {each.formula.format(number)};"
+            for each in draft.wrapper.ids
+            for number in range(each.values)
         ]
         for line in draft.first:
-            if guard := re.fullmatch(rf"if \((.*\b{item}\b.*)\) return;", line):
+            if self._an_id.search(line) and (guard := re.fullmatch(r"if \((.*)\) return;", line)):
                 self.lines += self._leave_if([self._for(guard[1], t) for t in self._turns])
             else:
                 self.lines.append(line)
@@ -107,22 +118,27 @@ class _Jam:
             return self._text(part).splitlines()
         if node.kind == "DeclStmt" and re.fullmatch(r"[\w\s,]+;\s*", text):
             return self._declarations(part)
-        self.found |= _written_from_outside(part)
-        return [line for turn in self._turns for line in self._text(part, turn).splitlines()]
+        ids = self._differs_with(part)
+        self.found.update(product(_written_from_outside(part), ids))
+        return [line for t in self._turns_of(ids) for line in self._text(part, t).splitlines()]
 
     def _declarations(self, part: _Part) -> list[str]:
         """In `int i, sum;` the items may still share i."""
         text = self._text(part)
-        for name in (each.name for each in part.all("VarDecl") if each.identity in self._varying):
-            text = re.sub(rf"\b{name}\b", ", ".join(self._name(name, t) for t in self._turns), text)
+        for each in part.all("VarDecl"):
+            copies = dict.fromkeys(self._copy_of(each, turn) for turn in self._turns)
+            text = re.sub(rf"\b{each.name}\b", ", ".join(copies), text)
         return text.splitlines()
 
     def _branch(self, part: _Part) -> list[str] | None:
-        """An `if` that returns or that holds loops, where all the items can take the same way."""
+        """An `if` that returns or that holds the bulk of the work, if the items can go one way."""
         test, body = part.nodes[0].children
         head, inside = self._split(part, [test], body)
         returns = any(each.kind == "ReturnStmt" for each in _exits(body))
-        if not (returns or any(inside.all(*LOOPS))) or any(_targets(head)):
+        parts = self._kernel.parts
+        is_guard = part.end == parts.end - 1 and "[" not in self._kernel.code[parts.body : head.end]
+        is_bulk = any(inside.all(*LOOPS)) if self.has_loops else is_guard
+        if not (returns or is_bulk) or any(_targets(head)):
             return None
         if self._is_common(head) and not returns:
             return self._braced(self._text(head), inside)
@@ -151,10 +167,19 @@ class _Jam:
 
     def _is_common(self, part: _Part) -> bool:
         """Whether doing it once is as good as doing it for each item."""
+        return not self._differs_with(part)
+
+    def _differs_with(self, part: _Part) -> set[str]:
+        if _touches_memory(part):
+            return set(self._ids)
         named = {each.identity for each in part.all("DeclRefExpr", "VarDecl")}
-        edits = (each.put for each in self._edits_in(part))
-        asks = any(re.search(rf"\b{self._wrapper.item}\b", each) for each in edits)
-        return not (asks or named & self._varying or _touches_memory(part))
+        asked = {id_ for each in self._edits_in(part) for id_ in self._an_id.findall(each.put)}
+        return asked | {id_ for variable, id_ in self._varying if variable in named}
+
+    def _turns_of(self, ids: Collection[str]) -> list[int]:
+        """In a block, what differs only from row to row is done once for each row."""
+        others = [each for name, each in self._ids.items() if name not in ids]
+        return [turn for turn in self._turns if not any(each.at(turn) for each in others)]
 
     def _has_effects(self, part: _Part) -> bool:
         """Whether the items could no longer start over after it."""
@@ -166,10 +191,10 @@ class _Jam:
         """As one item has it, or as all share it."""
         kernel, edits = self._kernel, self._edits_in(part)
         for each in part.all("DeclRefExpr", "VarDecl") if turn is not None else ():
-            if each.identity in self._varying:
+            if (name := self._copy_of(each, turn or 0)) != each.name:
                 if not part.start <= each.name_place < part.end:  # in a macro's definition
                     raise Impossible
-                own = Edit(each.name_place, len(each.name), self._name(each.name, turn or 0))
+                own = Edit(each.name_place, len(each.name), name)
                 edits += [own] * (own not in edits)
         text = kernel.margin_at(part.start) + with_edits(kernel.code, edits, part.start, part.end)
         text = "\n".join(each.rstrip() for each in dedent(text).splitlines() if each.strip())
@@ -179,7 +204,12 @@ class _Jam:
         return [each for each in self._draft.edits if part.start <= each.place < part.end]
 
     def _for(self, text: str, turn: int) -> str:
-        return re.sub(rf"\b{self._wrapper.item}\b", self._name(self._wrapper.item, turn), text)
+        return self._an_id.sub(lambda id_: self._name(id_[0], self._ids[id_[0]].at(turn)), text)
+
+    def _copy_of(self, variable: Node, turn: int) -> str:
+        ids = [e for name, e in self._ids.items() if (variable.identity, name) in self._varying]
+        number = turn if ids[1:] else sum(each.at(turn) for each in ids)
+        return self._name(variable.name, number) if ids else variable.name
 
     def _name(self, name: str, turn: int) -> str:
         return self._kernel.unused_name(f"{name}_{turn}")

@@ -11,7 +11,15 @@ from collections.abc import Mapping
 
 from lab.compiler.preprocessor import macro_names
 from lab.compiler.rewriting import Edit
-from lab.compiler.variants.draft import Changes, Draft, Impossible, KernelText, Wrapper
+from lab.compiler.variants.draft import (
+    Changes,
+    Draft,
+    Impossible,
+    ItemId,
+    Items,
+    KernelText,
+    Wrapper,
+)
 from lab.records.variants import Reshaping
 
 _OF_SIZES = ("get_global_size", "get_local_size", "get_num_groups")
@@ -27,7 +35,7 @@ _PLAIN_HEAD = re.compile(r"((__)?kernel\s+void|void\s+(__)?kernel)\s+")
 
 def change_range(draft: Draft, changes: Changes) -> None:
     kernel, (call, _, has_global, has_local) = draft.kernel, draft.steady
-    is_moved = bool(changes.swap or changes.items)
+    is_moved = bool(changes.swap or changes.all_items)
     is_padded = _reshape(draft, changes) if is_moved or changes.group else False
     is_regrouped = any(draft.reshaping) and kernel.reading.asks_about_group
     is_even = not any(
@@ -57,18 +65,19 @@ def _reshape(draft: Draft, changes: Changes) -> bool:
     order = list(range(len(call.global_size)))
     order[0], order[changes.swap] = changes.swap, 0
     local = changes.group or tuple(call.local_size[d] for d in order if call.local_size)
-    dimension, count, are_neighbours = changes.items or (0, 1, True)
-    items = tuple(count if d == dimension else 1 for d in order)
-    if changes.group == call.local_size and not (changes.swap or changes.items):
+    counts = {each.dimension: each.each for each in changes.all_items.values()}
+    items = tuple(counts.get(d, 1) for d in order)
+    is_same = changes.group == call.local_size and not (changes.swap or counts)
+    if is_same or len(counts) < len(changes.all_items):
         raise Impossible
     if changes.swap:
         draft.words["swap"] = f"dimensions 0 and {changes.swap} swapped"
     if changes.group:
         draft.words["group"] = f"work-groups of {'×'.join(map(str, local))}"
-    if changes.items:
+    for name, (dimension, count, are_neighbours) in changes.all_items.items():
         kind = "neighbouring" if are_neighbours else "distant"
         along = f" along dimension {dimension}" * (len(order) > 1)
-        draft.words["items"] = f"{count} {kind} items{along} for each work-item"
+        draft.words[name] = f"{count} {kind} items{along} for each work-item"
     draft.reshaping = Reshaping(tuple(order), items, local)
     if draft.reshaping.sizes_for(call):
         return False
@@ -106,9 +115,9 @@ def _rewrite_calls(
     places = {d: (new.order or (0, 1, 2)).index(d) for d in range(len(call.global_size))}
     ids = {d: f"get_global_id({place})" for d, place in places.items()}
     sizes = {d: f"get_global_size({place})" for d, place in places.items()}
-    if changes.items:
-        dimension, count, _ = changes.items
-        ids[dimension] = _wrap(draft, changes, places[dimension])
+    for items in changes.all_items.values():
+        dimension, count, _ = items
+        ids[dimension] = _wrap(draft, items, places[dimension])
         sizes[dimension] = f"({sizes[dimension]} * {count})"
     if is_padded or folds_range:
         sizes = {d: f"(size_t){size}" for d, size in enumerate(call.global_size)}
@@ -160,18 +169,19 @@ def _put_answers(draft: Draft, answers: Mapping[tuple[str, int], str]) -> set[st
     return replaced
 
 
-def _wrap(draft: Draft, changes: Changes, place: int) -> str:
+def _wrap(draft: Draft, items: Items, place: int) -> str:
     """Make the kernel a function of one item, and return the name of that item's id."""
-    assert changes.items
-    kernel, parts, (_, count, are_neighbours) = draft.kernel, draft.kernel.parts, changes.items
+    kernel, parts, (_, count, are_neighbours) = draft.kernel, draft.kernel.parts, items
     names = [each.name for each in parts.parameters]
     is_plain = _PLAIN_HEAD.fullmatch(kernel.code, parts.begin, parts.name)
     if not (is_plain and all(names)) or kernel.code[parts.closing + 1 : parts.body].strip():
         raise Impossible
-    function, item, turn = map(kernel.unused_name, (f"{kernel.name}_item", "item", "turn"))
+    function, turn = map(kernel.unused_name, (f"{kernel.name}_item", "turn"))
+    wrapper = draft.wrapper or Wrapper(function, turn, ())
+    item = kernel.unused_name("item_row" if wrapper.ids else "item")
     own = f"get_global_id({place})"
     own += f" * {count} + {{}}" if are_neighbours else f" + {{}} * get_global_size({place})"
-    draft.wrapper = Wrapper(function, item, turn, count, own)
+    draft.wrapper = wrapper._replace(ids=(*wrapper.ids, ItemId(item, own, count, wrapper.turns)))
     return item
 
 

@@ -78,6 +78,7 @@ class UsersEdit(Edited):
             call.global_size,
             call.local_size,
             allows_offset=bool(call.offset),
+            aligned=made.conditions.aligned,
         )
         sizes, local = made.reshaping.sizes_for(own) or call[:2]
         is_same = (sizes, local) == call[:2]

@@ -24,7 +24,7 @@ from lab.jobs.work import Chain, Step, Work, at_step, jobs_of
 from lab.records.launches import Launch, View
 from lab.records.names import numbered
 from lab.records.plan import Plan
-from lab.records.variants import Call, Sizes
+from lab.records.variants import ALIGNMENT, Call, Sizes
 from lab.results.capture import Capture
 from lab.results.oracle import one_by_one
 
@@ -109,7 +109,10 @@ def call_of(job: Job, device: Device) -> Call:
     overlaps = (
         p for p in combinations(arrays, 2) if np.may_share_memory(arrays[p[0]], arrays[p[1]])
     )
-    return Call(job.global_size, plain_local_size(binding) or (), values, frozenset(overlaps))
+    views = enumerate(map(view_of, job.args))
+    misaligned = frozenset(i for i, each in views if each and each.offset % ALIGNMENT)
+    local = plain_local_size(binding) or ()
+    return Call(job.global_size, local, values, frozenset(overlaps), misaligned=misaligned)
 
 
 def _at_its_turn(work: Work, place: int, device: Device) -> Job:
@@ -166,7 +169,8 @@ def _call_in(launch: Launch) -> Call:
         if one.buffer == other.buffer and max(one.start, other.start) < min(one.end, other.end)
     )
     offset = launch.offset if launch.offset and any(launch.offset) else ()
-    return Call(launch.global_size, launch.local_size or (), values, overlaps, offset)
+    misaligned = frozenset(i for i, each in views.items() if (each.start + each.offset) % ALIGNMENT)
+    return Call(launch.global_size, launch.local_size or (), values, overlaps, offset, misaligned)
 
 
 def forms_of(uses: Sequence[Use], integers: Collection[int]) -> list[Form]:

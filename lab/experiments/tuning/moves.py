@@ -20,8 +20,9 @@ _GROUPS: dict[bool, list[list[Sizes]]] = {
         [(16, 4, 4), (256, 1, 1), (64, 8, 1), (4, 4, 16)],
     ],
 }
-_UNROLLINGS = (4, 1), (16, 1), (8, 2)
-_ITEMS, _MOST_ITEMS = 4, 32
+KNOWN = ("restrict", "integers", "sizes")
+UNROLLINGS = (4, 1), (16, 1), (8, 2)
+_ITEMS, _MOST_ITEMS, _MOST_COPIES = 4, 32, 256
 
 
 def shapes(changes: Changes, call: Call, device: Device) -> Iterator[Changes]:
@@ -31,17 +32,26 @@ def shapes(changes: Changes, call: Call, device: Device) -> Iterator[Changes]:
             yield from _with_group(changes._replace(swap=swap), group, call, device)
 
 
-def loops_and_items(changes: Changes, call: Call) -> Iterator[Changes]:
-    yield from (changes._replace(unroll=each) for each in _UNROLLINGS)
-    yield changes._replace(required=True)
-    yield changes._replace(floats=True)
-    for dimension, size in enumerate(call.global_size):
+def loops_and_items(
+    changes: Changes, call: Call, device: Device, can_unroll: bool
+) -> Iterator[Changes]:
+    """Alignment and shared loops often gain little until the loops are unrolled too."""
+    unrolled = changes._replace(unroll=changes.unroll or (UNROLLINGS[0] if can_unroll else None))
+    needs_alignment = device.kind != "cpu"  # for its wide loads
+    yield from (changes._replace(unroll=each) for each in UNROLLINGS)
+    yield from map(changes.also, (*KNOWN, "required", "floats"))
+    yield from (each.also("aligned") for each in (changes, unrolled) if needs_alignment)
+    for dimension in (d for d, size in enumerate(call.global_size) if size >= 2 * _ITEMS):
+        is_second = changes.jam and changes.items and changes.items.dimension != dimension
         for are_neighbours in (True, False) if dimension == changes.swap else (True,):
-            if size >= 2 * _ITEMS:
-                own = _with_items(changes, Items(dimension, _ITEMS, are_neighbours), call)
-                yield own._replace(jam=False)
-                # Shared loops often gain little until they are unrolled too.
-                yield own._replace(jam=True, unroll=own.unroll or _UNROLLINGS[0])
+            items = Items(dimension, _ITEMS, are_neighbours)
+            if not (is_second or changes.rows):
+                yield _with_items(changes._replace(jam=False), "items", items, call)
+            jammed = _with_items(
+                unrolled.also("jam"), "rows" if is_second else "items", items, call
+            )
+            yield jammed
+            yield from [jammed.also("aligned")] * (needs_alignment and are_neighbours)
 
 
 def neighbours(changes: Changes, call: Call, device: Device) -> Iterator[Changes]:
@@ -51,23 +61,30 @@ def neighbours(changes: Changes, call: Call, device: Device) -> Iterator[Changes
         for own in size // 2, size * 2:
             other = (*group[:dimension], own, *group[dimension + 1 :])
             yield from _with_group(changes, other, call, device) if own else ()
-    if items := changes.items:
-        counts = (n for n in (items.each // 2, items.each * 2) if 1 < n <= _MOST_ITEMS)
-        yield from (_with_items(changes, items._replace(each=n), call) for n in counts)
+    for name, items in changes.all_items.items():
+        counts = (n for n in (items.each // 2, items.each * 2) if n > 1)
+        yield from (_with_items(changes, name, items._replace(each=n), call) for n in counts)
     if unroll := changes.unroll:
         counts = (n for n in (unroll[0] // 2, unroll[0] * 2) if 1 < n <= _MOST_ITEMS)
         yield from (changes._replace(unroll=(n, unroll[1])) for n in counts)
 
 
-def _with_items(changes: Changes, items: Items, call: Call) -> Changes:
+def is_modest(changes: Changes) -> bool:
+    """More copies of a loop's body would take many seconds to build."""
+    items = prod(each.each for each in changes.all_items.values())
+    return items <= _MOST_ITEMS and items * (changes.unroll or (1,))[0] <= _MOST_COPIES
+
+
+def _with_items(changes: Changes, name: str, items: Items, call: Call) -> Changes:
     """The group narrows if it would no longer divide the range."""
+    changes = changes._replace(items=items) if name == "items" else changes._replace(rows=items)
     group = list(changes.group or _swapped(call.local_size, changes.swap))
     left, rest = divmod(call.global_size[items.dimension], items.each)
     place = _swapped(tuple(range(len(call.global_size))), changes.swap).index(items.dimension)
     if rest or not group or not left % group[place]:
-        return changes._replace(items=items)
+        return changes
     group[place] = _divisor(left, group[place])
-    return changes._replace(items=items, group=tuple(group))
+    return changes._replace(group=tuple(group))
 
 
 def _divisor(size: int, most: int) -> int:

@@ -5,7 +5,8 @@ Each round tries some changes on top of the best so far, and keeps one that gain
 1. The user's own variants.
 2. What the lab knows and the compiler does not: `restrict` and constants. They often pay only with
    a later change, so they are kept unless they cost something.
-3. Other groups and swapped dimensions; then unrolling and several items, for as long as one gains.
+3. Other groups and swapped dimensions; then unrolling, alignment and several items, for as long as
+   one gains.
 4. Each number halved and doubled, for as long as one gains.
 5. The changes that cost accuracy.
 6. Each change is taken out again, and then each constant. One that is not missed stays out, which
@@ -33,7 +34,6 @@ _MOST_ROUNDS = 3  # of one kind
 _LEAST_SERVED = 0.9  # where the range varies, a group that suits one launch may fit few others
 _ROUND = Budget(0.1, fewest=3, most=12)
 _WEIGHING = Budget(0.25, fewest=6, most=20)  # a change, whose worth is then told
-_KNOWN = ("restrict", "integers", "sizes")
 _UNPROVEN = (
     "This launch changes nothing or gives zeros, so its data cannot show an edit to be right."
 )
@@ -89,7 +89,7 @@ class Search:
         call, device, start = self._steady.call, self._children.device, monotonic()
         self._until(start + 0.7 * seconds)
         self._try_edits()
-        known = self._possible(_KNOWN)
+        known = self._possible(moves.KNOWN)
         all_known = self.best.changes.also(*known)
         alone = (Changes().also(name) for name in known)
         self._round([all_known, *alone], favourite=all_known)
@@ -97,8 +97,9 @@ class Search:
         has_race = any(e.footprint and e.footprint.dependence for e in self._example.binding.usages)
         if not has_race:
             self._round(moves.shapes(self.best.changes, call, device))
+        can_unroll = bool(self._try(self.best.edit, Changes(unroll=moves.UNROLLINGS[0])))
         for _ in range(_MOST_ROUNDS):
-            tried = moves.loops_and_items(self.best.changes, call)
+            tried = moves.loops_and_items(self.best.changes, call, device, can_unroll)
             if not self._round(each for each in tried if not (has_race and each.items)):
                 break
         for _ in range(_MOST_ROUNDS * (not has_race)):
@@ -163,7 +164,7 @@ class Search:
 
     def _round(self, wanted: Iterable[Changes], favourite: Changes | None = None) -> bool:
         """Returns whether there is a new best. A favourite wins unless another gains on it."""
-        tries = [each for each in self._checked(wanted) if not each.point.samples]
+        tries = [e for e in self._checked(filter(moves.is_modest, wanted)) if not e.point.samples]
         return self._keep_the_best(tries, favourite and self._try(self.best.edit, favourite))
 
     def _keep_the_best(self, tries: Sequence[Try], favourite: Try | None = None) -> bool:
