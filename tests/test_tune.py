@@ -158,6 +158,7 @@ def test_launches_that_the_best_shape_does_not_fit_get_the_other_changes(few_mov
     tuned = lab.tune(lab.Chain([job, replace(job, global_size=512)] * 2), "pocl")
     assert tuned.table.replaced[0] == 4
     assert [each.reshaping.local_size for each in tuned.record.variants] == [(2048,), ()]
+    assert "For 2 launches that the new shape does not fit" in repr(tuned)
 
 
 def test_only_values_that_recur_are_constants():

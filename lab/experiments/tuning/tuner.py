@@ -30,7 +30,7 @@ from lab.records import progress
 from lab.records.errors import LabError, Stopped, listed
 from lab.records.names import unnumbered
 from lab.records.tuningfolder import Attempt, TunedKernel, TuningRecord
-from lab.records.units import joined
+from lab.records.units import counted, joined
 from lab.records.variants import Call, Variant
 from lab.results.tuning import Tuning, exactly, total_of
 
@@ -179,6 +179,11 @@ class _KernelTuner:
             if timings := self._confirmed(search, made, uses):
                 kept[made] = _times(timings[0], len(uses)), _times(timings[1], len(uses))
                 replaced += len(uses)
+                if any(best.made.reshaping) and not any(made.reshaping):
+                    self._remarks.append(
+                        f"For {counted(len(uses) * kernel.repeat, 'launch')} that the new shape "
+                        "does not fit, only the other changes are made."
+                    )
         if not best.is_ok:  # wrong for one form, and so not to be trusted for any
             kept, replaced = {}, 0
         rest = exactly((len(kernel.uses) - replaced) * search.original.seconds)
