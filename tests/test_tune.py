@@ -303,6 +303,14 @@ def test_a_program_whose_time_is_elsewhere_gets_findings(script):
         lab.tune(lab.Program(["true"]))
 
 
+def test_a_tuning_of_version_2_opens_whole():
+    tuned = lab.load(Path(__file__).with_name("fixtures") / "tuning-v2")
+    (variant,) = tuned.record.variants
+    assert (variant.device, variant.conditions.aligned) == ("NVIDIA H200", (0, 1))
+    assert "__builtin_assume" in variant.text
+    assert tuned.speedup.is_faster
+
+
 @only_linux
 def test_a_tuning_of_version_1_opens_whole_and_still_applies(script, tmp_path, capfd):
     folder = shutil.copytree(Path(__file__).with_name("fixtures") / "tuning-v1", tmp_path / "tuned")

@@ -284,6 +284,14 @@ def test_a_kernel_that_counts_on_alignment_is_still_split_and_gets_it(pair):
     assert np.array_equal(out, values.reshape(-1, 4).sum(1))
 
 
+def test_a_limit_on_nvidia_s_registers_does_not_stop_other_drivers(pair):
+    made = variant(small("a[i] = b[i];"), SMALL, registers=128)
+    assert "// Build it with -cl-nv-maxrregcount=128." in made.source.text
+    a, b = np.zeros(64, np.float32), np.arange(64, dtype=np.float32)
+    lab.run(lab.Job(lab.Kernel.of(made.source, "k"), 64, [a, b, 8], 8), devices=pair, share=0.5)
+    assert np.array_equal(a, b)
+
+
 def test_a_kernel_with_a_prototype_still_builds_with_restrict(device):
     text = small("a[i] = b[i];", before="kernel void k(global float *, global float *, int);\n")
     made = variant(text, SMALL, restrict=True)

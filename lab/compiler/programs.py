@@ -194,9 +194,10 @@ def build_binary(device: cl.Device, text: str, source: Source) -> bytes:
 
 def _options(source: Source, device: cl.Device) -> list[str]:
     """Drivers compile as OpenCL C 1.2 unless told otherwise, and that cannot enqueue."""
+    options = [each for each in source.options if quirks.is_meant_for(device, each)]
     if not source.enqueues:
-        return [quirks.language_that_it_has(device, option) for option in source.options]
-    options = [option for option in source.options if not option.startswith("-cl-std=CL1")]
+        return [quirks.language_that_it_has(device, option) for option in options]
+    options = [option for option in options if not option.startswith("-cl-std=CL1")]
     if not any(option.startswith("-cl-std") for option in options):
         options.append(f"-cl-std={quirks.language_with_device_enqueue(device)}")
     return options

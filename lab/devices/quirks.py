@@ -123,6 +123,11 @@ def language_with_device_enqueue(device: cl.Device) -> str:
     return "CL2.0" if 2 in majors else "CL3.0"
 
 
+def is_meant_for(device: cl.Device, option: str) -> bool:
+    """Other drivers refuse NVIDIA's own options, none of which changes a result."""
+    return "NVIDIA" in device.platform.name or not option.startswith("-cl-nv-")
+
+
 def language_that_it_has(device: cl.Device, option: str) -> str:
     """PoCL has most of OpenCL C 2.0, but only under the name of 3.0."""
     is_renamed = option == "-cl-std=CL2.0" and _is_pocl(device)

@@ -14,7 +14,15 @@ from lab.compiler.ir import lanes_of
 from lab.compiler.rewriting import Edit
 from lab.compiler.signature import built_in_type
 from lab.compiler.syntax import LOOPS, Declared, Node
-from lab.compiler.variants.draft import Changes, Draft, Impossible, KernelText, Rewritten, Steady
+from lab.compiler.variants.draft import (
+    MOST_REGISTERS,
+    Changes,
+    Draft,
+    Impossible,
+    KernelText,
+    Rewritten,
+    Steady,
+)
 from lab.compiler.variants.jam import jam
 from lab.compiler.variants.ranges import change_range
 from lab.records.units import joined
@@ -39,6 +47,8 @@ def rewritten(kernel: KernelText, steady: Steady, changes: Changes) -> Rewritten
     change_range(draft, changes)
     if changes.unroll:
         _add_unrolling(draft, *changes.unroll)
+    if changes.registers:
+        _add_register_limit(draft, changes.registers)
     if changes.single:
         _add_single_precision(draft)
     if changes.native:
@@ -169,6 +179,14 @@ def _add_unrolling(draft: Draft, count: int, levels: int) -> None:
     draft.edits += [kernel.line_before(place, pragma) for place, own in loops if own <= levels]
     which = "inner loops" if levels == 1 else f"{levels} innermost levels of loops"
     draft.words["unroll"] = f"the {which} unrolled {count} times"
+
+
+def _add_register_limit(draft: Draft, count: int) -> None:
+    """Left to itself, the compiler keeps to 32 if it can, even for a small range."""
+    if any(each.startswith(MOST_REGISTERS) for each in draft.kernel.source.options):
+        raise Impossible
+    draft.options.append(f"{MOST_REGISTERS}{count}")
+    draft.words["registers"] = f"up to {count} registers for each work-item"
 
 
 def _add_single_precision(draft: Draft) -> None:

@@ -35,6 +35,7 @@ class Changes(NamedTuple):
     jam: a work-item's items go through the statements together.
     spared: the positions of the scalars that stay variables.
     unroll: how many times, and how many levels of loops from the inside.
+    registers: the most that NVIDIA's compiler may give a work-item.
     """
 
     restrict: bool = False
@@ -49,6 +50,7 @@ class Changes(NamedTuple):
     jam: bool = False
     required: bool = False
     unroll: tuple[int, int] | None = None
+    registers: int = 0
     single: bool = False
     native: bool = False
     relaxed: bool = False
@@ -71,6 +73,7 @@ class Changes(NamedTuple):
         return self._replace(**{name: self._field_defaults[name] for name in names})
 
 
+MOST_REGISTERS = "-cl-nv-maxrregcount="
 LOSSY = ("single", "native", "relaxed")
 OF_SHAPE = ("swap", "group", "items", "rows", "jam", "required")
 REASONS = {
@@ -86,6 +89,7 @@ REASONS = {
     "jam": "The items share their common loads, and their operations overlap.",
     "required": "The compiler can lay out registers and loops for that one size.",
     "unroll": "Fewer tests and jumps are made, and more operations can overlap.",
+    "registers": "More registers keep more loads under way, and fewer let more work-items run.",
     "single": "The arithmetic no longer goes through double precision.",
     "native": "The hardware's approximations take fewer operations.",
     "relaxed": "The compiler may reorder sums and use approximations.",

@@ -10,8 +10,8 @@ from lab.records.variants import Call, Sizes
 # By whether the device is a CPU, and then by the range's dimensions. The first two suit a swap.
 _GROUPS: dict[bool, list[list[Sizes]]] = {
     False: [
-        [(256,), (64,), (1024,)],
-        [(32, 8), (128, 1), (16, 16), (8, 32), (64, 8), (2, 64)],
+        [(256,), (64,), (1024,), (16,)],
+        [(32, 8), (128, 1), (16, 16), (8, 32), (64, 8), (2, 64), (4, 4)],
         [(32, 4, 2), (128, 1, 1), (32, 8, 1), (8, 8, 4), (4, 4, 16)],
     ],
     True: [
@@ -22,6 +22,7 @@ _GROUPS: dict[bool, list[list[Sizes]]] = {
 }
 KNOWN = ("restrict", "integers", "sizes")
 UNROLLINGS = (4, 1), (16, 1), (8, 2)
+_REGISTERS = 32, 64, 128
 _ITEMS, _MOST_ITEMS, _MOST_COPIES = 4, 32, 256
 
 
@@ -41,6 +42,10 @@ def loops_and_items(
     yield from (changes._replace(unroll=each) for each in UNROLLINGS)
     yield from map(changes.also, (*KNOWN, "required", "floats"))
     yield from (each.also("aligned") for each in (changes, unrolled) if needs_alignment)
+    if device.driver == "NVIDIA":
+        yield from (changes._replace(registers=each) for each in _REGISTERS)
+        roomy = changes._replace(registers=_REGISTERS[-1], unroll=(_MOST_ITEMS, 1))
+        yield from (roomy, roomy.also("aligned"))
     for dimension in (d for d, size in enumerate(call.global_size) if size >= 2 * _ITEMS):
         is_second = changes.jam and changes.items and changes.items.dimension != dimension
         for are_neighbours in (True, False) if dimension == changes.swap else (True,):

@@ -5,8 +5,8 @@ Each round tries some changes on top of the best so far, and keeps one that gain
 1. The user's own variants.
 2. What the lab knows and the compiler does not: `restrict` and constants. They often pay only with
    a later change, so they are kept unless they cost something.
-3. Other groups and swapped dimensions; then unrolling, alignment and several items, for as long as
-   one gains.
+3. Other groups and swapped dimensions; then unrolling, alignment, registers and several items, for
+   as long as one gains.
 4. Each number halved and doubled, for as long as one gains.
 5. The changes that cost accuracy.
 6. Each change is taken out again, and then each constant. One that is not missed stays out, which

@@ -17,7 +17,15 @@ from lab.compiler.kernel import Kernel
 from lab.compiler.preprocessor import without_line_directives
 from lab.compiler.programs import portable_options
 from lab.compiler.source import Source
-from lab.compiler.variants.draft import LOSSY, OF_SHAPE, REASONS, Changes, Impossible, Rewritten
+from lab.compiler.variants.draft import (
+    LOSSY,
+    MOST_REGISTERS,
+    OF_SHAPE,
+    REASONS,
+    Changes,
+    Impossible,
+    Rewritten,
+)
 from lab.devices.discovery import Device
 from lab.experiments.measuring import Budget
 from lab.experiments.tuning.edits import Edited, UsersEdit, UsersVariant, is_variant_of
@@ -324,7 +332,9 @@ def _worth(search: Search) -> Iterator[str]:
 def _job_with(job: Job, call: Call, name: str, made: Rewritten | None) -> Job:
     if not made:
         return job
-    options = portable_options(made.source.options) if job.recorded else made.source.options
+    options = made.source.options
+    if job.recorded:
+        options = (*portable_options(options), *(e for e in options if MOST_REGISTERS in e))
     source = with_offset(replace(made.source, options=options), call.offset)
     sizes, local = made.reshaping.sizes_for(call) or call[:2]
     job = replace(job, kernel=Kernel.of(source, name), global_size=sizes, local_size=local or None)
