@@ -71,7 +71,7 @@ def test_a_captured_job_goes_to_every_experiment():
     grid = {"-DSCALE": [3, 4]}
     swept = lab.sweep(job, grid, 1, objective="kernel", devices="cpu", progress=False)
     assert swept.table.status.tolist() == ["ok", "wrong"]
-    assert lab.advise(job, devices="cpu", chunks=128, repeats=3)[0].basis == "measured"
+    assert lab.advise(job, devices="cpu", chunks=128)[0].basis == "measured"
     pytest.importorskip("ipywidgets")
     assert lab.explore(job, devices="cpu").run.chunks["size"].sum() == x.size
 
