@@ -88,7 +88,7 @@ def two_devices(
         3. **Uneven shares.** With shares that `auto` measured, the run was **{balance}**.
            {balance.remark(same="So equal shares were about right.")}
         4. **Shared memory.** {memory}
-           For the n-body step, the devices together were **{compute.than("the best alone")}**.
+           For the n-body step, `auto` was **{compute.than("the best device alone")}**.
         5. **Start-up.** In a cold run, {format_seconds(start_up[0])} of
            {format_seconds(start_up[1])} passed before a device was given its first command.""")
 
@@ -104,7 +104,7 @@ def your_kernel(
         {_code(name)} gives the right answer when it is split. It moved **{moved / 1e6:.3g} MB** for
         arrays of {arrays / 1e6:.3g} MB.
         {f"Each device needed all of {joined(whole)}." if whole else "No array went whole."}
-        In wall time, the devices together were **{together.than("the best alone")}**.""")
+        In wall time, an equal split was **{together.than("the best device alone")}**.""")
 
 
 def declaring(gain: Speedup, before: float, after: float) -> Conclusion:
@@ -161,8 +161,9 @@ def your_program(
         applied = f"With them, its whole run was **{whole}**. {whole.remark(same=outweighed)}"
     return _said(f"""
         - Without its round trips, the first program was **{repaired}** in wall time.
-        - In the library's call, {_code(hot)} takes **{share:.0%}** of the kernels' time. On all the
-          devices, the whole call was **{second_device.than("on the best alone")}**.
+        - In the library's call, {_code(hot)} takes **{share:.0%}** of the kernels' time. With all
+          the devices to choose from, the whole call was
+          **{second_device.than("on the best alone")}**.
         - With the variants that `lab.tune` kept, that kernel's own time was **{kernels}**.
           {applied}""")
 
@@ -190,7 +191,7 @@ def chains(*, no_trips: Speedup, no_waits: Speedup, fused: Speedup, solver: Spee
           {no_waits.remark(same="So its kernels are long enough to hide what a wait costs.")}
         - One fused kernel was **{fused.than("three")}**.
           {fused.remark(same=surprise, slower=surprise)}
-        - Under `auto`, the solver on all the devices was
+        - With all the devices for `auto` to choose from, the solver was
           **{solver.than("on the best alone")}**.""")
 
 
@@ -211,15 +212,28 @@ def device_enqueue(
         {speed}""")
 
 
-def replicas(against_one: Mapping[int, Speedup], compute_units: int) -> Conclusion:
+def most_at_once(alone: pd.DataFrame, together: pd.DataFrame) -> float:
+    """How many copies made progress at once, by the spans of a run on one and on all of them.
+
+    Kernels that overlap but take turns on the hardware each take that much longer.
+    """
+    one, many = (spans[spans.kind == "kernel"] for spans in (alone, together))
+    overlap = max(((many.start <= at) & (at < many.end)).sum() for at in many.start)
+    slowdown = (many.end - many.start).median() / (one.end - one.start).median()
+    return float(overlap / max(slowdown, 1))
+
+
+def replicas(against_one: Mapping[int, Speedup], at_once: float, compute_units: int) -> Conclusion:
     """against_one: by the number of copies, their throughput against that of one copy."""
     gain = against_one[most := max(against_one)]
-    at_once = min(max(round(gain.ratio), 1), most)
-    if at_once == most:
+    count = min(max(round(gain.ratio), round(at_once), 1), most)
+    if count == most:
         faster = f"**Yes.** This device runs all {most} copies at once."
+        if round(gain.ratio) < most:
+            faster += " The gain is less than that, since they do not all start and end together."
     else:
-        faster = f"**No.** This device runs about **{at_once}** of them at once."
-        if at_once >= compute_units:
+        faster = f"**No.** This device runs about **{count}** of them at once."
+        if count >= compute_units:
             faster += f" It has {counted(compute_units, 'compute unit')}, so the rest take turns."
     serial = "**No.** This device runs only **one** copy at a time."
     return _said(f"""
@@ -260,6 +274,6 @@ def slow_kernel(
         All of these compare the kernels' own times.
 
         - **The transpose** {told}.
-        - **The product**, as `lab.tune` left it, is **{by_lab.than("the naive one")}**. With the
-          tiles that we wrote by hand it is **{by_hand.than("the naive one")}**, and goes from
-          {fractions[0]:.0%} of its roof to {fractions[1]:.0%}.""")
+        - **The product**, as `lab.tune` left it, is **{by_lab.than("the naive one")}**. The best
+          point of our own grid of tiles is **{by_hand.than("the naive one")}**. That point reaches
+          {fractions[1]:.0%} of its roof, and the naive one {fractions[0]:.0%}.""")

@@ -70,3 +70,6 @@ def test_a_run_that_left_the_other_device_out_claims_no_gain():
     quick, middling, slow = sorted(runs, key=lambda run: run.wall)
     compared = lab.Comparison([[middling] * 3, [slow] * 3, [quick] * 3], cold=False)
     assert compared.headline == "The plan gave all the work to cpu.0, which is the best alone"
+    compared = lab.Comparison([[middling] * 3, [quick] * 3, [slow] * 3], cold=False)
+    assert compared.headline.startswith("The plan gave all the work to cpu.0, and is ")
+    assert "cpu.1 alone" in compared.headline

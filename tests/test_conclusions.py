@@ -50,7 +50,7 @@ CONCLUSIONS = {
         {"no way to gain speed": ["same", "slower"], "1 parent,": [*VERDICTS]},
     ),
     "replicas": (
-        lambda v: conclusions.replicas({1: VERDICTS["same"], 10: v}, compute_units=2),
+        lambda v: conclusions.replicas({1: VERDICTS["same"], 10: v}, 1.0, compute_units=2),
         {"runs about **2** of them at once": ["faster"], "only **one** copy": ["same", "slower"]},
     ),
     "paying size": (
@@ -91,3 +91,19 @@ def test_the_machine_s_conclusion_quotes_the_probe(rate, words):
     limits = {"float (GFLOP/s)": [50.0], "launch and wait (µs)": [20.0], "link (GB/s)": [10.0]}
     text = conclusions.machine(pd.DataFrame(limits, index=["cpu"]), rate)
     assert all(each in text for each in (words, "10.0 that the probe reached", "1.0 million"))
+
+
+@pytest.mark.parametrize(
+    ("starts", "seconds", "at_once"),
+    [([0, 0.1, 0.2, 0.3], 1, 4), ([0, 0, 0, 0], 2, 2), ([0, 1, 2, 3], 1, 1)],
+    ids=["begun one by one", "taking turns on two cores", "one after another"],
+)
+def test_copies_run_at_once_if_they_overlap_and_are_no_slower_for_it(starts, seconds, at_once):
+    alone = pd.DataFrame({"kind": "kernel", "start": [0, 1], "end": [1, 2]})
+    together = pd.DataFrame({"kind": "kernel", "start": starts}).eval(f"end = start + {seconds}")
+    assert conclusions.most_at_once(alone, together) == pytest.approx(at_once)
+
+
+def test_copies_that_only_start_late_are_not_said_to_take_turns():
+    text = conclusions.replicas({10: VERDICTS["faster"]}, 9.9, compute_units=132)
+    assert "runs all 10 copies at once. The gain is less" in text

@@ -71,6 +71,8 @@ def draw_lines(
     ax.set_xlim(-0.5, len(ticks) - 0.5)
     if len(times) and times.max() > 20 * times.min():
         ax.set_yscale("log")
+        if times.max() < 1000 * times.min():
+            ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(NullFormatter())
     else:

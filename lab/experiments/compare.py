@@ -155,8 +155,12 @@ class Comparison(Shown):
         label, verdict = self._labels[self._best], self.verdict
         if len(self.alone) == 1:
             return f"{label} is the only device, and takes {format_seconds(self.together)}"
-        if self.table.share.iloc[self._best] == 1 and not verdict.is_slower:
-            return f"The plan gave all the work to {label}, which is the best alone"
+        for own, share in zip(self._labels, self.table.share, strict=False):
+            if share == 1 and own == label and not verdict.is_slower:
+                return f"The plan gave all the work to {label}, which is the best alone"
+            if share == 1:
+                against = verdict.than(f"{label} alone")
+                return f"The plan gave all the work to {own}, and is {against}"
         return comparison_headline(verdict, label, None if self._unknowns else self._losses)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Tracebacks with the user's own frames alone."""
 
+import os
 import runpy
 import sys
 import sysconfig
@@ -33,7 +34,9 @@ def is_a_librarys(file: str) -> bool:
 @cache
 def _holds_libraries(folder: Path) -> bool:
     is_usual = folder == _STANDARD_LIBRARY or folder.name in ("site-packages", "dist-packages")
-    return is_usual or (str(folder) in sys.path[1:] and any(folder.glob("*.dist-info")))
+    # The first of sys.path is usually the user's own folder, but not in a notebook.
+    searched = [*sys.path[1:], *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return is_usual or (str(folder) in searched and any(folder.glob("*.dist-info")))
 
 
 def for_a_notebook(error: BaseException) -> list[str]:

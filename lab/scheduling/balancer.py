@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -133,7 +134,7 @@ class Balancer:
                 self._best = [self._total.edges(teams.chosen, len(self._devices))] * len(self._best)
         return was_trial or teams.is_trial or not self.is_settled
 
-    @property
+    @cached_property
     def _total(self) -> Costs:
         total = Costs.summed([(each, 1) for each in self._costs])
         shared = {d: cost._replace(was_shared=True) for d, cost in total.devices.items()}
@@ -161,6 +162,7 @@ class Balancer:
         )
         self._has_outlier = bool(known) and not agrees and now > known and not self._has_outlier
         self._timings += 1
+        vars(self).pop("_total", None)
         if agrees:
             self._costs = [Costs.summed([(new, 1 / 3), (old, 2 / 3)]) for new, old in pairs]
         elif not self._has_outlier:

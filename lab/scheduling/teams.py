@@ -71,6 +71,7 @@ class Teams:
         self.chosen, self.is_trial, self.reasons = lead, False, dict[int, str]()
         self._walls = defaultdict[Team, deque[float]](lambda: deque(maxlen=SAMPLES))
         self._settled_runs = defaultdict[Team, int](int)
+        self._estimate: tuple[Costs, float, Team, dict[int, str], float] | None = None
 
     def record(self, team: Team, wall: float, is_settled: bool) -> None:
         """Take in a warm run. `is_settled`: its cut was as good as the team's will be."""
@@ -78,7 +79,11 @@ class Teams:
         self._settled_runs[team] += is_settled
 
     def choose(self, costs: Costs, overhead: float) -> None:
-        team, reasons = worth_using(costs, overhead)
+        # Working this out can take longer than a short run, so it is kept until the costs change.
+        if not self._estimate or self._estimate[0] is not costs or self._estimate[1] != overhead:
+            team, reasons = worth_using(costs, overhead)
+            self._estimate = costs, overhead, team, reasons, costs.together(team)
+        *_, team, reasons, together = self._estimate
         self.reasons = {d: why for d, why in self.reasons.items() if d not in team} | reasons
         walls = {each: own for each, own in self._walls.items() if own}
         best = min(map(min, walls.values()), default=inf)
@@ -89,8 +94,9 @@ class Teams:
                 return min(own) <= _TOO_CLOSE_TO_CALL * best
             return hope < best or bool(own)  # one short run may have lost its turn on a core
 
-        hopes = {team: costs.together(team) + overhead * (len(team) > 1)}
-        hopes |= {(d,): hope for d, hope in self._hopes_alone(costs, team).items() if (d,) != team}
+        hopes = {team: together + overhead * (len(team) > 1)}
+        alone = self._hopes_alone(costs, team, together)
+        hopes |= {(d,): hope for d, hope in alone.items() if (d,) != team}
         rivals = [each for each, hope in hopes.items() if may_win(each, hope)]
         rivals += [each for each in walls if each not in hopes and min(walls[each]) == best]
         untold = [each for each in rivals if each in hopes and self._settled_runs[each] < SAMPLES]
@@ -101,10 +107,10 @@ class Teams:
         else:
             self.chosen = min(walls, key=lambda each: median_low(walls[each]), default=team)
 
-    def _hopes_alone(self, costs: Costs, team: Team) -> dict[int, float]:
+    def _hopes_alone(self, costs: Costs, team: Team, together: float) -> dict[int, float]:
         """The least that each model of device might take by itself."""
         devices, models = self._devices, dict[str, int]()
-        is_bound = is_streaming(self._data_bytes, costs.together(team))
+        is_bound = is_streaming(self._data_bytes, together)
         lead = costs.devices[self.lead[0]].alone
         for device, cost in sorted(costs.devices.items(), key=lambda d: (d[0],) not in self._walls):
             if cost.alone <= _TOO_CLOSE_TO_CALL * lead or devices[device].kind != "cpu":

@@ -109,19 +109,21 @@ def starved(evidence: Evidence, startup: Periods) -> Iterator[Proposal]:
     if gaps.empty:
         return
     idle, marked = Periods.between(gaps.start, gaps.fed), evidence.host_spans("work")
-    text = (
-        f"No device had anything to do for {format_seconds(seconds.sum())}, in "
-        f"{counted(len(gaps), 'gap')} in which the host worked."
-    )
     marked = marked[idle.shared_with(marked.start, marked.end) > (marked.end - marked.start) / 2]
-    if len(marked):
-        text += f" The longest marked work in them was {longest(marked)}."
-    advice = "Unless that work needs the device's results, do it while the device is still busy."
+    total = format_seconds(seconds.sum())
+    work = f" The longest marked work in them was {longest(marked)}." if len(marked) else ""
     after = gaps.assign(place=evidence.commands.place).dropna()  # the commands that ended them
-    never_waiting = Edit(unblocked=Periods.between(gaps.start, gaps.fed))
-    yield Proposal("host", f"{text} {advice}", never_waiting, _SPECIFIC, after)
-    advice = "The devices have too little work to hide it, so profile and shorten the host's code."
-    yield Proposal("host", f"{text} {advice}", Edit(idle), ("host", *_SPECIFIC), after)
+    text = (
+        f"No device had anything to do for {total}, in {counted(len(gaps), 'gap')} in which the "
+        f"host worked.{work} Unless that work needs the device's results, do it while the device "
+        "is still busy."
+    )
+    yield Proposal("host", text, Edit(unblocked=idle), _SPECIFIC, after)
+    text = (
+        f"The host's own code took {total}, in {counted(len(gaps), 'gap')} that the devices have "
+        f"too little work to hide.{work} Profile that code, and shorten it."
+    )
+    yield Proposal("host", text, Edit(idle), ("host", *_SPECIFIC), after)
 
 
 def launch(evidence: Evidence) -> Iterator[Proposal]:
