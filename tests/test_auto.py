@@ -13,7 +13,7 @@ from lab.scheduling.auto import AutoJob
 from lab.scheduling.balancer import Balancer, Traffic
 from lab.scheduling.costs import Costs, DeviceCost
 from lab.scheduling.scheduler import Range, Scheduler
-from lab.scheduling.teams import Teams
+from lab.scheduling.teams import Forecast, Teams
 
 TOTAL, GROUP = 2**24, 256
 WHOLE = Range(TOTAL, GROUP)
@@ -170,10 +170,10 @@ def test_one_unlucky_run_does_not_rule_a_device_out():
     teams = Teams(Models([Model("a", 0), Model("b", 0)]), (0, 1), 0)
     costs = Costs({0: DeviceCost(9e-4), 1: DeviceCost(2e-3)})
     seconds = {(0, 1): [1e-3] * 3, (0,): [3e-3, 2e-4, 2e-4]}
-    teams.choose(costs, 0)
+    teams.choose(Forecast(costs, 0))
     while teams.is_trial:
         teams.record(teams.chosen, seconds[teams.chosen].pop(0), is_settled=True)
-        teams.choose(costs, 0)
+        teams.choose(Forecast(costs, 0))
     assert teams.chosen == (0,)
 
 

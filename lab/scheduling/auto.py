@@ -22,7 +22,7 @@ from itertools import accumulate
 from lab.records.trace import Chunk
 from lab.scheduling.costs import SHORTEST_SECONDS, Costs, DeviceCost, finish_together
 from lab.scheduling.scheduler import Cut, Part, Parts, Range, State
-from lab.scheduling.teams import SAMPLES, Roster, Team, Teams, is_streaming, worth_using
+from lab.scheduling.teams import SAMPLES, Forecast, Roster, Team, Teams, is_streaming, worth_using
 
 LONGEST_SECONDS = 0.1  # for a chunk
 SECOND_DEVICE_SECONDS = 300e-6  # what the host spends on running a second device at all
@@ -93,7 +93,7 @@ class AutoJob:
         """Take in devices that have become ready."""
         self.known |= costs
         if {*self.teams.lead} <= {*self.known}:
-            self.teams.choose(Costs(self.known), self._overhead)
+            self.teams.choose(Forecast(Costs(self.known), self._overhead))
 
     def cut(
         self, fills: Mapping[int, int], unsettled: Collection[int] = (), is_resumed: bool = False

@@ -8,13 +8,12 @@
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from lab.records.trace import Chunk, model_of
 from lab.scheduling.costs import Costs
-from lab.scheduling.teams import SAMPLES, UNTIMED_CPU, Roster, Team, Teams, worth_using
+from lab.scheduling.teams import SAMPLES, UNTIMED_CPU, Forecast, Roster, Team, Teams
 
 Cuts = list[list[float]]  # by job: where each device's part starts, and then 1
 
@@ -40,7 +39,7 @@ class Balancer:
     def __init__(self, devices: Roster, lead: Team, totals: Sequence[int], data_bytes: int) -> None:
         self._devices, self._totals = devices, totals
         self.teams, self.notes = Teams(devices, lead, data_bytes), list[str]()
-        self._overhead, self._since = 0.0, (0, 0.0)  # the last timing: repetitions done, and when
+        self._since = 0, 0.0  # the last timing: repetitions done, and when
         self._restart(lead)
 
     def _restart(self, team: Team) -> None:
@@ -52,6 +51,7 @@ class Balancer:
         self._cuts = self._best = [edges] * len(self._totals)
         self._costs, self._has_outlier = [Costs({})] * len(self._totals), False
         self._timings = self._calm = 0
+        self._forecast: Forecast | None = None  # by the latest timing
         self._members = self.teams.chosen = self.working = team
 
     @property
@@ -91,13 +91,14 @@ class Balancer:
         if not self._accept(list(map(self._measured, self._costs, steps, self._totals))):
             return
         moving = [each.sliced / _BYTES_A_SECOND for each in traffic]
-        self._overhead = sum(_STEP_SECONDS + each.merged / _BYTES_A_SECOND for each in traffic)
+        overhead = sum(_STEP_SECONDS + each.merged / _BYTES_A_SECOND for each in traffic)
         if (untimed := done - 1 - timed) > 0 and began - since > _RETIME_SECONDS:
-            self._overhead = (began - since) / untimed - self._seconds(self._cuts, moving)
+            overhead = (began - since) / untimed - self._seconds(self._cuts, moving)
 
         # One timing cannot tell a slow device from a costly part, unless it is a CPU by a GPU.
-        total, kinds = self._total, {self._devices[device].kind for device in self.working}
-        team, reasons = worth_using(total, self._overhead)
+        total, kinds = self._total(), {self._devices[device].kind for device in self.working}
+        self._forecast = Forecast(total, overhead)
+        team, reasons = self._forecast.team, self._forecast.reasons
         if reasons and (self._timings > 1 or len(kinds) > 1):
             self.teams.reasons |= reasons
             self.teams.chosen, has_left = team, team != self.working
@@ -128,13 +129,13 @@ class Balancer:
         teams, was_trial = self.teams, self.teams.is_trial
         if seconds is not None and self.is_settled:
             teams.record(self.working, seconds, is_settled=True)
-        if self._timings and self.is_settled:
-            teams.choose(self._total, self._overhead)
+        if (forecast := self._forecast) and self.is_settled:
+            teams.choose(forecast)
             if len(teams.chosen) > 1 and teams.chosen != self.working:
-                self._best = [self._total.edges(teams.chosen, len(self._devices))] * len(self._best)
+                edges = forecast.costs.edges(teams.chosen, len(self._devices))
+                self._best = [edges] * len(self._best)
         return was_trial or teams.is_trial or not self.is_settled
 
-    @cached_property
     def _total(self) -> Costs:
         total = Costs.summed([(each, 1) for each in self._costs])
         shared = {d: cost._replace(was_shared=True) for d, cost in total.devices.items()}
@@ -162,7 +163,6 @@ class Balancer:
         )
         self._has_outlier = bool(known) and not agrees and now > known and not self._has_outlier
         self._timings += 1
-        vars(self).pop("_total", None)
         if agrees:
             self._costs = [Costs.summed([(new, 1 / 3), (old, 2 / 3)]) for new, old in pairs]
         elif not self._has_outlier:

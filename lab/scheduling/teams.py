@@ -7,6 +7,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import cached_property
 from math import inf
 from statistics import median_low
 from typing import Protocol
@@ -58,6 +59,19 @@ def worth_using(costs: Costs, overhead: float) -> tuple[Team, dict[int, str]]:
     return tuple(sorted(team)), reasons
 
 
+class Forecast:
+    """What some costs promise. Working it out can take longer than a short run."""
+
+    def __init__(self, costs: Costs, overhead: float) -> None:
+        self.costs, self.overhead = costs, overhead
+        self.team, self.reasons = worth_using(costs, overhead)
+
+    @cached_property
+    def seconds(self) -> float:
+        """That the team takes, without the overhead."""
+        return self.costs.together(self.team)
+
+
 class Teams:
     """Rule 2. `lead` is the team that began, which a trial of another must not fall far behind.
 
@@ -71,19 +85,14 @@ class Teams:
         self.chosen, self.is_trial, self.reasons = lead, False, dict[int, str]()
         self._walls = defaultdict[Team, deque[float]](lambda: deque(maxlen=SAMPLES))
         self._settled_runs = defaultdict[Team, int](int)
-        self._estimate: tuple[Costs, float, Team, dict[int, str], float] | None = None
 
     def record(self, team: Team, wall: float, is_settled: bool) -> None:
         """Take in a warm run. `is_settled`: its cut was as good as the team's will be."""
         self._walls[team].append(wall)
         self._settled_runs[team] += is_settled
 
-    def choose(self, costs: Costs, overhead: float) -> None:
-        # Working this out can take longer than a short run, so it is kept until the costs change.
-        if not self._estimate or self._estimate[0] is not costs or self._estimate[1] != overhead:
-            team, reasons = worth_using(costs, overhead)
-            self._estimate = costs, overhead, team, reasons, costs.together(team)
-        *_, team, reasons, together = self._estimate
+    def choose(self, forecast: Forecast) -> None:
+        team, reasons = forecast.team, forecast.reasons
         self.reasons = {d: why for d, why in self.reasons.items() if d not in team} | reasons
         walls = {each: own for each, own in self._walls.items() if own}
         best = min(map(min, walls.values()), default=inf)
@@ -94,9 +103,8 @@ class Teams:
                 return min(own) <= _TOO_CLOSE_TO_CALL * best
             return hope < best or bool(own)  # one short run may have lost its turn on a core
 
-        hopes = {team: together + overhead * (len(team) > 1)}
-        alone = self._hopes_alone(costs, team, together)
-        hopes |= {(d,): hope for d, hope in alone.items() if (d,) != team}
+        hopes = {team: forecast.seconds + forecast.overhead * (len(team) > 1)}
+        hopes |= {(d,): hope for d, hope in self._hopes_alone(forecast).items() if (d,) != team}
         rivals = [each for each, hope in hopes.items() if may_win(each, hope)]
         rivals += [each for each in walls if each not in hopes and min(walls[each]) == best]
         untold = [each for each in rivals if each in hopes and self._settled_runs[each] < SAMPLES]
@@ -107,10 +115,11 @@ class Teams:
         else:
             self.chosen = min(walls, key=lambda each: median_low(walls[each]), default=team)
 
-    def _hopes_alone(self, costs: Costs, team: Team, together: float) -> dict[int, float]:
+    def _hopes_alone(self, forecast: Forecast) -> dict[int, float]:
         """The least that each model of device might take by itself."""
         devices, models = self._devices, dict[str, int]()
-        is_bound = is_streaming(self._data_bytes, together)
+        costs, team = forecast.costs, forecast.team
+        is_bound = is_streaming(self._data_bytes, forecast.seconds)
         lead = costs.devices[self.lead[0]].alone
         for device, cost in sorted(costs.devices.items(), key=lambda d: (d[0],) not in self._walls):
             if cost.alone <= _TOO_CLOSE_TO_CALL * lead or devices[device].kind != "cpu":
