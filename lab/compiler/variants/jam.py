@@ -44,7 +44,7 @@ def jam(draft: Draft) -> None:
     names = {each.name for each in parts.parameters}
     is_shadowed = any(each.name in names for each in parts.statements.below("VarDecl"))
     is_plain = parts.is_complete and "#" not in kernel.code[parts.body : parts.end]
-    if not (draft.wrapper and is_plain) or is_shadowed or "printf" in kernel.reading.calls:
+    if not (draft.wrapper and is_plain) or is_shadowed or kernel.reading.prints:
         raise Impossible
     varying = set[_Varying]()
     while (attempt := _Jam(draft, varying)).found != varying:
