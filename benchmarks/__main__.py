@@ -18,6 +18,7 @@ from benchmarks import (
     nightly,
     overhead,
     plain,
+    repairs,
     replays,
     soak,
     solvers,
@@ -92,6 +93,7 @@ def main(
         "verdicts": lambda: answers.verdicts(report, device or one),
         "report": lambda: nightly.alarms(report),
         "roofline": lambda: workloads.under_their_roofs(report, names, device or "all"),
+        "repairs": lambda: repairs.repairs(report, device or one),
         "sweep-memory": lambda: tuning.sweep_memory(report),
         "tuning": lambda: tuning.against_kernel_tuner(report, device or one, cache),
         "variants": lambda: variants.untuned_kernels(
