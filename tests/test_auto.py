@@ -177,6 +177,25 @@ def test_one_unlucky_run_does_not_rule_a_device_out():
     assert teams.chosen == (0,)
 
 
+def under_contention(factors):
+    """The seconds of each run. A device alone takes 16 ms, and the two together 8 × the factor."""
+    models = Models([Model("a", 0.016), Model("b", 0.016)])
+    auto = auto_for(models, 2**30)
+    return [simulate(auto, models, contention=factor)[0] for factor in factors]
+
+
+def test_a_team_gives_way_in_a_slow_spell_and_comes_back_after_it():
+    seconds = under_contention([1.5] * 20 + [3] * 8 + [1.5] * 20)
+    assert seconds[27] == pytest.approx(0.016, rel=0.02)
+    assert max(seconds[-12:]) < 0.0125
+
+
+def test_a_team_that_stays_slow_is_tried_ever_more_seldom():
+    seconds = under_contention([1.5] * 20 + [3] * 1000)
+    assert sum(each > 0.017 for each in seconds[:100]) <= 15
+    assert 0 < sum(each > 0.017 for each in seconds[500:]) <= 3
+
+
 def test_a_gpu_that_stalled_once_is_timed_again_with_chunks_that_suit_it():
     cpu = Model("cpu", 0.013)
     auto = auto_for(stalled := Models([cpu, Model("gpu", 5, "gpu")]))

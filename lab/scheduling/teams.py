@@ -3,6 +3,8 @@
 1. A device is worth using if, by the costs, it shortens the work by 3% after what it adds to it.
 2. Costs cannot foresee contention, so the clock has the last word. Those devices are timed
    together, and so is any one alone that might beat them. The fastest team is kept.
+3. Speeds drift. If the present team becomes clearly slower than another was at its best, that one
+   gets another try. Each try that fails doubles the wait for the next.
 """
 
 from collections import defaultdict, deque
@@ -22,6 +24,7 @@ SAMPLES = 3  # runs that time a team, if the call is close
 UNTIMED_CPU = 16  # times as slow as a GPU, until it has been timed
 _LEAST_GAIN = 0.03
 _TOO_CLOSE_TO_CALL = 1.15
+_CLEARLY, _FIRST_PATIENCE = 1.1, 4  # for rule 3: a ratio of times, and runs
 # Beside others, a device may look this much slower than it is alone. More if memory is the limit.
 _SLOWDOWN, _SLOWDOWN_IF_STREAMING = 1.3, 2.2
 _STREAMING_BYTES_A_SECOND = 10e9
@@ -73,7 +76,7 @@ class Forecast:
 
 
 class Teams:
-    """Rule 2. `lead` is the team that began, which a trial of another must not fall far behind.
+    """Rules 2 and 3. `lead` is the team that began, which a trial of another must not fall far behind.
 
     chosen: for the next run.
     is_trial: that run is to time it, and it is not known to be the best.
@@ -85,11 +88,32 @@ class Teams:
         self.chosen, self.is_trial, self.reasons = lead, False, dict[int, str]()
         self._walls = defaultdict[Team, deque[float]](lambda: deque(maxlen=SAMPLES))
         self._settled_runs = defaultdict[Team, int](int)
+        self._best_medians: dict[Team, float] = {}
+        self._patience = defaultdict[Team, int](lambda: _FIRST_PATIENCE)
+        self._recalled: Team = ()
+        self._doubtful_runs = 0
 
     def record(self, team: Team, wall: float, is_settled: bool) -> None:
         """Take in a warm run. `is_settled`: its cut was as good as the team's will be."""
         self._walls[team].append(wall)
         self._settled_runs[team] += is_settled
+        if len(self._walls[team]) > 1:
+            self._reconsider(team)
+
+    def _reconsider(self, team: Team) -> None:
+        """Rule 3. It sets `is_trial` where `choose` may now decide otherwise."""
+        bests, own = self._best_medians, self._walls[team]
+        bests[team] = min(bests.get(team, inf), median := median_low(own))
+        if team == self._recalled and len(own) == SAMPLES:
+            self._recalled, self.is_trial = (), True
+            has_held = median < _CLEARLY * bests[team]
+            self._patience[team] = _FIRST_PATIENCE if has_held else 2 * self._patience[team]
+        rival = min(bests.keys() - {team}, key=bests.__getitem__, default=())
+        is_doubtful = rival and _CLEARLY * bests[rival] < median
+        self._doubtful_runs = self._doubtful_runs + 1 if is_doubtful else 0
+        if is_doubtful and self._doubtful_runs >= self._patience[rival]:
+            self._walls[rival] = deque([bests[rival]], SAMPLES)
+            self._recalled, self._doubtful_runs, self.is_trial = rival, 0, True
 
     def choose(self, forecast: Forecast) -> None:
         team, reasons = forecast.team, forecast.reasons
