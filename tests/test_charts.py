@@ -7,7 +7,7 @@ from itertools import combinations
 
 import pandas as pd
 import pytest
-from charts import NAME, PLOTS, RESULTS, grid, listed
+from charts import NAME, PLOTS, RESULTS, grid, listed, sweep_of
 from matplotlib import image, pyplot
 from matplotlib.text import Text
 
@@ -64,6 +64,16 @@ def test_no_text_is_tiny_or_cut_off_or_covered(name, pixels, drawn):
 
 def test_the_legend_of_a_list_of_points_has_its_winner(drawn):
     assert "local_size=(32, 4)" in [text.get_text() for text in drawn(listed().figure())]
+
+
+@pytest.mark.parametrize("slowest", [2, 50])
+def test_one_stalled_run_does_not_flatten_a_sweeps_medians(slowest):
+    sweep = sweep_of([{"share": 0}, {"share": 1}], [1, slowest])
+    sweep.points[0].samples[-1] = 10_000
+    ax = sweep.plot()
+    pyplot.close("all")
+    assert slowest < ax.get_ylim()[1] < 3 * slowest
+    assert len(ax.get_yticks()) > 3
 
 
 def test_the_effects_chart_labels_the_best_value_and_every_category():

@@ -35,7 +35,8 @@ def test_a_formatted_size_reads_back(count, unit):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "text"), [(0.0123, "12.3 ms"), (0.99996, "1 s"), (4e-7, "0 µs"), (1234.5, "1234 s")]
+    ("seconds", "text"),
+    [(0.0123, "12.3 ms"), (0.99996, "1 s"), (-4e-7, "0 µs"), (1234.5, "1234 s")],
 )
 def test_durations(seconds, text):
     assert lab.format_seconds(seconds) == text

@@ -22,6 +22,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.image import imsave
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
+from matplotlib.ticker import LogLocator, MaxNLocator
 from matplotlib.transforms import offset_copy
 
 from lab.records.units import time_unit
@@ -203,6 +204,28 @@ def label_columns(
     return AXIS_POINTS + extra
 
 
+def label_rows(
+    ax: Axes, places: Sequence[float], labels: Sequence[str], first: Sequence[int] = ()
+) -> None:
+    """Ticks on the y axis, less those that would overlap. `first` have priority."""
+    ax.set_ylim(ax.get_ylim())  # or else ticks could move the limits
+    points = ax.transData.transform(np.column_stack([places, places]))[:, 1] * 72 / ax.figure.dpi
+    kept = spaced(points, [LINE_POINTS] * len(places), first)
+    ax.set_yticks([places[n] for n in kept], [clipped(labels[n]) for n in kept], parse_math=False)
+    ax.set_yticks([], minor=True)
+
+
+def log_marks(low: float, high: float) -> list[float]:
+    """A few round values from `low` to `high`, for a logarithmic axis."""
+    coarsest_first = (1,), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)
+    logarithmic = (LogLocator(subs=steps, numticks=99) for steps in coarsest_first)
+    for locator in *logarithmic, MaxNLocator(6, steps=[1, 2, 5]):
+        marks = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
+        if len(marks) > 3:
+            break
+    return marks
+
+
 def spaced(centres: Any, sizes: Any, first: Iterable[int] = ()) -> list[int]:
     """Which of some labels to keep so that none overlaps another. `first` have priority."""
     kept: list[int] = []
@@ -260,6 +283,10 @@ def label_if_it_fits(
         style: dict[str, Any] = {"ha": "center", "va": "center_baseline", "parse_math": False}
         style["size"] = FONT_POINTS
         ax.text((left + right) / 2, row, text, color="white" if dark else INK, **style)
+
+
+def height_points(ax: Axes) -> float:
+    return float(ax.bbox.height / ax.figure.dpi * 72)
 
 
 def width_points(ax: Axes) -> float:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from lab.analysis.standings import is_quantity, ranks_of
 from lab.charts.canvas import (
@@ -18,10 +17,12 @@ from lab.charts.canvas import (
     SERIES,
     add_legend,
     clipped,
+    height_points,
     label_columns,
+    label_rows,
+    log_marks,
     margin_for,
     new_axes,
-    spaced,
     text_points,
     title_axes,
     width_points,
@@ -30,6 +31,7 @@ from lab.records.units import format_seconds, time_unit
 
 _MOST_NAMES, _MOST_ROWS = 8, 6  # of the effects; more quantities than that share the rows
 _ROW_INCHES = 0.17
+_LONGEST_INTERVAL = 2  # times the highest median
 
 
 def draw_lines(
@@ -69,14 +71,14 @@ def draw_lines(
         failed, low_down = at[line.status != "ok"], ax.get_xaxis_transform()
         ax.scatter(failed, [0.04] * len(failed), 30, color=CRITICAL, marker="x", transform=low_down)
     ax.set_xlim(-0.5, len(ticks) - 0.5)
-    if len(times) and times.max() > 20 * times.min():
-        ax.set_yscale("log")
-        if times.max() < 1000 * times.min():
-            ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        ax.yaxis.set_major_formatter("{x:g}")
-        ax.yaxis.set_minor_formatter(NullFormatter())
+    least, most = (times.min() * scale, times.max() * scale) if len(times) else (1, 1)
+    # One stalled run can stretch an interval so far that it would flatten all the medians.
+    top = 1.08 * min(np.fmax(table.high.max() * scale, most), _LONGEST_INTERVAL * most)
+    if most > 20 * least:
+        ax.set(yscale="log", ylim=(bottom := table.low.min() * scale / 1.2, top))
+        label_rows(ax, marks := log_marks(bottom, top), [f"{y:g}" for y in marks])
     else:
-        ax.set_ylim(0, 1.08 * table.high.max() * scale if len(times) else 1)
+        ax.set_ylim(0, top)
     drop = label_columns(ax, range(len(ticks)), ticks, may_skip=bool(is_ordered.all()))
     _label(ax, x, f"{what} ({unit})")
     title_axes(ax, *titles)
@@ -97,7 +99,7 @@ def draw_heatmap(
     halfway = np.sqrt(np.prod(image.get_clim()))
     texts = {at: format_seconds(s) if np.isfinite(s) else "–" for at, s in np.ndenumerate(cells)}
     fits = (max(map(text_points, texts.values())) + 3) * len(columns) < width_points(ax)
-    if fits and LINE_POINTS * len(rows) < _height_points(ax):
+    if fits and LINE_POINTS * len(rows) < height_points(ax):
         for (row, column), text in texts.items():
             colour = "white" if cells[row, column] > halfway else "black"
             ax.text(column, row, text, ha="center", va="center", size=FONT_POINTS, color=colour)
@@ -105,7 +107,7 @@ def draw_heatmap(
         low, high = map(format_seconds, image.get_clim())
         titles = titles[0], f"{titles[1]}, from {low} to {high}"
     label_columns(ax, range(len(columns)), columns, may_skip=all(map(is_quantity, columns)))
-    _label_rows(ax, list(range(len(rows))), list(rows))
+    label_rows(ax, list(range(len(rows))), list(rows))
     _label(ax, x, y)
     title_axes(ax, *titles)
     return ax
@@ -145,27 +147,13 @@ def draw_effects(
         ax.axhspan(start, places.max() + 0.6, color="#F4F4F4", zorder=0)
     most = max(times.max(), 1.1)
     ax.set(xscale="log", xlim=(most**-0.04, most**1.04), ylim=(top - 0.4, 0))
-    steps = (1, 2, 5) if most > 5 else np.arange(1, 10, 0.1 if most < 2 else 0.5).tolist()
-    marks = [x for x in LogLocator(subs=steps, numticks=99).tick_values(1, most) if 1 <= x <= most]
+    marks = log_marks(1, most)
     label_columns(ax, marks, (f"{x:g}×" for x in marks), may_skip=True)
     ax.minorticks_off()
-    _label_rows(ax, list(ticks), list(ticks.values()), list(map(list(ticks).index, bests)))
+    label_rows(ax, list(ticks), list(ticks.values()), list(map(list(ticks).index, bests)))
     _label(ax, f"{what} over the best", "")
     title_axes(ax, *titles)
     return ax
-
-
-def _label_rows(
-    ax: Axes, places: Sequence[float], labels: Sequence[str], first: Sequence[int] = ()
-) -> None:
-    """Ticks on the y axis, less those that would overlap. `first` have priority."""
-    points = np.array(places) / np.ptp(ax.get_ylim()) * _height_points(ax)
-    kept = spaced(points, [LINE_POINTS] * len(places), first)
-    ax.set_yticks([places[n] for n in kept], [clipped(labels[n]) for n in kept], parse_math=False)
-
-
-def _height_points(ax: Axes) -> float:
-    return float(ax.bbox.height / ax.figure.dpi * 72)
 
 
 def _label(ax: Axes, x: str, y: str) -> None:

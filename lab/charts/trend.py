@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from lab.charts.canvas import (
     FAINT,
@@ -13,6 +12,8 @@ from lab.charts.canvas import (
     SERIES,
     add_legend,
     label_columns,
+    label_rows,
+    log_marks,
     new_axes,
     title_axes,
 )
@@ -29,16 +30,8 @@ def draw_trend(ratios: pd.DataFrame, names: Sequence[str]) -> Figure:
         keys += ax.plot(ratios[name].to_numpy(), "o-", color=colour, markersize=3.5, label=label)
     low, high = min(ratios.min().min(), 0.85), max(ratios.max().max(), 1.2)
     ax.set(yscale="log", ylim=(low / 1.05, high * 1.05))
-    steps = (
-        (1, 2, 5)
-        if high / low > 12
-        else (1, 1.5, 2, 3, 5, 7)
-        if high / low > 3
-        else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
-    )
-    ax.yaxis.set_major_locator(LogLocator(subs=steps))
-    ax.yaxis.set_major_formatter("{x:g}×")
-    ax.yaxis.set_minor_formatter(NullFormatter())
+    marks = log_marks(low, high)
+    label_rows(ax, marks, [f"{y:g}×" for y in marks])
     newest_first = np.arange(len(ratios))[::-1]
     ax.set_xlim(-0.1 * len(ratios), 1.1 * len(ratios) - 1)
     label_columns(ax, newest_first, ratios.index[newest_first], may_skip=True)

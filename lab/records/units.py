@@ -72,7 +72,7 @@ def joined(words: Iterable[str]) -> str:
 def format_seconds(seconds: float) -> str:
     unit, scale = time_unit(seconds)
     value = seconds * scale
-    return f"{value:.3g} {unit}" if 1 <= abs(value) < 999 else f"{value:.0f} {unit}"
+    return f"{value:.3g} {unit}" if 1 <= abs(value) < 999 else f"{value:z.0f} {unit}"
 
 
 def format_bytes(count: int) -> str:
