@@ -104,7 +104,8 @@ def your_kernel(
         {_code(name)} gives the right answer when it is split. It moved **{moved / 1e6:.3g} MB** for
         arrays of {arrays / 1e6:.3g} MB.
         {f"Each device needed all of {joined(whole)}." if whole else "No array went whole."}
-        In wall time, an equal split was **{together.than("the best device alone")}**.""")
+        In wall time, and with no needless copies, an equal split was
+        **{together.than("the best device alone")}**.""")
 
 
 def declaring(gain: Speedup, before: float, after: float) -> Conclusion:
@@ -115,12 +116,19 @@ def declaring(gain: Speedup, before: float, after: float) -> Conclusion:
         {gain.remark(same="So at this size, and on these devices, declaring gains nothing.")}""")
 
 
-def schedules(against_best: Mapping[str, Mapping[str, Speedup | str]]) -> Conclusion:
-    """By work and policy: how it did against the lowest median, or why it was not timed."""
+def schedules(
+    against_best: Mapping[str, Mapping[str, Speedup | str]], used: Mapping[str, Sequence[str]]
+) -> Conclusion:
+    """By work and policy: how it did against the lowest median, or why it was not timed.
+
+    used: by work, the devices that `auto` gave any of it.
+    """
     lines = []
     for work, policies in against_best.items():
         best, *others = policies
         lines.append(f"- **{work.capitalize()} work.** `{best}` had the lowest median wall time.")
+        if len(used[work]) == 1:
+            lines.append(f"  `auto` gave all of that work to {used[work][0]}.")
         for name in others:
             own = policies[name]
             told = f"failed: {_code(own)}" if isinstance(own, str) else f"was {own.than('that')}."
@@ -158,7 +166,9 @@ def your_program(
     outweighed = "Its start-up outweighs its kernels at this size." * kernels.is_faster
     applied = "It was not run with variants."
     if whole:
-        applied = f"With them, its whole run was **{whole}**. {whole.remark(same=outweighed)}"
+        applied = (
+            f"With them, the program's whole run was **{whole}**. {whole.remark(same=outweighed)}"
+        )
     return _said(f"""
         - Without its round trips, the first program was **{repaired}** in wall time.
         - In the library's call, {_code(hot)} takes **{share:.0%}** of the kernels' time. With all

@@ -36,7 +36,10 @@ CONCLUSIONS = {
     ),
     "your kernel": (lambda v: conclusions.your_kernel("k", "", ACCESSES, 2e6, 1e6, v), {}),
     "declaring": (lambda v: conclusions.declaring(v, 2e6, 1e6), {"gains nothing": ["same"]}),
-    "schedules": (lambda v: conclusions.schedules({"even": {"auto": v, "mine": v}}), {}),
+    "schedules": (
+        lambda v: conclusions.schedules({"even": {"auto": v, "mine": v}}, {"even": ["gpu"]}),
+        {"all of that work to gpu": [*VERDICTS]},
+    ),
     "your program": (
         lambda v: conclusions.your_program(v, "k", 0.5, v, VERDICTS["faster"], v),
         {"start-up outweighs": ["same"]},

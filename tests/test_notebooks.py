@@ -14,7 +14,7 @@ from lab.reports.notebooks import hidden_errors  # noqa: E402
 FOLDER = Path(__file__).parent.parent / "notebooks"
 PATHS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}
 SIZES = {"03": "2Ki", "08": 520}  # in notebook 08, n counts repetitions and not elements
-QUICK = {"trials": 3, "budget": 0, "runs": 1}
+QUICK = {"trials": 3, "budget": 0, "runs": 1, "seconds": 0}
 RUNS = [
     *((path, SIZES.get(number, "16Ki"), "pair") for number, path in PATHS.items()),
     # One device, and a size as papermill's -p gives it, where the notebook has a branch for that.

@@ -76,8 +76,9 @@ class Forecast:
 
 
 class Teams:
-    """Rules 2 and 3. `lead` is the team that began, which a trial of another must not fall far behind.
+    """Rules 2 and 3.
 
+    lead: the team that began, which a trial of another must not fall far behind.
     chosen: for the next run.
     is_trial: that run is to time it, and it is not known to be the best.
     reasons: why each device is left out, where that was not by the clock.

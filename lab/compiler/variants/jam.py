@@ -67,7 +67,7 @@ class _Jam:
 
     def __init__(self, draft: Draft, varying: set[_Varying]) -> None:
         assert draft.wrapper
-        self._draft, self._kernel, self._wrapper = draft, draft.kernel, draft.wrapper
+        self._draft, self._kernel = draft, draft.kernel
         self._varying, self.found, self.shares_a_loop = varying, set(varying), False
         self._turns, self._can_start_over = range(draft.wrapper.turns), True
         parts, self._indent = self._kernel.parts, draft.indent_step
