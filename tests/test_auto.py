@@ -177,6 +177,24 @@ def test_one_unlucky_run_does_not_rule_a_device_out():
     assert teams.chosen == (0,)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "later", "runs", "chosen"),
+    [(22, 11, 7, (0, 1)), (22, 19, 5, (0,)), (12, 11, 2, (1,))],
+    ids=["it wins", "it never settles", "it would slow the lead's runs"],
+)
+def test_a_team_is_not_judged_by_the_runs_that_find_its_cut(gpu, later, runs, chosen):
+    teams = Teams(Models([Model("cpu", 0), Model("gpu", 0, "gpu")]), (1,), 0)
+    forecast = Forecast(Costs({0: DeviceCost(0.013), 1: DeviceCost(0.016)}), 0)
+    for team, ms in [((0,), 13), ((1,), gpu)] * 3:
+        teams.record(team, ms / 1000, is_settled=True)
+    times = [17, 24, 21, 18, later, later, later, later]
+    teams.choose(forecast)
+    while teams.is_trial:
+        teams.record(teams.chosen, (ms := times.pop(0)) / 1000, is_settled=ms == 11)
+        teams.choose(forecast)
+    assert (teams.chosen, 8 - len(times)) == (chosen, runs)
+
+
 def under_contention(factors):
     """The seconds of each run. A device alone takes 16 ms, and the two together 8 × the factor."""
     models = Models([Model("a", 0.016), Model("b", 0.016)])

@@ -7,7 +7,7 @@
    gets another try. Each try that fails doubles the wait for the next.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from functools import cached_property
 from math import inf
@@ -22,6 +22,7 @@ Team = tuple[int, ...]  # indices among the run's devices
 
 SAMPLES = 3  # runs that time a team, if the call is close
 UNTIMED_CPU = 16  # times as slow as a GPU, until it has been timed
+_LEARNING_RUNS = SAMPLES + 1  # after which a team's cut is fixed
 _LEAST_GAIN = 0.03
 _TOO_CLOSE_TO_CALL = 1.15
 _CLEARLY, _FIRST_PATIENCE = 1.1, 4  # for rule 3: a ratio of times, and runs
@@ -88,7 +89,7 @@ class Teams:
         self._devices, self.lead, self._data_bytes = devices, lead, data_bytes
         self.chosen, self.is_trial, self.reasons = lead, False, dict[int, str]()
         self._walls = defaultdict[Team, deque[float]](lambda: deque(maxlen=SAMPLES))
-        self._settled_runs = defaultdict[Team, int](int)
+        self._runs, self._settled_runs = Counter[Team](), Counter[Team]()
         self._best_medians: dict[Team, float] = {}
         self._patience = defaultdict[Team, int](lambda: _FIRST_PATIENCE)
         self._recalled: Team = ()
@@ -97,6 +98,7 @@ class Teams:
     def record(self, team: Team, wall: float, is_settled: bool) -> None:
         """Take in a warm run. `is_settled`: its cut was as good as the team's will be."""
         self._walls[team].append(wall)
+        self._runs[team] += 1
         self._settled_runs[team] += is_settled
         if len(self._walls[team]) > 1:
             self._reconsider(team)
@@ -124,8 +126,11 @@ class Teams:
 
         def may_win(each: Team, hope: float) -> bool:
             own = walls.get(each, ())
+            # The runs that find a cut are slow, so they need only keep up with the lead.
+            is_learning = self._runs[each] <= _LEARNING_RUNS and not self._settled_runs[each]
+            bar = min(walls.get(self.lead, [best])) if is_learning and len(each) > 1 else best
             if len(own) > 1 or (own and self._settled_runs[each] and best > 0.03):
-                return min(own) <= _TOO_CLOSE_TO_CALL * best
+                return min(own) <= _TOO_CLOSE_TO_CALL * bar
             return hope < best or bool(own)  # one short run may have lost its turn on a core
 
         hopes = {team: forecast.seconds + forecast.overhead * (len(team) > 1)}
