@@ -7,6 +7,7 @@ import pytest
 
 import lab
 from lab import conclusions
+from lab.analysis.verdict import Speedup
 
 STEADY = [1.0, 1.001, 1.002, 1.003, 1.004, 1.005]
 VERDICTS = {
@@ -82,6 +83,18 @@ def test_a_conclusion_says_no_more_than_its_verdict(name, outcome):
     assert outcome != "unknown" or not re.search(
         r"\b(So|since|because|Yes|No)\b[ .]", text.replace("No array", "")
     )
+
+
+@pytest.mark.parametrize(
+    ("ratios", "words"),
+    [
+        ((0.96, 0.92, 0.99), "not known to be over 5% slower than it"),
+        ((1.04, 1.01, 1.08), "not known to be over 5% faster than it"),
+        ((1.04, 0.99, 1.08), "not known to be faster or slower than it"),
+    ],
+)
+def test_an_unknown_verdict_doubts_only_what_its_interval_leaves_open(ratios, words):
+    assert Speedup(*ratios, runs=9).than("it").startswith(words)
 
 
 def test_a_kernel_that_fails_gets_no_times_and_its_message_stays_text():

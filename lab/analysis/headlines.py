@@ -63,7 +63,7 @@ def run_headline(trace: Trace) -> str:
     else:
         sentence += f": {shares.kernel.mean():.0%} of it was the kernel"
     if len(working) > 2:
-        sentence += f"; {concurrency(trace):.1f} of {len(working)} ran at once"
+        sentence += f"; on average {concurrency(trace):.1f} of {len(working)} ran at once"
     elif len(working) > 1:
         sentence += f"; devices overlapped for {overlap(trace) / trace.wall:.0%}"
     return sentence

@@ -111,7 +111,10 @@ class Speedup(NamedTuple):
         why = f"the timings allow anything from {_in_words(self.low)} to {_in_words(self.high)}"
         if self.runs < FEWEST_RUNS:
             why = f"{'one run is' if self.runs == 1 else 'two runs are'} too few to say"
-        return f"not known to be faster or slower{than} ({why})"
+        way, over = "faster or slower", f"over {100 * self.margin:g}%"
+        if self.low > 1 or self.high < 1:  # only the size of the difference is in doubt
+            way = f"{over} {'faster' if self.low > 1 else 'slower'}"
+        return f"not known to be {way}{than} ({why})"
 
     def remark(self, *, faster: str = "", slower: str = "", same: str = "") -> str:
         """The words for its outcome, as a conclusion to draw. From unknown there is none."""
