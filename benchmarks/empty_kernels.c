@@ -23,6 +23,7 @@ static cl_device_id device_named(const char *wanted)
         if (!strncmp(name, wanted, strlen(wanted)))
             return device;
     }
+    fprintf(stderr, "No driver that this program can load has %s.\n", wanted);
     exit(1);
 }
 

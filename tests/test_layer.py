@@ -113,6 +113,17 @@ def test_a_program_that_is_killed_keeps_what_was_recorded(program, device):
     assert "signal 9" in repr(captured.timeline)
 
 
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_program_that_failed_before_its_launches_is_said_to_have_failed(status):
+    captured = lab.Program(["sh", "-c", f"exit {status}"]).capture(jobs=True)
+    messages = [captured.summary]
+    for ask in (lambda: captured.job("twice"), captured.chain, lambda: lab.tune(captured)):
+        with pytest.raises(lab.LabError) as refusal:
+            ask()
+        messages.append(str(refusal.value))
+    assert ["ended with status" in each for each in messages] == [bool(status)] * 4
+
+
 def test_a_command_that_was_cut_short_is_not_blamed_on_the_driver(program, device):
     words = repr(scene(program, "cut_short", device, status=130).timeline)
     assert "had not ended when the program stopped" in words

@@ -73,7 +73,9 @@ class Capture:
         launches = self._steps.launches
         if not (own := [row for row, each in enumerate(launches) if each.name == name]):
             names = listed(dict.fromkeys(each.name for each in launches)) or "none"
-            raise LabError(f"No kernel {name!r} was launched. The capture has {names}.")
+            raise LabError(
+                f"No kernel {name!r} was launched. The capture has {names}.{self.failure_note}"
+            )
         if not isinstance(call, Integral) or not -len(own) <= call < len(own):
             raise LabError(f"call={call!r}, but the calls of {name} are 0 to {len(own) - 1}.")
         if reason := self._reasons[row := own[call]]:
@@ -88,7 +90,7 @@ class Capture:
         Its first run is held against what the program gave.
         """
         if not (launches := self._steps.launches):
-            raise LabError("No kernel was launched, so there is no chain.")
+            raise LabError(f"No kernel was launched, so there is no chain.{self.failure_note}")
         are_rows = isinstance(start, Integral) and isinstance(stop, Integral | None)
         if not (are_rows and (rows := range(len(launches))[start:stop])):
             raise LabError(
@@ -110,7 +112,7 @@ class Capture:
         """How many of the launches can be jobs, and why the others cannot."""
         launches, programs = self._steps.launches, self._steps.programs
         if not launches:
-            return "No kernel was launched, so there are no jobs."
+            return f"No kernel was launched, so there are no jobs.{self.failure_note}"
         reasons = Counter(self._reasons)
         total, able = len(launches), reasons.pop("", 0)
         which = "None" if not able else "All" if able == total else able
@@ -148,6 +150,11 @@ class Capture:
         if self._kept_steps is None:
             raise LabError("This capture kept no launches. Make it with jobs=True, or --jobs.")
         return self._kept_steps
+
+    @property
+    def failure_note(self) -> str:
+        """What ends a message about missing launches, for the lab's own use."""
+        return f" The run ended with status {self.status}." if self.status else ""
 
     @cached_property
     def replay(self) -> Replay:

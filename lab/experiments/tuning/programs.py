@@ -56,7 +56,9 @@ def _hot(seconds: dict[str, float], request: Request) -> dict[str, float]:
 
 def tune_capture(capture: Capture, device: Device | None, request: Request) -> Tuning:
     if capture.launches.empty:
-        raise LabError("The capture has no launch, so there is nothing to tune.")
+        raise LabError(
+            f"The capture has no launch, so there is nothing to tune.{capture.failure_note}"
+        )
     seconds = _seconds_by_kernel(capture.timeline)
     # Without timestamps, a kernel's launches stand for its time.
     hot = _hot(seconds or dict(capture.launches["name"].value_counts()), request)
@@ -118,11 +120,10 @@ def tune_program(program: Program, request: Request) -> Tuning:
     with progress.shown("tune"):
         timeline, seconds = first.timeline, _seconds_by_kernel(first.timeline)
         if not seconds:
-            ending = f" It ended with status {first.status}." * bool(first.status)
             raise LabError(
                 " ".join(
                     [
-                        f"The program launched no kernel that could be timed.{ending}",
+                        f"The program launched no kernel that could be timed.{first.failure_note}",
                         *timeline.notes,
                     ]
                 )
