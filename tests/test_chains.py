@@ -38,7 +38,9 @@ def test_the_fft_is_numpy_s(pair, how):
 @pytest.mark.parametrize("name", ["fft", "jacobi", "stencil"])
 @pytest.mark.parametrize("n", [1, 5000])
 def test_the_chain_workloads_verify(pair, name, n):
-    assert "its references" in repr(lab.verify(lab.workload(name, n), devices=pair))
+    words = repr(lab.verify(lab.workload(name, n), devices=pair))
+    assert words.startswith("Verified: the chain of ")
+    assert "matches its references" in words
 
 
 def test_only_roundtrip_goes_through_the_host():

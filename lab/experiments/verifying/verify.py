@@ -9,6 +9,7 @@ from lab.devices.discovery import discover
 from lab.engine.run import left_out, plan_for
 from lab.experiments.bench import Bench
 from lab.experiments.verifying.expectation import Checks, expectation_of
+from lab.jobs.job import Job
 from lab.jobs.work import Work, is_plain_job, jobs_of
 from lab.memory.mismatch import Tolerance
 from lab.records import progress
@@ -78,10 +79,11 @@ def verify(
         label for label, each in zip(devices.labels, devices, strict=True) if each in ran
     )
     planned = tuple(devices.labels[index] for index in sorted({c.device for c in runs[-1].chunks}))
-    names = dict.fromkeys(each.kernel.title for each in jobs_of(job))
-    name = (
-        runs[0].title if is_plain_job(job) and runs[0].kind_of_work == "job" else ", ".join(names)
-    )
+    name = ", ".join(dict.fromkeys(each.kernel.title for each in jobs_of(job)))
+    if not isinstance(job, Job):
+        name = f"the {runs[0].kind_of_work} of {name}"
+    elif is_plain_job(job) and runs[0].kind_of_work == "job":
+        name = runs[0].title
     absent = [f"{note}." for note in left_out(job, given, keywords)]
     return Verified(
         name, against, labels, sanitize, doubt, planned, (*runs[-1].kept_whole, *absent)
