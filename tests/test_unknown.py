@@ -100,7 +100,15 @@ def test_a_clock_error_that_is_large_beside_the_run_allows_no_verdict(error, cau
 
 
 @pytest.mark.parametrize(
-    ("pauses", "compiles"), [((0.005, 0), 0), ((0.08, 0), 1), ((0, 0.08), 0), ((0.08, 0.08), 1)]
+    ("pauses", "compiles"),
+    [
+        ((0.005, 0), 0),
+        ((0.008, 0), 1),
+        ((0.008, 0.004), 0),
+        ((0.08, 0), 1),
+        ((0, 0.08), 0),
+        ((0.08, 0.08), 1),
+    ],
 )
 def test_only_a_long_pause_at_a_first_launch_is_a_compile(pauses, compiles):
     launches = [

@@ -12,8 +12,8 @@ from lab.records.units import format_seconds
 _SIZES = ["global_size", "local_size"]
 _MOST_SHOWN, _LONGEST_NAME = 5, 40
 # PoCL compiles again, between `submit` and `start`, the first time that it meets a shape of
-# launch. No compile is quicker than this, and a busy machine's time slices are.
-_COMPILE_SECONDS = 0.01
+# launch. That can take as little as 8 ms, which a busy machine's time slices can come near.
+_COMPILE_SECONDS, _COMPILE_SECONDS_IF_BUSY = 0.006, 0.01
 _BRACES = re.compile(r"//.*|/\*[\s\S]*?\*/|[{}]")  # those in comments do not count
 
 
@@ -93,7 +93,9 @@ def compile_pauses(commands: pd.DataFrame, may_compile: pd.Series, label: str) -
     """Host spans for the pauses before one device's commands, which are in order of start."""
     free = commands.end.cummax().shift(fill_value=0.0)
     ready = commands.submit.clip(lower=free)
-    is_pause = may_compile & (commands.start - ready > _COMPILE_SECONDS)
+    pauses = commands.start - ready
+    is_busy = (pauses[~may_compile] > _COMPILE_SECONDS / 2).any()
+    is_pause = may_compile & (pauses > (_COMPILE_SECONDS_IF_BUSY if is_busy else _COMPILE_SECONDS))
     kernels = commands[is_pause & (commands.kind == "kernel")]
     return kernels.assign(
         device=HOST,
