@@ -140,7 +140,7 @@ def test_a_compile_hidden_before_a_launch_is_found():
     kernel = cl.Program(queue.context, source).build().twice
     with lab.capture() as captured:
         kernel(queue, (1,), None, memory).wait()
-    assert "build" in [each.cause for each in captured.timeline.explain()]
+    assert captured.timeline.explain()[0].cause == "build"
 
 
 def test_an_empty_capture_and_misuse(recorder):
