@@ -65,9 +65,12 @@ def auto_for(models, data_bytes=0):
     return AutoJob(models, tuple(range(len(models))), WHOLE, data_bytes, 300e-6)
 
 
-def simulate(auto, models, work_before=lambda x: x, contention=1.0, unsettled=()):
-    """One run, two chunks deep. Returns its seconds and its chunks."""
-    chosen = auto.teams.chosen
+def simulate(auto, models, work_before=lambda x: x, contention=1.0, unsettled=(), stalls=()):
+    """One run, two chunks deep. Returns its seconds and its chunks.
+
+    stalls: by device, the seconds that its first chunk loses.
+    """
+    chosen, stalls = auto.teams.chosen, dict(stalls)
     unsettled = {*unsettled} & {*chosen}
     working, cut = auto.cut({device: models[device].fill for device in chosen}, unsettled)
 
@@ -76,6 +79,7 @@ def simulate(auto, models, work_before=lambda x: x, contention=1.0, unsettled=()
         work = work_before((chunk.offset + chunk.size) / TOTAL) - work_before(chunk.offset / TOTAL)
         work *= max(model.fill / chunk.size, 1)
         took = 20e-6 + work * model.seconds * (contention if is_shared else 1)
+        took += stalls.pop(chunk.device, 0)
         upload, kernel = (took, 20e-6) if model.gap else (0, took)
         took += model.gap * (4 if is_shared else 1)  # a busy CPU leaves the host no core
         return chunk._replace(seconds=took, upload_seconds=upload, kernel_seconds=kernel)
@@ -212,6 +216,34 @@ def test_a_team_that_stays_slow_is_tried_ever_more_seldom():
     seconds = under_contention([1.5] * 20 + [3] * 1000)
     assert sum(each > 0.017 for each in seconds[:100]) <= 15
     assert 0 < sum(each > 0.017 for each in seconds[500:]) <= 3
+
+
+@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize(
+    ("names", "stalled"), [*(("aa", run) for run in range(6)), *(("ab", run) for run in (1, 2, 5))]
+)
+def test_a_cpu_that_stalled_once_keeps_its_place(names, stalled, device):
+    models = Models(Model(name, 0.003) for name in names)
+    auto = auto_for(models)
+    for run in range(20):
+        seconds, _ = simulate(auto, models, stalls={device: 0.02 * (run == stalled)})
+        assert seconds < 0.0022 or run == stalled
+
+
+def test_a_cpu_that_is_always_far_slower_than_its_twin_is_dropped():
+    models = Models([Model("a", 30), Model("a", 0.03)])
+    auto = auto_for(models)
+    for _ in range(4):
+        _, chunks = simulate(auto, models)
+    assert {chunk.device for chunk in chunks} == {1}
+
+
+def test_a_gpu_that_speeds_up_is_believed_at_once():
+    staged, pinned = (Models([Model("cpu", 0.03), Model("gpu", s, "gpu")]) for s in (0.2, 0.04))
+    auto = auto_for(staged)
+    simulate(auto, staged)
+    simulate(auto, pinned)
+    assert auto.known[1].seconds < 0.05
 
 
 def test_a_gpu_that_stalled_once_is_timed_again_with_chunks_that_suit_it():

@@ -19,7 +19,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from lab.records.trace import Chunk
+from lab.records.trace import Chunk, model_of
 from lab.scheduling.costs import SHORTEST_SECONDS, Costs, DeviceCost, finish_together
 from lab.scheduling.scheduler import Cut, Part, Parts, Range, State
 from lab.scheduling.teams import SAMPLES, Forecast, Roster, Team, Teams, is_streaming, worth_using
@@ -33,6 +33,7 @@ _SMALL_BYTES = 2**18  # copies of less are all latency, which more chunks only r
 _MOST_PIECES, _STAGED_PIECES = 64, 2  # for rule 3; staged copies both ways share the same threads
 _MOST_RECUTS = 5
 _EVEN_ENOUGH, _SURPRISING = 0.04, 0.2  # how much sooner one device ends than another
+_STALLED, _SHORTEST_STALL_SECONDS = 3, 1e-3  # the first is a ratio of slowdowns
 
 
 @dataclass
@@ -43,6 +44,7 @@ class _Experience:
     parts: Parts | None = None
     runs: int = 0  # with the present kind of cut
     recuts: int = 0  # in a row, because the devices ended unevenly
+    stalls: int = 0  # runs in a row that a stall seemed to spoil
     is_settled: bool = False
     seconds: float = math.inf  # that the run took which settled it
 
@@ -150,6 +152,10 @@ class AutoJob:
         if sum(chunk.size for chunk in chunks) < total:
             self.admit(Costs({}).extrapolated(chunks, total))
             return
+        own.stalls = own.stalls + 1 if self._has_stalled(chunks) else 0
+        # A device that is dropped is not timed again, so a stall must recur to be believed.
+        if 0 < own.stalls <= (SAMPLES if wall is None else 1):
+            return
         own.runs += 1
         if own.parts and not is_alone:
             own.costs = own.costs.corrected(chunks, total, weight=max(1 / own.runs, 0.3))
@@ -177,6 +183,29 @@ class AutoJob:
         # A device that the others left nothing for is of no use.
         idle = DeviceCost(1e3 * max(each.alone for each in own.costs.devices.values()))
         self.admit({device: own.costs.devices.get(device, idle) for device in team})
+
+    def _has_stalled(self, chunks: Sequence[Chunk]) -> bool:
+        """Whether a CPU fell far behind its own past speed, or that of another of its model.
+
+        It may have lost its core, or waited for its driver to compile.
+        """
+        before = self._experience[self._working].costs
+        models = {chunk.device: model_of(self._devices[chunk.device]) for chunk in chunks}
+        now = before.extrapolated(chunks, self._whole.total)
+
+        def usual(device: int) -> float:
+            if known := before.devices.get(device):
+                return known.seconds
+            return min(now[twin].seconds for twin in models if models[twin] == models[device])
+
+        slowdowns = {device: now[device].seconds / usual(device) for device in models}
+        common = max(min(slowdowns.values()), 1)  # as when new data makes every device slower
+        return any(
+            self._devices[chunk.device].kind == "cpu"
+            and chunk.seconds > _SHORTEST_STALL_SECONDS
+            and slowdowns[chunk.device] > _STALLED * common
+            for chunk in chunks
+        )
 
     def _most_pieces(self, costs: Costs) -> dict[int, int]:
         """Rule 3. With n chunks a run loses exposed/n at its ends, and n × overhead in between."""
