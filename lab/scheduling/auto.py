@@ -152,7 +152,7 @@ class AutoJob:
         if sum(chunk.size for chunk in chunks) < total:
             self.admit(Costs({}).extrapolated(chunks, total))
             return
-        own.stalls = own.stalls + 1 if self._has_stalled(chunks) else 0
+        own.stalls = own.stalls + 1 if not is_alone and self._has_stalled(chunks) else 0
         # A device that is dropped is not timed again, so a stall must recur to be believed.
         if 0 < own.stalls <= (SAMPLES if wall is None else 1):
             return
